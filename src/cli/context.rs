@@ -1,0 +1,133 @@
+//! Which table a command is about, and which daemon.
+
+use std::path::{PathBuf, absolute};
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::client::Client;
+use crate::control::{self, PUBLIC_SOCKET};
+use crate::daemon::{InvalidTable, remembered};
+use crate::model::{Dialect, Job, Name, Sources, StateDir, unknown_job};
+use crate::sys::user;
+use crate::table::{self, Loaded};
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Table")]
+pub struct TableArgs {
+    /// The TOML table [default: /etc/solocron/solocron.toml, or ~/.config/solocron/solocron.toml]
+    #[arg(short, long, env = "SOLOCRON_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Add the jobs of a crontab; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub crontab: Vec<PathBuf>,
+    /// Whose rules the crontabs are read by [default: user, or system under /etc]
+    #[arg(long, ignore_case = true)]
+    pub dialect: Option<Dialect>,
+    /// Add the host's crontabs: /etc/crontab, /etc/cron.d and the users'
+    #[arg(long)]
+    pub system: bool,
+}
+
+impl TableArgs {
+    fn is_given(&self) -> bool {
+        self.config.is_some() || !self.crontab.is_empty() || self.system
+    }
+
+    /// The sources that these arguments name. Crontabs named with no table stand alone.
+    pub fn sources(&self) -> Result<Sources> {
+        let use_default = self.config.is_none() && (self.system || self.crontab.is_empty());
+        Ok(Sources {
+            config: if use_default {
+                Some(table::default_path())
+            } else {
+                self.config.as_ref().map(absolute).transpose()?
+            },
+            config_is_default: use_default,
+            crontabs: self.crontab.iter().map(absolute).collect::<Result<_, _>>()?,
+            dialect: self.dialect,
+            system: self.system,
+            ..Sources::default()
+        })
+    }
+}
+
+pub struct Context {
+    pub state: StateDir,
+    pub sources: Sources,
+    /// The socket of a running daemon that runs this table.
+    socket: Option<PathBuf>,
+}
+
+impl Context {
+    /// The table named; else the running daemon's; else the default; else the one last run from the state folder.
+    pub fn new(state: StateDir, args: &TableArgs) -> Result<Self> {
+        state.verify()?;
+        let (named, last) = (args.sources()?, remembered(&state).map(|last| last.sources));
+        let answers = |socket: &PathBuf| control::connect(socket).is_ok_and(|socket| socket.is_some());
+        let own = Some(control::socket_path(&state)).filter(answers);
+        let (sources, socket) = match last {
+            Some(last) if args.is_given() && is_part_of(&named, &last) && own.is_some() => (last, own),
+            _ if args.is_given() => (named, None),
+            last if own.is_some() => (last.unwrap_or(named), own),
+            _ if table::default_path().exists() && !last.as_ref().is_some_and(|last| last.config_is_default) => {
+                (named, None)
+            }
+            Some(last) => (last, None),
+            // A user with no table of their own means their jobs in root's.
+            None => (
+                named,
+                Some(PUBLIC_SOCKET.into()).filter(|socket| state.is_default && user::uid() != 0 && answers(socket)),
+            ),
+        };
+        Ok(Self { state, sources, socket })
+    }
+
+    /// A connection to the daemon, if one runs this table.
+    pub fn daemon(&self) -> Result<Option<Client>> {
+        self.socket.as_deref().map_or(Ok(None), Client::connect)
+    }
+
+    /// A connection to the state folder's daemon, whichever table it runs.
+    pub fn any_daemon(&self) -> Result<Option<Client>> {
+        Client::connect(&control::socket_path(&self.state))
+    }
+
+    pub fn load(&self) -> Loaded {
+        table::load(&self.sources)
+    }
+
+    /// The job named, or with no name all of them.
+    pub fn jobs(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
+        let loaded = self.load();
+        match name.map(|name| (name, loaded.table.job(name))) {
+            _ if loaded.rejected => Err(InvalidTable(loaded.problems).into()),
+            None => Ok(loaded.table.jobs),
+            Some((_, Some(job))) => Ok(vec![job.clone()]),
+            // It may stand in a file that has errors.
+            Some((_, None)) if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems).into()),
+            Some((name, None)) => Err(unknown_job(name, loaded.table.jobs.iter().map(|job| &job.name))),
+        }
+    }
+}
+
+/// Whether the sources named are a daemon's own, or its main table.
+fn is_part_of(named: &Sources, running: &Sources) -> bool {
+    let real = |path: &PathBuf| path.canonicalize().unwrap_or_else(|_| path.clone());
+    let crontabs = |sources: &Sources| sources.crontabs.iter().map(real).collect::<Vec<_>>();
+    let same_config = named.config.as_ref().map(real) == running.config.as_ref().map(real);
+    same_config
+        && (!named.system || running.system)
+        && (named.crontabs.is_empty() || crontabs(named) == crontabs(running))
+}
+
+/// A job, or all of them.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Which {
+    /// The job's name
+    pub job: Option<Name>,
+    /// Every job
+    #[arg(long)]
+    pub all: bool,
+}

@@ -1,0 +1,168 @@
+//! The command line. Each command has a file, which parses, calls and prints.
+
+mod aliases;
+mod check;
+mod client;
+mod completions;
+mod context;
+mod crontab;
+mod daemon;
+mod deliver;
+mod doctor;
+mod history;
+mod import;
+mod lock;
+mod logs;
+mod manual;
+mod next;
+mod pause;
+mod print;
+mod reload;
+mod run;
+mod status;
+mod stop;
+mod takeover;
+mod tidy;
+mod verify;
+mod why;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::daemon::InvalidTable;
+use crate::model::StateDir;
+use crate::model::text::printable;
+use crate::{config, runner, sys};
+
+/// The exit status for a table with errors.
+const INVALID_TABLE: u8 = 78;
+/// The exit status of `run` and `lock` when the lock is busy.
+const BUSY: u8 = 75;
+
+/// A cron replacement that never runs a job twice at once
+#[derive(Parser)]
+#[command(name = "solocron", version)]
+struct Cli {
+    /// The folder for locks, the log and history [default: /var/lib/solocron, or ~/.local/state/solocron]
+    #[arg(long, global = true, env = "SOLOCRON_STATE_DIR", value_name = "DIR", display_order = 100)]
+    state_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the table in the foreground
+    Daemon(daemon::Args),
+    /// Report every mistake in the table, then each job's next run
+    Check(check::Args),
+    /// List the coming runs, or try out a schedule
+    Next(next::Args),
+    /// Run a job now, under its lock
+    Run(run::Args),
+    /// Guard any command with a lock, with no table or daemon
+    Lock(lock::Args),
+    /// Show what each job is doing, how it last ended and when it runs next
+    Status(status::Args),
+    /// List past starts, skips and exits
+    History(history::Args),
+    /// Print a run's output
+    Logs(logs::Args),
+    /// Explain why a job did or did not run
+    Why(why::Args),
+    /// End a job's runs, and wait until they are over
+    Stop(stop::Args),
+    /// Skip a job's slots until it is resumed
+    Pause(pause::PauseArgs),
+    /// Let a paused job run again
+    Resume(pause::ResumeArgs),
+    /// Have the daemon read its table again, and report the result
+    Reload(reload::Args),
+    /// Find duplicate triggers, and locks that do not lock, on this host
+    Doctor(doctor::Args),
+    /// Prove a job's lock with a harmless stand-in command
+    Verify(verify::Args),
+    /// Print crontabs as TOML
+    Import(import::Args),
+    /// Hand the host's crontabs from cron to solocron, or back
+    Takeover(takeover::Args),
+    /// Maintain a user's crontab, as crontab(1) does
+    Crontab(crontab::Args),
+    /// Print a commented table to start from
+    Init,
+    /// Print the table's JSON Schema
+    Schema,
+    /// Print completions for a shell
+    Completions(completions::Args),
+    /// Write the man pages
+    #[command(hide = true)]
+    Manual(manual::Args),
+    /// Bring history up to date, and remove what has expired
+    #[command(hide = true)]
+    Tidy(tidy::Args),
+    /// Send one alert, ping or mail for the daemon
+    #[command(hide = true)]
+    Deliver(deliver::Args),
+}
+
+pub fn main() -> ExitCode {
+    sys::callers_umask();
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    // A runner is on the way to every start, so it does not pay for building the parser.
+    let result = match &arguments[..] {
+        [program, only] if program == "solocron" && only == "runner" => runner::serve().map(|()| ExitCode::SUCCESS),
+        [program, only] if program == "solocron" && only == "drain" => {
+            runner::drain().map(|()| ExitCode::SUCCESS).map_err(Into::into)
+        }
+        _ => aliases::dispatch(&arguments).unwrap_or_else(|| dispatch(Cli::parse_from(arguments))),
+    };
+    result.unwrap_or_else(|error| match error.downcast_ref() {
+        Some(InvalidTable(problems)) => {
+            print::problems(problems);
+            ExitCode::from(INVALID_TABLE)
+        }
+        None if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        None => {
+            print::complain(printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    })
+}
+
+fn dispatch(Cli { state_dir, command }: Cli) -> Result<ExitCode> {
+    let state = StateDir::locate(state_dir.as_deref())?;
+    let printed = |text: &str| Ok(io::stdout().write_all(text.as_bytes()).map(|()| ExitCode::SUCCESS)?);
+    match command {
+        Command::Daemon(args) => daemon::run(state, args),
+        Command::Check(args) => check::run(state, args),
+        Command::Next(args) => next::run(state, args),
+        Command::Run(args) => run::run(state, args),
+        Command::Lock(args) => lock::run(state, args),
+        Command::Status(args) => status::run(state, args),
+        Command::History(args) => history::run(state, args),
+        Command::Logs(args) => logs::run(state, args),
+        Command::Why(args) => why::run(state, args),
+        Command::Stop(args) => stop::run(state, args),
+        Command::Pause(args) => pause::pause(state, args),
+        Command::Resume(args) => pause::resume(state, args),
+        Command::Reload(args) => reload::run(state, args),
+        Command::Doctor(args) => doctor::run(state, args),
+        Command::Verify(args) => verify::run(state, args),
+        Command::Import(args) => import::run(state, args),
+        Command::Takeover(args) => takeover::run(state, args),
+        Command::Crontab(args) => crontab::run(state, args),
+        Command::Init => printed(include_str!("../../config/starter.toml")),
+        Command::Schema => printed(&format!("{:#}\n", config::schema())),
+        Command::Completions(args) => completions::run(state, args),
+        Command::Manual(args) => manual::run(state, args),
+        Command::Tidy(args) => tidy::run(state, args),
+        Command::Deliver(args) => deliver::run(state, args),
+    }
+}

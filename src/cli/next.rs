@@ -1,0 +1,78 @@
+//! `solocron next`
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::context::{Context, TableArgs};
+use super::print;
+use crate::model::{Name, StateDir};
+use crate::schedule::{Schedule, Searches, Syntax, Timetable, Zone};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only this job
+    job: Option<Name>,
+    /// Try this expression instead of a table
+    #[arg(long, value_name = "EXPR", conflicts_with = "job")]
+    schedule: Option<Schedule>,
+    /// The zone of --schedule, or with a table the zone to show times in
+    #[arg(long, value_name = "ZONE", value_parser = Zone::named)]
+    tz: Option<Zone>,
+    /// Start after this time, such as 2027-01-15T09:00:00+01:00 [default: now]
+    #[arg(long, value_name = "RFC3339")]
+    from: Option<Timestamp>,
+    /// How many runs to list
+    #[arg(short = 'n', value_name = "COUNT", default_value_t = 10)]
+    count: usize,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
+    let (jobs, zone);
+    let timetables: Vec<(Option<&Name>, Timetable, &Zone)> = match &args.schedule {
+        Some(schedule) => {
+            Schedule::parse(schedule.as_str(), Syntax::Solocron)?.1.iter().for_each(print::complain);
+            zone = args.tz.clone().map_or_else(Zone::host, Ok).map_err(|error| anyhow!(error))?;
+            vec![(None, Timetable::new(std::slice::from_ref(schedule), &zone), &zone)]
+        }
+        None => {
+            jobs = Context::new(state, &args.table)?.jobs(args.job.as_ref())?;
+            jobs.iter()
+                .map(|job| (Some(&job.name), job.timetable(), args.tz.as_ref().unwrap_or(&job.timezone)))
+                .collect()
+        }
+    };
+    let (from, mut searches, mut out) =
+        (args.from.unwrap_or_else(Timestamp::now), Searches::default(), print::stdout());
+    let first = timetables
+        .iter()
+        .enumerate()
+        .filter_map(|(index, (_, timetable, _))| Some(Reverse((searches.next(*timetable, from)?, index))));
+    let mut coming: BinaryHeap<_> = first.collect();
+    if coming.is_empty() {
+        print::complain("no run is coming at a set time");
+    }
+    for _ in 0..args.count {
+        let Some(Reverse((slot, index))) = coming.pop() else { break };
+        let (job, timetable, zone) = timetables[index];
+        let (time, weekday) = (zone.rfc3339(slot), zone.rules().to_datetime(slot).strftime("%a"));
+        match (args.json, job) {
+            (true, _) => print::json(&mut out, &json!({ "time": time, "job": job }))?,
+            (false, Some(job)) => writeln!(out, "{time}  {weekday}  {job}")?,
+            (false, None) => writeln!(out, "{time}  {weekday}")?,
+        }
+        coming.extend(timetable.next(slot).map(|slot| Reverse((slot, index))));
+    }
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,57 @@
+//! `solocron pause` and `solocron resume`
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::context::{Context, TableArgs, Which};
+use super::print;
+use crate::control::Request;
+use crate::daemon::fleet;
+use crate::model::units::parse_duration;
+use crate::model::{Name, Pause, StateDir};
+
+#[derive(clap::Args)]
+pub struct PauseArgs {
+    #[command(flatten)]
+    which: Which,
+    /// Resume by itself after this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+#[derive(clap::Args)]
+pub struct ResumeArgs {
+    #[command(flatten)]
+    which: Which,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub fn pause(state: StateDir, PauseArgs { which: Which { job, .. }, duration, table }: PauseArgs) -> Result<ExitCode> {
+    let request = Request::Pause { job: job.clone(), duration };
+    set(Context::new(state, &table)?, &request, job, Some(Pause::starting(Timestamp::now(), duration)))
+}
+
+pub fn resume(state: StateDir, ResumeArgs { which: Which { job, .. }, table }: ResumeArgs) -> Result<ExitCode> {
+    set(Context::new(state, &table)?, &Request::Resume { job: job.clone() }, job, None)
+}
+
+fn set(context: Context, request: &Request, job: Option<Name>, pause: Option<Pause>) -> Result<ExitCode> {
+    // Pauses belong to the state folder, so its daemon must hear of them whichever table was named.
+    let summary = match context.daemon()?.map_or_else(|| context.any_daemon(), |daemon| Ok(Some(daemon)))? {
+        Some(daemon) => daemon.ask(request, |_| {})?,
+        None => {
+            let jobs = context.jobs(job.as_ref())?;
+            fleet::set_pause(&context.state, &jobs, pause)?;
+            Pause::summary(pause, &jobs, &print::zone())
+        }
+    };
+    writeln!(std::io::stdout(), "{summary}")?;
+    Ok(ExitCode::SUCCESS)
+}

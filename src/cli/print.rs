@@ -1,0 +1,81 @@
+//! Printing, as every command does it.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, StdoutLock, Write};
+
+use serde::Serialize;
+
+use crate::control::Report;
+use crate::model::units::count;
+use crate::model::{Outcome, Problem, What};
+use crate::schedule::Zone;
+
+/// Standard output. Flush it, so that a failure to write is seen.
+pub fn stdout() -> BufWriter<StdoutLock<'static>> {
+    BufWriter::new(io::stdout().lock())
+}
+
+/// Writes one object on a line.
+pub fn json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *out, value)?;
+    writeln!(out)
+}
+
+/// Writes to standard error, which may be closed.
+pub fn complain(message: impl Display) {
+    let _ = writeln!(io::stderr(), "solocron: {message}");
+}
+
+/// The zone in which times are shown.
+pub fn zone() -> Zone {
+    Zone::host().unwrap_or_default()
+}
+
+/// Shows problems on standard error, each with its place underlined.
+pub fn problems(problems: &[Problem]) {
+    let mut out = anstream::AutoStream::auto(io::stderr().lock());
+    for problem in problems {
+        let _ = out.write_all(format!("{}\n\n", problem.render()).as_bytes());
+    }
+    match problems.iter().filter(|problem| problem.is_error()).count() {
+        0 => {}
+        errors => complain(format_args!("the table has {}", count(errors as u64, "error"))),
+    }
+}
+
+/// Tells the person who started a run what its exit status alone would not: why it waits, did not run or was ended.
+pub fn report(report: &Report) {
+    match report {
+        Report::Event { event, unlogged } => {
+            let is_news = match &event.what {
+                What::Exit(exit) => {
+                    !matches!(exit.outcome, Outcome::Success | Outcome::Failure) || exit.retry_in_ms.is_some()
+                }
+                What::Queue { .. } => io::IsTerminal::is_terminal(&io::stderr()),
+                What::Start { .. } => false,
+                What::Skip(_) | What::Missed { .. } => true,
+            };
+            if is_news {
+                complain(format_args!("{} {}: {}", event.what.name(), event.job, event.detail(&zone())));
+            }
+            if let Some(error) = unlogged.as_ref().filter(|_| event.what.is_final()) {
+                complain(error);
+            }
+        }
+        Report::Notice(notice) => complain(crate::model::text::printable(&notice.message)),
+        Report::Waiting(_) | Report::Holding(_) | Report::Stuck => {}
+    }
+}
+
+/// Writes rows in aligned columns.
+pub fn columns<const N: usize>(out: &mut impl Write, rows: &[[String; N]]) -> io::Result<()> {
+    use unicode_width::UnicodeWidthStr;
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
+    for row in rows {
+        let line: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell}{:1$}", "", width - cell.width() + 2)).collect();
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}

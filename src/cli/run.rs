@@ -1,0 +1,104 @@
+//! `solocron run`
+
+use std::io::{self, BufReader, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::client::Client;
+use super::context::{Context, TableArgs};
+use super::{BUSY, print};
+use crate::control::{self, Frame, Reply, Report, Request};
+use crate::daemon::upkeep;
+use crate::model::units::parse_duration;
+use crate::model::{Name, RunId, RunSpec, StateDir, Stream, Trigger, What};
+use crate::runner::{Caller, Prepared, Signals};
+use crate::sys;
+use crate::sys::clock::uptime;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The job's name
+    job: Name,
+    /// Wait this long for a busy lock, instead of exiting with 75
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    wait: Option<Duration>,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
+    let context = Context::new(state, &args.table)?;
+    let last = match context.daemon()? {
+        Some(daemon) => through_daemon(daemon, args)?,
+        None => here(context, args)?,
+    };
+    Ok(last.map_or(ExitCode::FAILURE, |what| what.exit_status(BUSY).into()))
+}
+
+fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option<What>> {
+    // A signal closes this side of the socket, which stops the run; its last words still arrive on the other.
+    let (mut signals, socket) = (Signals::listen(false)?, daemon.0.try_clone()?);
+    std::thread::spawn(move || {
+        while !signals.wants_no_more() {
+            let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+            signals.read();
+        }
+        socket.shutdown(Shutdown::Write)
+    });
+    let mut latest = None;
+    let answer = daemon.ask(&Request::Run { job: job.clone(), wait }, |frame| match frame {
+        Frame::Output(stream, bytes) => pass_on(stream, &bytes),
+        Frame::Message(Reply::Report(report)) => {
+            print::report(&report);
+            if let Report::Event { event, .. } = report {
+                latest = Some(event.what);
+            }
+        }
+        Frame::Message(_) => {}
+    });
+    match latest {
+        Some(what) if what.is_final() => Ok(Some(what)),
+        Some(What::Start { .. }) => {
+            answer.map(|_| None).with_context(|| format!("the run goes on, and `solocron logs {job} -f` follows it"))
+        }
+        _ => answer.map(|_| None),
+    }
+}
+
+fn here(context: Context, args: Args) -> Result<Option<What>> {
+    let job = context.jobs(Some(&args.job))?.remove(0);
+    print::complain("no daemon runs this table, so the job gets this shell's environment");
+    sys::fd::hide_inherited();
+    let runner = Prepared::new(context.state.clone(), job, Signals::listen(false)?)?;
+    // A thread does the printing, so that a reader that stalls cannot delay the timeout.
+    let (ours, theirs) = UnixStream::pair()?;
+    let printer = std::thread::Builder::new().spawn(move || {
+        let mut frames = BufReader::new(ours);
+        while let Ok(frame) = control::read(&mut frames) {
+            match frame {
+                Frame::Output(stream, bytes) => pass_on(stream, &bytes),
+                Frame::Message(report) => print::report(&report),
+            }
+        }
+    })?;
+    let spec =
+        RunSpec::on_request(RunId::draw(&mut RunId::generator()), args.job, Trigger::Manual, uptime(), args.wait);
+    let last = runner.run(spec, Caller::Thread(theirs));
+    let _ = printer.join();
+    upkeep::after_run(&context.state);
+    last
+}
+
+/// A closed pipe is no reason to stop a job, whose output is kept on disk anyway.
+fn pass_on(stream: Stream, bytes: &[u8]) {
+    let _ = match stream {
+        Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        Stream::Stderr => io::stderr().write_all(bytes),
+    };
+}

@@ -1,0 +1,85 @@
+//! `solocron stop`
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::context::{Context, TableArgs, Which};
+use super::print;
+use crate::control::{Frame, Reply, Request};
+use crate::daemon::{books, survivors};
+use crate::model::units::count;
+use crate::model::{Halt, Name, StateDir, Trigger, unknown_job};
+use crate::process::Ending;
+use crate::sys::clock::uptime;
+use crate::sys::signal::Signal;
+
+const LOOK: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    which: Which,
+    /// Give each run its `shutdown_wait` first, as a stopping daemon does
+    #[arg(long)]
+    graceful: bool,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
+    let (context, job) = (Context::new(state, &args.table)?, args.which.job);
+    let stopped = match context.daemon()? {
+        Some(daemon) => {
+            let mut stopped = 0;
+            daemon.ask(&Request::Stop { job, graceful: args.graceful }, |frame| {
+                stopped += usize::from(matches!(frame, Frame::Message(Reply::Stopping(_))))
+            })?;
+            stopped
+        }
+        None => without_daemon(&context, job.as_ref(), if args.graceful { Halt::Shutdown } else { Halt::Stop })?,
+    };
+    writeln!(
+        std::io::stdout(),
+        "{}",
+        if stopped == 0 { "nothing was running".into() } else { format!("stopped {}", count(stopped as u64, "run")) }
+    )?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Works from the event log, so a broken table stops nothing from being stopped.
+fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<usize> {
+    let (table, meant) = (Arc::new(context.load().table), |job: &Name| name.is_none_or(|name| name == job));
+    let open_runs = || books::open(&context.state, table.clone()).1.ledger.open_runs().clone();
+    let mut runs = open_runs();
+    runs.retain(|_, open| {
+        open.start.trigger != Trigger::Lock && meant(&open.start.job) && open.runner.signal(halt.signal())
+    });
+    let mut orphans = survivors::of_table(&context.state, &table);
+    orphans.retain(|_, (_, job, _)| meant(&job.name));
+    let stopped = runs.len() + orphans.len();
+    if let Some(name) = name.filter(|name| stopped == 0 && table.job(name).is_none()) {
+        return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
+    }
+    for (run, (_, job, _)) in orphans {
+        let left = || survivors::find(run, Some(&job));
+        let ending = Ending::begin(&left(), Signal::SIGTERM, uptime() + job.grace(halt == Halt::Shutdown));
+        while let Some(process) = left().first() {
+            if ending.is_stuck(uptime()) {
+                print::complain(format_args!("pid {} of job {} cannot be ended", process.id.pid, job.name));
+                break;
+            }
+            ending.advance(uptime(), left);
+            std::thread::sleep(LOOK);
+        }
+    }
+    while !runs.is_empty() {
+        std::thread::sleep(LOOK);
+        let open = open_runs();
+        runs.retain(|run, was| open.contains_key(run) && was.runner.is_alive());
+    }
+    Ok(stopped)
+}

@@ -1,0 +1,90 @@
+//! The messages. After an upgrade an old runner talks to a new daemon, so `Attach` and `Report` may only gain
+//! optional fields, unless `VERSION` changes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::crontab::CrontabRequest;
+use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, StateDir};
+use crate::sys::proc::ProcessId;
+
+pub const VERSION: u32 = 1;
+
+/// From the daemon to a runner that it has started. `Go` may come much later, or never.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    Prepare { state: StateDir, job: Arc<Job>, ahead: bool },
+    Go(RunSpec),
+}
+
+/// From a runner, between its frames of output.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// `unlogged` says why the event is not in the event log.
+    Event {
+        event: Event,
+        unlogged: Option<String>,
+    },
+    /// The run waits for this holder, whom the daemon does not know.
+    Waiting(Holder),
+    /// The run holds its lock, and this is how to name it to those who find it busy.
+    Holding(Holder),
+    Notice(Notice),
+    /// Something in the run cannot be ended, so a shutdown need not wait for it.
+    Stuck,
+}
+
+/// From a runner that has lost its daemon, to the next one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attach {
+    pub version: u32,
+    pub runner: ProcessId,
+    pub spec: RunSpec,
+    /// None under `overlap = "allow"`.
+    pub lock: Option<Name>,
+    pub kin: Vec<u64>,
+    pub holder: Holder,
+}
+
+/// The first and only message on a connection to the daemon. With no job named, it is about all of the caller's jobs.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Status {
+        job: Option<Name>,
+    },
+    Health,
+    Reload,
+    /// The run is stopped when the caller closes its side.
+    Run {
+        job: Name,
+        wait: Option<Duration>,
+    },
+    Stop {
+        job: Option<Name>,
+        graceful: bool,
+    },
+    Pause {
+        job: Option<Name>,
+        duration: Option<Duration>,
+    },
+    Resume {
+        job: Option<Name>,
+    },
+    Crontab(CrontabRequest),
+    Attach(Box<Attach>),
+}
+
+/// An answer is any number of these, of which the last is `Done` or `Failed`.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Health(Health),
+    Job(Box<JobStatus>),
+    Problem(Problem),
+    Report(Report),
+    /// This run has been told to end.
+    Stopping(RunId),
+    Done(String),
+    Failed(String),
+}

@@ -1,0 +1,1 @@
+//! Finds duplicate triggers, and locks that do not lock.

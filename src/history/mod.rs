@@ -1,0 +1,1 @@
+//! Past events in SQLite, fed from the event log.

@@ -1,0 +1,1 @@
+//! The cron daemon and the service manager that this host already has.

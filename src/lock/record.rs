@@ -1,0 +1,72 @@
+//! A lock's record: who holds it, which file it was on, and the latest slots started under it.
+//!
+//! It is rewritten in place, under its own flock and at a fixed size, so that it can still be written on a full disk.
+//! A record that is missing or damaged says nothing, and sends the reader to look in `/proc`.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Holder, Marker, StateDir};
+use crate::sys::clock::uptime;
+
+const SIZE: usize = 2048;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Record {
+    /// The boot in which it was last known that no run but `tenant` could be holding the lock.
+    pub boot: Option<u32>,
+    pub inode: Option<(u64, u64)>,
+    /// Set from before the command starts until the run has ended cleanly.
+    pub tenant: Option<(Marker, Holder)>,
+    /// Hashes of job and slot, the newest last.
+    pub claims: Vec<u64>,
+}
+
+/// With no file, as in a state folder that cannot be written, records are empty and writes are dropped.
+pub struct RecordFile(Option<File>);
+
+impl RecordFile {
+    pub fn open(state: &StateDir, lock: u64) -> Self {
+        Self(state.open(&state.join(format!("records/{lock:016x}"))).ok())
+    }
+
+    /// Reads the record, lets `change` decide on it and writes it back, with no other runner in between.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Record) -> T) -> io::Result<T> {
+        let Some(file) = &self.0 else { return Ok(change(&mut Record::default())) };
+        wait_for_turn(file)?;
+        let mut before = [b' '; SIZE];
+        let _ = file.read_at(&mut before, 0);
+        let mut record = serde_json::from_slice(before.trim_ascii_end()).unwrap_or_default();
+        let result = change(&mut record);
+        let mut after = [b' '; SIZE];
+        let written = serde_json::to_writer(&mut after[..], &record).is_ok()
+            && (after == before || file.write_all_at(&after, 0).is_ok());
+        if !written {
+            let _ = file.set_len(0);
+        }
+        file.unlock()?;
+        Ok(result)
+    }
+
+    pub fn sync(&self) {
+        self.0.as_ref().map(File::sync_data);
+    }
+}
+
+fn wait_for_turn(file: &File) -> io::Result<()> {
+    let (start, mut pause) = (uptime(), Duration::from_micros(200));
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if uptime() - start < Duration::from_secs(20) => std::thread::sleep(pause),
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::other("a stalled solocron process is keeping its record locked"));
+            }
+            tried => return Ok(tried?),
+        }
+        pause = (pause * 2).min(Duration::from_millis(20));
+    }
+}

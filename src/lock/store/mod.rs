@@ -1,0 +1,1 @@
+//! Locks across hosts.

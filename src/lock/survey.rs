@@ -1,0 +1,122 @@
+//! Looks through `/proc` for holders that the lock file cannot show: survivors of a killed runner, and holders of a
+//! file that has been deleted.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Holder, Marker, StateDir, words};
+use crate::sys::clock::uptime;
+use crate::sys::proc::{self, Process};
+use crate::sys::stable_hash;
+
+/// Identifies a lock by the real path of its file.
+pub fn lock_id(real_path: &Path) -> u64 {
+    stable_hash([real_path.as_os_str().as_encoded_bytes()])
+}
+
+/// Every PID, and then those that appeared meanwhile, so that a process cannot slip by through forking and exiting.
+fn every_pid() -> impl Iterator<Item = i32> {
+    let mut seen = HashSet::from([std::process::id() as i32]);
+    (0..3).flat_map(|_| proc::pids()).filter(move |pid| seen.insert(*pid))
+}
+
+fn markers(pid: i32) -> Vec<Marker> {
+    proc::variable(pid, Marker::VARIABLE).map(|list| Marker::parse_list(&list).collect()).unwrap_or_default()
+}
+
+/// Each process that keeps some run alive, with that run's marker. Anyone can forge a marker, so check the user.
+pub fn marked() -> impl Iterator<Item = (Process, Marker)> {
+    every_pid()
+        .flat_map(|pid| markers(pid).into_iter().filter_map(move |marker| Some((Process::of(pid)?, marker))))
+        .filter(|(process, marker)| marker.counts_for(process))
+}
+
+/// The locks that a process holds by marker or by a deleted file.
+fn unseen_holds(pid: i32) -> impl Iterator<Item = (u64, Option<Marker>)> {
+    let by_marker =
+        markers(pid).into_iter().filter(|marker| marker.exclusive).map(|marker| (marker.lock, Some(marker)));
+    by_marker.chain(
+        proc::flocks(pid).into_iter().filter(|file| file.deleted).map(|file| (lock_id(file.path.as_ref()), None)),
+    )
+}
+
+/// The oldest process of a trusted user that holds a lock where its file does not show it.
+pub fn unseen_holder(state: &StateDir, lock: u64, trusted: &[u32]) -> Option<Holder> {
+    if !suspects(state).contains(&lock) {
+        return None;
+    }
+    let holds = every_pid().flat_map(|pid| {
+        unseen_holds(pid)
+            .filter(|(held, _)| *held == lock)
+            .filter_map(move |(_, marker)| Some((Process::of(pid)?, marker)))
+    });
+    let counted = holds.filter(|(process, marker)| {
+        marker.is_none_or(|marker| marker.counts_for(process))
+            && process.uid().is_some_and(|uid| trusted.contains(&uid))
+    });
+    describe(counted.map(|(process, _)| process).collect(), lock)
+}
+
+/// Who has the flock on this file, as far as this user can see.
+pub fn flock_holder(file: &std::fs::Metadata, lock: u64) -> Holder {
+    let holds = |pid: &i32| proc::flocks(*pid).iter().any(|held| (held.device, held.inode) == super::file::inode(file));
+    let mut holders: Vec<Process> = proc::pids().filter(holds).filter_map(Process::of).collect();
+    if holders.is_empty() {
+        holders.extend(proc::flock_taker(file).and_then(Process::of));
+    }
+    describe(holders, lock).unwrap_or_default()
+}
+
+/// Names the oldest of the holders. Where they belong to a run, that is the oldest of the run's own processes.
+fn describe(mut holders: Vec<Process>, lock: u64) -> Option<Holder> {
+    holders.sort_by_key(|process| (process.started, process.id.pid));
+    let of_run = holders
+        .iter()
+        .find_map(|process| Some((process, markers(process.id.pid).into_iter().find(|marker| marker.lock == lock)?)));
+    let Some((process, marker)) = of_run else {
+        let mut holder = Holder::of(holders.first()?);
+        if holder.program.as_deref() == Some("flock") {
+            // `flock -n 9` names no command, but its parent shell holds the descriptor too.
+            holder.program = holders.get(1).map(|other| words::program(&other.arguments())).or(holder.program);
+        }
+        return Some(holder);
+    };
+    let job = proc::variable(process.id.pid, "SOLOCRON_JOB").and_then(|job| job.parse().ok());
+    Some(Holder { job, run: Some(marker.run), ..Holder::of(process) })
+}
+
+#[derive(Serialize, Deserialize)]
+struct Survey {
+    boot: u32,
+    began: Duration,
+    locks: HashSet<u64>,
+}
+
+/// The locks that anyone may hold unseen, by a look that began after this call did.
+///
+/// A thousand new jobs ask at once. One of them looks while the others wait, and all those who were waiting when it
+/// began share its answer.
+fn suspects(state: &StateDir) -> HashSet<u64> {
+    const FILE: &str = "records/survey.json";
+    let asked = uptime();
+    let turn = state.open(&state.join("records/survey.lock")).ok();
+    while turn.as_ref().is_some_and(|turn| turn.try_lock().is_err()) && uptime() - asked < Duration::from_secs(3) {
+        std::thread::sleep(Duration::from_millis(5).max((uptime() - asked) / 4));
+        let shared = state.load::<Survey>(FILE).ok().flatten();
+        if let Some(survey) =
+            shared.filter(|survey| survey.boot == proc::boot_id() && (asked..uptime()).contains(&survey.began))
+        {
+            return survey.locks;
+        }
+    }
+    let began = uptime();
+    // This process counts too, for the others' sake: it may itself be inside a run.
+    let pids = every_pid().chain([std::process::id() as i32]);
+    let survey =
+        Survey { boot: proc::boot_id(), began, locks: pids.flat_map(unseen_holds).map(|(lock, _)| lock).collect() };
+    let _ = state.save(FILE, &survey);
+    survey.locks
+}

@@ -1,0 +1,5 @@
+//! The `solocron` program.
+
+fn main() -> std::process::ExitCode {
+    solocron::cli::main()
+}

@@ -1,0 +1,129 @@
+//! One run of a job: what its runner is told, and the mark that its processes carry.
+
+use std::fmt;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Event, Name, RunId, Trigger, What};
+use crate::sys::proc::{Process, ProcessId};
+use crate::sys::signal::Signal;
+
+/// Why and when a job is to run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunSpec {
+    pub run: RunId,
+    pub job: Name,
+    pub trigger: Trigger,
+    pub slot: Option<Timestamp>,
+    /// The clock was set back over this slot, so an earlier claim on it does not count.
+    pub recurs: bool,
+    /// The uptime at which the run fell due.
+    pub due: Duration,
+    /// The uptime until which it waits for a busy lock. None is not at all.
+    pub wait_until: Option<Duration>,
+    /// Its `queue` event has been logged.
+    pub queued: bool,
+}
+
+impl RunSpec {
+    /// A run that someone asked for at the uptime `now`.
+    pub fn on_request(run: RunId, job: Name, trigger: Trigger, now: Duration, wait: Option<Duration>) -> Self {
+        let wait_until = wait.filter(|wait| !wait.is_zero()).map(|wait| now + wait);
+        Self { run, job, trigger, slot: None, recurs: false, due: now, wait_until, queued: false }
+    }
+
+    /// The run that an event belongs to.
+    pub fn of(event: &Event, due: Duration) -> Self {
+        Self { slot: event.slot, ..Self::on_request(event.run, event.job.clone(), event.trigger, due, None) }
+    }
+
+    pub fn event(&self, time: Timestamp, host: &str, what: What) -> Event {
+        Event {
+            time,
+            what,
+            job: self.job.clone(),
+            host: host.to_owned(),
+            run: self.run,
+            trigger: self.trigger,
+            slot: self.slot,
+        }
+    }
+}
+
+/// Says of a process that it belongs to a run. It is the witness that outlives a killed runner and a deleted file.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Marker {
+    /// Identifies the lock by its file's path.
+    pub lock: u64,
+    pub run: RunId,
+    pub runner: ProcessId,
+    /// False under `overlap = "allow"`.
+    pub exclusive: bool,
+    /// Under `background = "detach"`, where only the command itself keeps the run alive.
+    pub detaches: bool,
+}
+
+impl Marker {
+    /// The variable that lists the markers of the runs that a process is inside.
+    pub const VARIABLE: &str = "SOLOCRON_HOLDS";
+
+    pub fn parse_list(list: &str) -> impl Iterator<Item = Self> {
+        list.split(',').filter_map(|text| {
+            let [lock, run, pid, stamp, exclusive, detaches] = text.split('.').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            Some(Self {
+                lock: u64::from_str_radix(lock, 16).ok()?,
+                run: run.parse().ok()?,
+                runner: ProcessId { pid: pid.parse().ok()?, stamp: stamp.parse().ok()? },
+                exclusive: exclusive == "1",
+                detaches: detaches == "1",
+            })
+        })
+    }
+
+    /// Whether a process that carries this marker keeps its run alive.
+    pub fn counts_for(&self, process: &Process) -> bool {
+        !self.detaches || process.group == process.id.pid && process.session == self.runner.pid
+    }
+}
+
+impl fmt::Display for Marker {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { lock, run, runner: ProcessId { pid, stamp }, exclusive, detaches } = *self;
+        write!(f, "{lock:x}.{run}.{pid}.{stamp}.{}.{}", u8::from(exclusive), u8::from(detaches))
+    }
+}
+
+/// Which of a command's two streams some output came from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// What `ps` calls a runner.
+pub const RUNNER_NAME: &str = "solocron-run";
+
+/// What a runner can be asked to do. Each is a signal, so that asking needs no daemon.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Halt {
+    /// End the run now.
+    Stop,
+    /// End it once its `shutdown_wait` has passed.
+    Shutdown,
+    /// Give up if it is still waiting for its lock.
+    Withdraw,
+}
+
+impl Halt {
+    pub const fn signal(self) -> Signal {
+        match self {
+            Self::Stop => Signal::SIGTERM,
+            Self::Shutdown => Signal::SIGUSR1,
+            Self::Withdraw => Signal::SIGUSR2,
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The table: every job, wherever it is written, and the files it comes from.
+
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Job, Name, Settings};
+
+#[derive(Clone, Debug, Default)]
+pub struct Table {
+    /// Sorted by name, each name once.
+    pub jobs: Vec<Arc<Job>>,
+    pub defaults: Arc<Settings>,
+    pub listen: Option<SocketAddr>,
+    pub retention: Retention,
+}
+
+impl Table {
+    pub const MOST_JOBS: usize = 100_000;
+    pub const LARGEST_FILE: u64 = 16 << 20;
+
+    pub fn position(&self, name: &Name) -> Option<usize> {
+        self.jobs.binary_search_by(|job| job.name.cmp(name)).ok()
+    }
+
+    pub fn job(&self, name: &Name) -> Option<&Arc<Job>> {
+        self.position(name).map(|index| &self.jobs[index])
+    }
+}
+
+/// Says that there is no job of this name among those known, and which may have been meant.
+pub fn unknown_job<'a>(name: &Name, known: impl IntoIterator<Item = &'a Name>) -> anyhow::Error {
+    match super::text::nearest(name.as_str(), known.into_iter().map(Name::as_str)) {
+        Some(nearest) => anyhow::anyhow!("there is no job `{name}`; did you mean `{nearest}`?"),
+        None => anyhow::anyhow!("there is no job `{name}`; `solocron status` lists the jobs"),
+    }
+}
+
+/// How much of the past is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Retention {
+    pub keep_history: Duration,
+    pub max_state_size: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { keep_history: Duration::from_secs(30 * 86_400), max_state_size: 1 << 30 }
+    }
+}
+
+/// The files that make up a table, by absolute path.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sources {
+    pub config: Option<PathBuf>,
+    /// `config` is the default table, which nobody named: it must be trustworthy, and with crontabs it may be absent.
+    pub config_is_default: bool,
+    pub crontabs: Vec<PathBuf>,
+    pub dialect: Option<Dialect>,
+    pub system: bool,
+    /// Replaces the spool folders of `system`, as busybox's `crond -c` does.
+    pub spool: Option<PathBuf>,
+    /// The default `overlap` is `allow`, as under supercronic's `-overlapping`.
+    pub overlapping: bool,
+    /// The default `shutdown_wait` is for ever, as under supercronic.
+    pub wait_forever: bool,
+}
+
+/// Whose rules a crontab is read by.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Dialect {
+    /// A user's crontab, as Debian's cron and cronie read it
+    User,
+    /// The same with a user column, as in /etc/crontab
+    System,
+    /// As supercronic reads it
+    Supercronic,
+    /// As busybox crond reads it
+    Busybox,
+}
+
+/// Reads all of a source that has at most `limit` bytes.
+pub fn read_limited(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
+        return Err(io::Error::other(format!("it is larger than the limit of {}", bytesize::ByteSize(limit))));
+    }
+    Ok(bytes)
+}
+
+/// Decodes a text file, without its byte order mark.
+pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
+    let mut text = String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
+        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
+    })?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
+    decode(read_limited(crate::sys::fd::open_read(path)?, limit)?)
+}

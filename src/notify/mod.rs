@@ -1,0 +1,1 @@
+//! Sends alerts, pings and mail.

@@ -1,0 +1,142 @@
+//! Starts a job's command.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use super::direct::plain_words;
+use super::environment::{DEFAULT_PATH, Environment, fresh_as};
+use crate::model::{Command, Job};
+use crate::sys::spawn::{Spawn, SpawnError, Standing, Step};
+use crate::sys::user::{self, Account};
+
+/// The account that a job runs as, or None for a job that simply runs as this process does.
+pub fn account_for(job: &Job) -> Result<Option<Account>> {
+    if job.user.is_none() && job.group.is_none() && !job.fresh_env {
+        return Ok(None);
+    }
+    let account = Account::find(job.user.as_deref(), job.group.as_deref())?;
+    ensure!(user::uid() == 0 || !account.is_other(), "only root can run a job as another user or group");
+    ensure!(!account.has_expired(), "the account of user {} has expired", account.name);
+    Ok(Some(account))
+}
+
+/// Why a command did not start, with the status that a shell would give.
+pub struct Failure {
+    pub code: i32,
+    pub message: String,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { code: 126, message: format!("{error:#}") }
+    }
+}
+
+pub struct Launch<'a> {
+    pub job: &'a Job,
+    pub account: Option<&'a Account>,
+    /// Replaces the job's command, and runs beside the caller, on its terminal. Its words need not be UTF-8.
+    pub foreground: Option<&'a [OsString]>,
+    pub stdio: [Option<BorrowedFd<'a>>; 3],
+    pub lock: Option<BorrowedFd<'a>>,
+}
+
+impl Launch<'_> {
+    /// Returns the command's PID.
+    pub fn start(&self, mut environment: Environment) -> Result<i32, Failure> {
+        let job = self.job;
+        // Like cron and login, this falls back on `/` for an account whose home does not exist.
+        let home = fresh_as(job, self.account)
+            .map(|account| if account.home.is_dir() { account.home.as_path() } else { Path::new("/") });
+        let directory = job.directory.as_deref().or(home);
+        let search = environment.get("PATH").map(OsStr::to_owned);
+        if self.foreground.is_none() {
+            set_pwd(&mut environment, directory);
+        }
+        let base = Spawn {
+            env: &environment.entries(),
+            stdio: self.stdio,
+            pass: self.lock,
+            account: self.account.filter(|account| account.is_other() || user::uid() == 0 && job.fresh_env),
+            directory,
+            nice: job.nice,
+            umask: job.umask,
+            standing: if self.foreground.is_some() { Standing::Beside } else { Standing::OwnGroup },
+            ..Spawn::default()
+        };
+        let start = |argv: &[OsString]| {
+            let missing = SpawnError { step: Step::Exec, cause: io::Error::from_raw_os_error(libc::ENOENT) };
+            let program =
+                find(&argv[0], search.as_deref().unwrap_or(DEFAULT_PATH.as_ref()), directory).ok_or((missing, None))?;
+            Spawn { argv, ..base }.start(&program).map_err(|error| (error, Some(program)))
+        };
+        if let (Command::Shell(text), Some(_)) = (&job.command, &search)
+            && let Some(words) = plain_words(&job.shell, text)
+            && let Ok(pid) = start(&words.into_iter().map(OsString::from).collect::<Vec<_>>())
+        {
+            return Ok(pid);
+        }
+        // A command that could not be started directly goes to the shell after all, to fail or run as it would there.
+        let argv = self.foreground.map_or_else(|| job.argv().into_iter().map(OsString::from).collect(), <[_]>::to_vec);
+        let started = match start(&argv) {
+            Err((error, Some(script))) if error.cause.raw_os_error() == Some(libc::ENOEXEC) => {
+                start(&[&["/bin/sh".into(), script.into()], &argv[1..]].concat())
+            }
+            started => started,
+        };
+        started.map_err(|(error, program)| {
+            let not_found = error.step == Step::Exec && error.cause.kind() == io::ErrorKind::NotFound;
+            let detail = match (error.step, directory) {
+                (Step::Directory, Some(directory)) => format!(" ({})", directory.display()),
+                _ if not_found && program.is_some_and(|program| program.exists()) => {
+                    " (its #! line names no interpreter, or ends in CRLF)".into()
+                }
+                _ => String::new(),
+            };
+            Failure {
+                code: if not_found { 127 } else { 126 },
+                message: format!("cannot start {}: {error}{detail}", argv[0].display()),
+            }
+        })
+    }
+}
+
+/// Sets `PWD` as a shell does: kept if it names the folder, else the folder's real path.
+fn set_pwd(environment: &mut Environment, directory: Option<&Path>) {
+    let directory = directory.unwrap_or(Path::new("."));
+    let inode = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    let given = environment.get("PWD").map(Path::new).filter(|given| given.has_root());
+    if given.is_none_or(|given| inode(given) != inode(directory))
+        && let Ok(real) = directory.canonicalize()
+    {
+        environment.set("PWD", real);
+    }
+}
+
+/// Looks for a program as a shell does, from the folder that it will start in.
+fn find(program: &OsStr, search: &OsStr, directory: Option<&Path>) -> Option<PathBuf> {
+    if program.as_encoded_bytes().contains(&b'/') {
+        return Some(program.into());
+    }
+    let mode = |path: &Path| {
+        directory
+            .unwrap_or(Path::new(""))
+            .join(path)
+            .metadata()
+            .ok()
+            .filter(|found| found.is_file())
+            .map(|found| found.mode())
+    };
+    let candidates = || {
+        std::env::split_paths(search)
+            .map(|folder| if folder.has_root() { folder } else { Path::new(".").join(folder) }.join(program))
+    };
+    candidates()
+        .find(|path| mode(path).is_some_and(|mode| mode & 0o111 != 0))
+        .or_else(|| candidates().find(|path| mode(path).is_some()))
+}

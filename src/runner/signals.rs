@@ -1,0 +1,78 @@
+//! What the runner has been asked by signal.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::sys::signalfd::SignalFd;
+
+use crate::model::{Halt, Job};
+use crate::sys::clock::uptime;
+use crate::sys::signal::{self, Signal};
+
+pub struct Signals {
+    source: SignalFd,
+    on_terminal: bool,
+    /// The signal that asked for a stop.
+    stop: Option<Signal>,
+    /// The uptime at which a shutdown began.
+    shutdown: Option<Duration>,
+    withdrawn: bool,
+    /// Ctrl-C, or the like, went to the whole foreground group.
+    interrupt: Option<Signal>,
+}
+
+impl Signals {
+    /// Call this before any thread starts. With `on_terminal`, the command will be in this process's group.
+    pub fn listen(on_terminal: bool) -> io::Result<Self> {
+        let from_users =
+            [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT].into_iter().filter(|signal| !signal::is_ignored(*signal));
+        let source = signal::listen(from_users.chain([Halt::Stop, Halt::Shutdown, Halt::Withdraw].map(Halt::signal)))?;
+        Ok(Self { source, on_terminal, stop: None, shutdown: None, withdrawn: false, interrupt: None })
+    }
+
+    pub fn read(&mut self) {
+        while let Ok(Some(info)) = self.source.read_signal() {
+            let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
+            let from_keyboard = self.on_terminal && info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
+            match signal {
+                Signal::SIGCHLD => {}
+                _ if signal == Halt::Shutdown.signal() => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
+                _ if signal == Halt::Withdraw.signal() => self.withdrawn = true,
+                // The command got the same signal, and may well carry on, as an editor or a database client does.
+                _ if from_keyboard => self.interrupt = Some(signal),
+                _ => self.stop = self.stop.or(Some(signal)),
+            }
+        }
+    }
+
+    /// The uptime at which the run is to be ended, and the signal to do it with.
+    pub(super) fn stop(&self, job: &Job) -> Option<(Duration, Signal)> {
+        let at_once = self.stop.map(|signal| (Duration::ZERO, if self.on_terminal { signal } else { Signal::SIGTERM }));
+        at_once.or_else(|| Some((self.shutdown? + job.shutdown_wait?, Signal::SIGTERM)))
+    }
+
+    pub(super) fn is_shutdown(&self) -> bool {
+        self.shutdown.is_some()
+    }
+
+    pub(super) fn was_interrupted(&self) -> bool {
+        self.interrupt.is_some()
+    }
+
+    /// Whether no further attempt may start.
+    pub fn wants_no_more(&self) -> bool {
+        self.stop.is_some() || self.shutdown.is_some() || self.interrupt.is_some()
+    }
+
+    /// Whether a run that is waiting for its lock should give up.
+    pub(super) fn wants_no_wait(&self) -> bool {
+        self.wants_no_more() || self.withdrawn
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.source.as_fd()
+    }
+}

@@ -1,0 +1,129 @@
+//! The search for matching dates and times, without zones. This is the one adapter to the `cron` crate.
+//!
+//! The crate finds times, months and years. Days are judged here, because its rule for the two day fields is not cron's.
+
+use std::fmt::Write;
+use std::str::FromStr;
+
+use chrono::{Datelike, TimeZone, Timelike, Utc};
+use jiff::civil::{Date, DateTime, Time, Weekday};
+
+/// The fields of an expression as bit sets: bit N stands for the value N.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Calendar {
+    pub seconds: u64,
+    pub minutes: u64,
+    pub hours: u64,
+    pub months: u64,
+    /// Empty for every year.
+    pub years: Box<[u32]>,
+    pub days: Days,
+    pub fixed_time: bool,
+    pub never: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Days {
+    pub of_month: u32,
+    /// `15W`: the working day nearest to each of these.
+    pub nearest_workday: u32,
+    /// `L`
+    pub last: bool,
+    /// `LW`
+    pub last_workday: bool,
+    /// Sunday is bit 0.
+    pub of_week: u8,
+    /// `5L`
+    pub last_of_week: u8,
+    /// `5#2`: for each week of the month, the weekdays.
+    pub nth_of_week: [u8; 5],
+    /// Whether both day fields must match, or either.
+    pub both: bool,
+}
+
+impl Days {
+    fn matches(&self, date: Date) -> bool {
+        let (day, length) = (date.day(), date.days_in_month());
+        let stands_for = |target: i8| nearest_workday(date, target) == Some(day);
+        let by_month = self.of_month >> day & 1 == 1
+            || self.last && day == length
+            || self.last_workday && stands_for(length)
+            || bits(self.nearest_workday.into()).any(|target| stands_for(target as i8));
+        let last_week = if day + 7 > length { self.last_of_week } else { 0 };
+        let weekdays = self.of_week | last_week | self.nth_of_week[(day as usize - 1) / 7];
+        let by_week = weekdays >> date.weekday().to_sunday_zero_offset() & 1 == 1;
+        if self.both { by_month && by_week } else { by_month || by_week }
+    }
+}
+
+/// The Monday to Friday nearest to a day of `month`'s month, never outside that month.
+fn nearest_workday(month: Date, day: i8) -> Option<i8> {
+    Some(match Date::new(month.year(), month.month(), day).ok()?.weekday() {
+        Weekday::Saturday if day == 1 => 3,
+        Weekday::Saturday => day - 1,
+        Weekday::Sunday if day == month.days_in_month() => day - 2,
+        Weekday::Sunday => day + 1,
+        _ => day,
+    })
+}
+
+pub fn bits(set: u64) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)))
+        .take_while(|rest| *rest != 0)
+        .map(u64::trailing_zeros)
+}
+
+impl Calendar {
+    /// The first match strictly after `after`. The calendar ends with the year 2100.
+    pub fn next(&self, mut after: DateTime) -> Option<DateTime> {
+        if self.never {
+            return None;
+        }
+        // Built for each search: kept, it would take a kilobyte a job.
+        let search = cron::Schedule::from_str(&self.without_days()).ok()?;
+        loop {
+            let [month, day, hour, minute, second] =
+                [after.month(), after.day(), after.hour(), after.minute(), after.second()].map(|part| part as u32);
+            let from =
+                Utc.with_ymd_and_hms(after.year().max(1969).into(), month, day, hour, minute, second).earliest()?;
+            let found = search.after(&from).next()?;
+            let date = Date::new(found.year() as i16, found.month() as i8, found.day() as i8).ok()?;
+            if self.days.matches(date) {
+                return Some(date.at(found.hour() as i8, found.minute() as i8, found.second() as i8, 0));
+            }
+            let mut eve = date;
+            while eve != date.last_of_month() && !self.days.matches(eve.tomorrow().ok()?) {
+                eve = eve.tomorrow().ok()?;
+            }
+            after = eve.to_datetime(Time::MAX);
+        }
+    }
+
+    /// Whether any date matches. Weekdays and leap years repeat after 28 years.
+    pub fn has_a_date(&self) -> bool {
+        let years: Vec<u32> = if self.years.is_empty() { (2001..=2028).collect() } else { self.years.to_vec() };
+        let mut months =
+            years.into_iter().flat_map(|year| bits(self.months).map(move |month| (year as i16, month as i8)));
+        months.any(|(year, month)| {
+            (1..=31).filter_map(|day| Date::new(year, month, day).ok()).any(|date| self.days.matches(date))
+        })
+    }
+
+    fn without_days(&self) -> String {
+        let mut text = String::new();
+        let mut field = |mut values: &mut dyn Iterator<Item = u32>| {
+            let start = text.len();
+            let _ = Iterator::try_for_each(&mut values, |value| write!(text, "{value},"));
+            text.replace_range(text.len().saturating_sub(1).max(start).., if text.len() == start { "* " } else { " " });
+        };
+        let unless_all = |set: u64, count| bits(if set.count_ones() == count { 0 } else { set });
+        for (set, count) in
+            [(self.seconds, 60), (self.minutes, 60), (self.hours, 24), (0, 0), (self.months, 12), (0, 0)]
+        {
+            field(&mut unless_all(set, count));
+        }
+        field(&mut self.years.iter().copied());
+        text.pop();
+        text
+    }
+}

@@ -1,0 +1,74 @@
+//! The two clocks: wall time for slots, and time since boot for everything that must not move with a step.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use nix::errno::Errno;
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+
+/// Time since boot, suspend included.
+pub fn uptime() -> Duration {
+    nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).expect("Linux has CLOCK_BOOTTIME").into()
+}
+
+/// A descriptor that becomes readable at an exact instant.
+pub struct Alarm(TimerFd);
+
+impl Alarm {
+    /// An alarm on the wall clock. It also rings when the clock is stepped or the machine wakes.
+    pub fn on_wall_clock() -> io::Result<Self> {
+        Self::new(ClockId::CLOCK_REALTIME)
+    }
+
+    /// An alarm on [`uptime`].
+    pub fn on_uptime() -> io::Result<Self> {
+        Self::new(ClockId::CLOCK_BOOTTIME)
+    }
+
+    fn new(clock: ClockId) -> io::Result<Self> {
+        Ok(Self(TimerFd::new(clock, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?))
+    }
+
+    /// With no instant the alarm stays armed far ahead, because only an armed timer reports steps.
+    pub fn set_wall(&self, at: Option<Timestamp>) {
+        let since_epoch = at.unwrap_or(Timestamp::MAX).as_duration().try_into().unwrap_or_default();
+        self.set(since_epoch, TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET);
+    }
+
+    pub fn set_uptime(&self, at: Option<Duration>) {
+        self.set(at.unwrap_or(Duration::MAX), TimerSetTimeFlags::empty());
+    }
+
+    fn set(&self, at: Duration, flags: TimerSetTimeFlags) {
+        // Zero would disarm the timer, and the kernel counts nanoseconds in 63 bits.
+        let at = at.clamp(Duration::from_nanos(1), Duration::from_secs(7_000_000_000));
+        let flags = flags | TimerSetTimeFlags::TFD_TIMER_ABSTIME;
+        if self.0.set(Expiration::OneShot(TimeSpec::from_duration(at)), flags) == Err(Errno::ECANCELED) {
+            // A step came after the caller read the clock: ring at once so that it looks again.
+            self.set(Duration::ZERO, flags);
+        }
+    }
+
+    /// Takes the ring, or fails with `WouldBlock` when there was none.
+    pub fn take(&self) -> io::Result<()> {
+        match nix::unistd::read(&self.0, &mut [0; 8]) {
+            Ok(_) | Err(Errno::ECANCELED) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Alarm {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}

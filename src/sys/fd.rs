@@ -1,0 +1,60 @@
+//! Operations on descriptors that std lacks.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Opens for reading without hanging on a FIFO or adopting a terminal that someone put at the path.
+pub fn open_read(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
+    fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(())
+}
+
+/// A copy numbered above 255, clear of every descriptor that a shell script can name.
+pub fn copy_high(fd: impl AsFd) -> io::Result<OwnedFd> {
+    let copy = fcntl(fd, FcntlArg::F_DUPFD_CLOEXEC(256))?;
+    // SAFETY: fcntl has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
+/// A nameless file holding `content`, ready to be read.
+pub fn memory_file(content: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create(c"stdin", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(content)?;
+    file.rewind()?;
+    Ok(file)
+}
+
+/// How many bytes wait in a pipe.
+pub fn unread(fd: impl AsFd) -> usize {
+    let mut count: libc::c_int = 0;
+    // SAFETY: FIONREAD writes one int through the pointer, and leaves it alone on failure.
+    unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::FIONREAD, &mut count) };
+    count as usize
+}
+
+/// Keeps every descriptor that this process inherited, but stdio, from reaching its children.
+pub fn hide_inherited() {
+    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for fd in open.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()).filter(|fd| *fd > 2) {
+        // SAFETY: setting a descriptor's flag touches no memory.
+        unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+}
+
+/// Has the async runtime watch a descriptor for input. Do not swap what `get_mut` gives.
+pub fn watched<T: AsFd + AsRawFd>(source: T) -> io::Result<AsyncFd<T>> {
+    // SAFETY: `AsFd` ties the descriptor's life to its owner's, and every owner passed here has just the one.
+    Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
+}

@@ -1,0 +1,68 @@
+//! System calls and `/proc`. This is the only module that may use `unsafe`.
+#![allow(unsafe_code)]
+
+pub mod clock;
+pub mod fd;
+pub mod proc;
+pub mod signal;
+pub mod spawn;
+pub mod user;
+
+use std::hash::Hasher;
+use std::io;
+use std::sync::LazyLock;
+
+use nix::sys::stat::{Mode, umask};
+
+/// This machine's name, as events and holders give it.
+pub fn hostname() -> &'static str {
+    static NAME: LazyLock<String> =
+        LazyLock::new(|| nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned());
+    &NAME
+}
+
+/// A hash that is the same in every process and release, so it may be stored.
+pub fn stable_hash<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    for part in parts {
+        hasher.write(part.as_ref());
+        hasher.write_u8(0xff);
+    }
+    hasher.finish()
+}
+
+/// Makes every file that this process creates private, and returns the umask that it was started with.
+pub fn callers_umask() -> u32 {
+    static MASK: LazyLock<u32> = LazyLock::new(|| umask(Mode::from_bits_retain(0o077)).bits());
+    *MASK
+}
+
+/// Creates files as the caller would have. No other thread may be creating any.
+pub fn with_callers_umask<T>(work: impl FnOnce() -> T) -> T {
+    let private = umask(Mode::from_bits_retain(callers_umask()));
+    let result = work();
+    umask(private);
+    result
+}
+
+/// Keeps short-lived threads from each growing a heap of their own.
+pub fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt has no preconditions.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
+/// Hands freed heap pages back to the kernel, which glibc does not do unasked.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

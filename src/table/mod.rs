@@ -1,0 +1,180 @@
+//! Finds, reads and watches the files that make up the table.
+
+mod consistency;
+mod crontabs;
+mod trust;
+mod watch;
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use watch::Watcher;
+
+use crate::config::{Included, Reader, Source};
+use crate::model::{Job, Overlap, Problem, Secret, Settings, Sources, Table, decode, passwd_home};
+use crate::schedule::Zone;
+use crate::sys;
+
+/// The result of reading every source.
+#[derive(Default)]
+pub struct Loaded {
+    pub table: Table,
+    pub problems: Vec<Problem>,
+    /// The main file is at fault, so none of the table can be used.
+    pub rejected: bool,
+    /// Included files and crontabs that could not be used. Their jobs are not in the table.
+    pub failed: HashSet<Arc<Path>>,
+    /// Files whose change, and folders in which any change, calls for a reload. They need not exist.
+    pub watch: BTreeSet<PathBuf>,
+}
+
+/// Where the table is when nobody names one.
+pub fn default_path() -> PathBuf {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.has_root());
+    let home = || passwd_home().or_else(|| variable("HOME")).map(|home| home.join(".config"));
+    let folder = if sys::user::uid() == 0 { None } else { variable("XDG_CONFIG_HOME").or_else(home) };
+    folder.unwrap_or_else(|| "/etc".into()).join("solocron/solocron.toml")
+}
+
+/// The settings that every job starts from: the built-in ones, and the store that the environment names.
+pub fn base_settings() -> Settings {
+    const STORE: &str = "SOLOCRON_LOCK_STORE";
+    let set = |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+    Settings {
+        lock_store: set(STORE).map(|_| Secret::Env(STORE.into())),
+        fleet: set("SOLOCRON_FLEET"),
+        ..Settings::default()
+    }
+}
+
+pub fn load(sources: &Sources) -> Loaded {
+    let mut loaded = Loaded::default();
+    let mut base = base_settings();
+    if sources.overlapping {
+        base.overlap = Overlap::Allow;
+    }
+    if sources.wait_forever {
+        base.shutdown_wait = None;
+    }
+    match Zone::host() {
+        Ok(zone) => base.timezone = zone,
+        Err(error) => loaded.problems.push(Problem::error(Path::new("the environment"), error)),
+    }
+    loaded.watch.insert("/etc/localtime".into());
+    loaded.table.defaults = Arc::new(base.clone());
+    let include = sources.config.as_ref().map(|path| loaded.main_file(path, sources, base)).unwrap_or_default();
+    loaded.rejected = loaded.problems.iter().any(Problem::is_error);
+    if let Some(main) = &sources.config {
+        loaded.included_files(main, &include, sources.config_is_default);
+    }
+    crontabs::load(sources, &mut loaded);
+    consistency::check(sources, &mut loaded);
+    loaded.problems.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
+    loaded
+}
+
+impl Loaded {
+    pub fn errors(&self) -> impl Iterator<Item = &Problem> {
+        self.problems.iter().filter(|problem| problem.is_error())
+    }
+
+    /// Carries over from the last good table the jobs of those files that cannot be used now.
+    pub fn keep_failed_from(&mut self, last_good: &Table) {
+        let kept = last_good
+            .jobs
+            .iter()
+            .filter(|job| self.failed.contains(&job.origin.file) && self.table.job(&job.name).is_none());
+        let kept: Vec<Arc<Job>> = kept.cloned().collect();
+        self.table.jobs.extend(kept);
+        self.table.jobs.sort_by(|a, b| a.name.cmp(&b.name));
+    }
+
+    /// Reads a file and watches it. `owner` is given for a file that nobody named, which must be safe to obey.
+    fn read(&mut self, path: &Path, owner: Option<u32>, limit: u64) -> io::Result<Vec<u8>> {
+        self.watch.insert(path.to_owned());
+        trust::read(path, owner, limit)
+    }
+
+    fn read_toml(&mut self, path: &Path, unnamed: bool) -> io::Result<String> {
+        decode(self.read(path, unnamed.then(sys::user::uid), Table::LARGEST_FILE)?)
+    }
+
+    fn main_file(&mut self, path: &Path, sources: &Sources, base: Settings) -> Vec<Included> {
+        let text = match self.read_toml(path, sources.config_is_default) {
+            Ok(text) => text,
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                self.problems.push(Problem::error(path, format!("cannot read the table: {error}")));
+                return Vec::new();
+            }
+            Err(_) if sources.config_is_default && sources.system => return Vec::new(),
+            Err(_) => {
+                self.problems.push(Problem::error(
+                    path,
+                    "there is no table here; `solocron init` prints one to start from, and -c names another",
+                ));
+                return Vec::new();
+            }
+        };
+        let main = Reader::new(&Source::new(path, &text), &mut self.problems).main(base);
+        self.table = main.table;
+        main.include
+    }
+
+    fn included_files(&mut self, main: &Path, include: &[Included], unnamed: bool) {
+        let mut seen = HashSet::from([main.to_owned()]);
+        for Included { pattern, line } in include {
+            for path in self.expand(pattern).unwrap_or_else(|error| {
+                self.problems.push(
+                    Problem::error(main, format!("cannot include {}: {error}", pattern.display())).on_line(*line),
+                );
+                Vec::new()
+            }) {
+                if seen.insert(path.clone()) {
+                    self.included_file(&path, unnamed);
+                }
+            }
+        }
+    }
+
+    /// The files that a pattern matches. A pattern with no wildcard stands for its file, present or not.
+    fn expand(&mut self, pattern: &Path) -> Result<Vec<PathBuf>, String> {
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let matches = |pattern: &Path| -> Result<Vec<PathBuf>, String> {
+            let found = glob::glob_with(&pattern.to_string_lossy(), options).map_err(|error| error.msg.to_owned())?;
+            found.collect::<Result<_, _>>().map_err(|error| error.to_string())
+        };
+        let is_wild = |path: &Path| path.to_string_lossy().contains(['*', '?', '[']);
+        if !is_wild(pattern) {
+            return Ok(vec![pattern.to_owned()]);
+        }
+        for folder in pattern.ancestors().skip(1) {
+            if !is_wild(folder) {
+                self.watch.insert(folder.to_owned());
+                break;
+            }
+            self.watch.extend(matches(folder)?);
+        }
+        Ok(matches(pattern)?
+            .into_iter()
+            .filter(|path| !path.is_dir() && !path.to_string_lossy().ends_with('~'))
+            .collect())
+    }
+
+    fn included_file(&mut self, path: &Path, unnamed: bool) {
+        let before = self.problems.len();
+        let jobs = match self.read_toml(path, unnamed) {
+            Ok(text) => Reader::new(&Source::new(path, &text), &mut self.problems).included(&self.table.defaults),
+            Err(error) => {
+                self.problems.push(Problem::error(path, format!("cannot read this included file: {error}")));
+                Vec::new()
+            }
+        };
+        if self.problems[before..].iter().any(Problem::is_error) {
+            self.failed.insert(path.into());
+        } else {
+            self.table.jobs.extend(jobs);
+        }
+    }
+}
