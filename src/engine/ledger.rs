@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Blocked, Event, Name, Reason, RunId, Trigger, What};
+use crate::model::{Blocked, Event, Name, RunId, Trigger, What};
 use crate::sys::proc::ProcessId;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -79,32 +79,17 @@ impl Ledger {
             What::Exit(_) if event.what.is_final() => drop(self.open.remove(&event.run)),
             _ => {}
         }
-        // `solocron lock backup` is no run of a job `backup`, and a refused manual run is no sign of trouble.
-        if event.trigger == Trigger::Lock || event.trigger == Trigger::Manual && matches!(event.what, What::Skip(_)) {
+        if !event.is_about_job() {
             return None;
         }
         let account = match self.recovered {
             true => self.accounts.get_mut(&event.job)?,
             false => self.accounts.entry(event.job.clone()).or_default(),
         };
-        match &event.what {
-            What::Exit(_) => account.last_exit = Some(Box::new(event.clone())),
-            What::Skip(skip) if skip.reason.is_busy() || skip.reason == Reason::LockError => {
-                let (skips, since) =
-                    account.blocked.as_ref().map_or((0, event.time), |blocked| (blocked.skips, blocked.since));
-                // A slot that another host has just begun to run is busy here, and in no trouble.
-                let elsewhere = skip.holder.as_ref().is_some_and(|holder| {
-                    holder.host.as_ref().is_some_and(|host| *host != event.host) && holder.since >= event.slot
-                });
-                account.blocked = (!elsewhere)
-                    .then(|| Box::new(Blocked { skips: skips.saturating_add(1), since, latest: event.clone() }));
-                return account.blocked.as_deref();
-            }
-            What::Skip(skip) if skip.reason == Reason::Claimed => account.blocked = None,
-            What::Start { .. } => account.blocked = None,
-            _ => {}
+        if let What::Exit(_) = event.what {
+            account.last_exit = Some(Box::new(event.clone()));
         }
-        None
+        Blocked::follow(&mut account.blocked, event)
     }
 
     fn settle(&mut self, event: &Event) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
@@ -36,21 +36,30 @@ impl Cursor {
         Self(files::<E>(state).into_iter().rev().map(place).collect())
     }
 
+    /// How far a file has been read, under whichever name: `tidy` renames a day's file that has grown large.
+    pub fn offset_in(&self, file: &Metadata) -> u64 {
+        let wanted = identity(file);
+        self.0.values().find(|place| place.file == wanted && place.offset <= file.len()).map_or(0, |place| place.offset)
+    }
+
+    /// How many bytes of a log lie ahead.
+    pub fn unread<E: Entry>(&self, state: &StateDir) -> u64 {
+        files::<E>(state).values().map(|file| file.len() - self.offset_in(file)).sum()
+    }
+
     /// Passes on each whole line that has been added, oldest file first, stepping over any that is damaged.
     pub fn read<E: Entry>(&mut self, state: &StateDir, mut each: impl FnMut(E)) {
         let files = files::<E>(state);
-        self.0.retain(|name, _| files.contains_key(name));
-        for (name, found) in files {
-            let path = state.log_dir().join(&name);
-            let start = Place { file: identity(&found), offset: 0 };
-            let place = self.0.entry(name).or_insert(start);
-            if place.file != start.file || place.offset > found.len() {
-                *place = start;
-            }
+        let place = |found: &Metadata| Place { file: identity(found), offset: self.offset_in(found) };
+        self.0 = files.iter().map(|(name, found)| (name.clone(), place(found))).collect();
+        for ((name, found), place) in files.iter().zip(self.0.values_mut()) {
             if place.offset == found.len() {
                 continue;
             }
-            let Ok(mut file) = File::open(path) else { continue };
+            let Ok(mut file) = File::open(state.log_dir().join(name)) else { continue };
+            if !file.metadata().is_ok_and(|opened| identity(&opened) == place.file) {
+                continue;
+            }
             let _ = file.seek(SeekFrom::Start(place.offset));
             let (mut reader, mut line) = (BufReader::new(file), Vec::new());
             while let Ok(length @ 1..) = reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
@@ -74,14 +83,22 @@ impl Cursor {
     }
 }
 
-fn files<E: Entry>(state: &StateDir) -> BTreeMap<String, Metadata> {
-    let entries = state.verify().and_then(|()| fs::read_dir(state.log_dir())).into_iter().flatten().flatten();
-    let log_file = |entry: fs::DirEntry| {
-        let name =
-            entry.file_name().into_string().ok().filter(|name| name.starts_with(E::LOG) && name.ends_with(".jsonl"))?;
-        Some((name, entry.metadata().ok()?))
+/// A log's files by name, which is oldest first.
+pub fn files<E: Entry>(state: &StateDir) -> BTreeMap<String, Metadata> {
+    let names = || -> BTreeMap<String, u64> {
+        let entries = state.verify().and_then(|()| fs::read_dir(state.log_dir())).into_iter().flatten().flatten();
+        let named = entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.ino())));
+        named.filter(|(name, _)| name.starts_with(E::LOG) && name.ends_with(".jsonl")).collect()
     };
-    entries.filter_map(log_file).collect()
+    let mut listed = names();
+    loop {
+        let found = |name: &String| Some((name.clone(), fs::symlink_metadata(state.log_dir().join(name)).ok()?));
+        let files = listed.keys().filter_map(found).collect();
+        // A file that was renamed meanwhile would be missing, and so be read again from its start.
+        if std::mem::replace(&mut listed, names()) == listed {
+            return files;
+        }
+    }
 }
 
 fn identity(file: &Metadata) -> u64 {

@@ -9,7 +9,7 @@ pub mod pauses;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-pub use cursor::Cursor;
+pub use cursor::{Cursor, files};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing_appender::rolling::{RollingFileAppender, Rotation};

@@ -8,6 +8,7 @@ pub mod survey;
 pub mod unless;
 
 pub use local::{Held, LocalLock, Obstacle};
+pub use record::forget_record;
 
 use crate::model::Holder;
 

@@ -6,6 +6,7 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -55,6 +56,15 @@ impl RecordFile {
     pub fn sync(&self) {
         self.0.as_ref().map(File::sync_data);
     }
+}
+
+/// Removes a record that names no live holder, and says whether it did.
+pub fn forget_record(path: &Path) -> bool {
+    let Ok(file) = File::options().read(true).write(true).open(path) else { return false };
+    let is_free = |record: Record| record.tenant.is_none_or(|(tenant, _)| !tenant.runner.is_alive());
+    file.try_lock().is_ok()
+        && serde_json::from_reader(io::BufReader::new(&file)).ok().is_none_or(is_free)
+        && std::fs::remove_file(path).is_ok()
 }
 
 fn wait_for_turn(file: &File) -> io::Result<()> {

@@ -186,6 +186,11 @@ impl What {
 }
 
 impl Event {
+    /// `solocron lock backup` is no run of a job `backup`, and a refused manual run is no sign of trouble.
+    pub fn is_about_job(&self) -> bool {
+        !(self.trigger == Trigger::Lock || self.trigger == Trigger::Manual && matches!(self.what, What::Skip(_)))
+    }
+
     /// The readable form: one line with the same facts as the JSON.
     pub fn line(&self, zone: &Zone) -> String {
         format!("{} {:<6} {}  {}", zone.wall_time(self.time), self.what.name(), self.job, self.detail(zone))

@@ -49,16 +49,18 @@ impl Problem {
         Self { line: Some(line), ..self }
     }
 
-    /// Adds the text of the line, of which the bytes `span` are at fault. URLs in it are hidden.
+    /// Adds the text of the line, of which the bytes `span` are at fault. URLs and variables' values are hidden.
     pub fn showing(self, text: &str, span: Range<usize>) -> Self {
         let start = text.floor_char_boundary(span.start);
         let (from, to) = (text.floor_char_boundary(start.saturating_sub(200)), text.ceil_char_boundary(start + 200));
         let end = text.ceil_char_boundary(span.end.clamp(start, to));
         let mut shown = String::new();
-        let mut hiding = text[..from].contains("://");
-        for (at, letter) in text[from..to].char_indices() {
-            hiding = hiding && !matches!(letter, '"' | '\'') || text[..from + at].ends_with("://");
-            if hiding { shown.extend(std::iter::repeat_n('*', letter.len_utf8())) } else { shown.push(letter) }
+        let (mut in_url, values) = (text[..from].contains("://"), values_start(text));
+        for (at, letter) in text[from..to].char_indices().map(|(at, letter)| (from + at, letter)) {
+            let is_quote = matches!(letter, '"' | '\'');
+            in_url = in_url && !is_quote || text[..at].ends_with("://");
+            let hidden = in_url || at > values && !is_quote && !letter.is_whitespace();
+            if hidden { shown.extend(std::iter::repeat_n('*', letter.len_utf8())) } else { shown.push(letter) }
         }
         Self { excerpt: Some((shown, start - from..end - from)), ..self }
     }
@@ -87,6 +89,18 @@ impl Problem {
         }
         Renderer::styled().render(&[group])
     }
+}
+
+/// Where the values of variables begin on a line: at the `=` after `env`, `env.name` or a name in capitals.
+fn values_start(line: &str) -> usize {
+    let sets_variable = |before: &str| {
+        let name = before.trim_end().rsplit(|letter: char| letter.is_whitespace() || "{,".contains(letter)).next();
+        name.is_some_and(|name| {
+            name.split('.').any(|part| part == "env")
+                || name.contains(char::is_uppercase) && !name.contains(char::is_lowercase)
+        })
+    };
+    line.match_indices('=').take(100).map(|(at, _)| at).find(|at| sets_variable(&line[..*at])).unwrap_or(line.len())
 }
 
 /// The one-line form, for logs.

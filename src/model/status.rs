@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::units::count;
-use super::{Event, Job, Name, Problem, RunId, Trigger};
+use super::{Event, Job, Name, Problem, Reason, RunId, Trigger, What};
 use crate::schedule::Zone;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -112,9 +112,28 @@ pub struct Blocked {
 }
 
 impl Blocked {
+    /// Extends or ends a job's series by one of its events. Returns the series if the event has extended it.
+    pub fn follow<'a>(series: &'a mut Option<Box<Self>>, event: &Event) -> Option<&'a Self> {
+        match &event.what {
+            What::Skip(skip) if skip.reason.is_busy() || skip.reason == Reason::LockError => {
+                let (skips, since) = series.as_ref().map_or((0, event.time), |series| (series.skips, series.since));
+                // A slot that another host has just begun to run is busy here, and in no trouble.
+                let elsewhere = skip.holder.as_ref().is_some_and(|holder| {
+                    holder.host.as_ref().is_some_and(|host| *host != event.host) && holder.since >= event.slot
+                });
+                *series = (!elsewhere)
+                    .then(|| Box::new(Self { skips: skips.saturating_add(1), since, latest: event.clone() }));
+                return series.as_deref();
+            }
+            What::Skip(skip) if skip.reason == Reason::Claimed => *series = None,
+            What::Start { .. } => *series = None,
+            _ => {}
+        }
+        None
+    }
+
     /// Whether the series calls for attention.
     pub fn is_alarming(&self) -> bool {
-        self.skips >= 3
-            || matches!(&self.latest.what, super::What::Skip(skip) if skip.reason == super::Reason::LockError)
+        self.skips >= 3 || matches!(&self.latest.what, What::Skip(skip) if skip.reason == Reason::LockError)
     }
 }
