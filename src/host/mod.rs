@@ -1,1 +1,6 @@
-//! The cron daemon and the service manager that this host already has.
+//! The host's own cron: where it keeps crontabs and which of them it obeys, and whether it is at work.
+
+pub mod cron;
+mod layout;
+
+pub use layout::{CrontabFile, Flavour, Layout};

@@ -1,0 +1,72 @@
+//! The command of a crontab line: what `%` does to it, and what in it is probably a slip.
+
+/// Splits at the first unescaped `%` into command and standard input. Debian's cron also makes one backslash of two.
+pub fn split_at_percent(text: &str, debian: bool) -> (String, Option<String>) {
+    let mut command = String::with_capacity(text.len());
+    let mut letters = text.chars();
+    while let Some(letter) = letters.next() {
+        match letter {
+            '%' => return (command, Some(stdin(letters.as_str()))),
+            '\\' => match letters.next() {
+                Some('%') => command.push('%'),
+                Some('\\') if debian => command.push('\\'),
+                next => command.extend(['\\'].into_iter().chain(next)),
+            },
+            _ => command.push(letter),
+        }
+    }
+    (command, None)
+}
+
+/// Unlike in the command, a backslash here does not escape a backslash.
+fn stdin(text: &str) -> String {
+    let mut input = text.split("\\%").map(|part| part.replace('%', "\n")).collect::<Vec<_>>().join("%");
+    if !input.is_empty() && !input.ends_with('\n') {
+        input.push('\n');
+    }
+    input
+}
+
+/// The parts of shell text that are outside quotes, up to its comment, and where that comment starts.
+fn unquoted(text: &str) -> (Vec<(usize, char)>, usize) {
+    let (mut bare, mut quote) = (Vec::new(), None);
+    let mut letters = text.char_indices();
+    while let Some((at, letter)) = letters.next() {
+        match (letter, quote) {
+            ('\\', None | Some('"')) => drop(letters.next()),
+            ('\'' | '"', None) => quote = Some(letter),
+            ('#', None) if text[..at].ends_with([' ', '\t']) => return (bare, at),
+            (_, None) => bare.push((at, letter)),
+            (_, Some(open)) if letter == open => quote = None,
+            _ => {}
+        }
+    }
+    (bare, text.len())
+}
+
+/// Shell text without the comment at its end.
+pub fn code(text: &str) -> &str {
+    &text[..unquoted(text).1]
+}
+
+pub const TYPOGRAPHIC_QUOTES: [char; 5] = ['“', '”', '‘', '’', '„'];
+
+/// The first character that a word processor or web page put in place of the one that the shell needs.
+pub fn lookalike(text: &str) -> Option<(usize, &'static str)> {
+    if text.is_ascii() {
+        return None;
+    }
+    unquoted(text).0.into_iter().find_map(|(at, letter)| {
+        let remark = match letter {
+            _ if TYPOGRAPHIC_QUOTES.contains(&letter) => {
+                "the shell takes typographic quotes for letters; use plain ones (\" or ')"
+            }
+            _ if letter.is_whitespace() && !letter.is_ascii() => {
+                "the shell takes a non-breaking or wide space for a letter; use a plain one"
+            }
+            '–' | '—' if text[..at].ends_with(' ') => "this long dash starts no option; use `-` or `--`",
+            _ => return None,
+        };
+        Some((at, remark))
+    })
+}
