@@ -6,7 +6,7 @@ use rusqlite::{OptionalExtension, Params, params};
 use serde::Serialize;
 
 use super::History;
-use super::row::{self, COLUMNS, Class, Json, Word, instant, nanos};
+use super::row::{self, COLUMNS, Class, Json, Word, nanos};
 use crate::model::{Blocked, Event, Milestone, Name, Notice, Reason, RunId, Trigger, What};
 
 /// A place between two events, in the order of their times.
@@ -206,12 +206,5 @@ impl History {
         }
         found.retain(|density| density.count > 0);
         Ok(found)
-    }
-
-    /// The time of the event that `count` others come before.
-    pub fn time_of_nth(&self, count: u32) -> Result<Option<Timestamp>> {
-        let selection = Selection::of(None, Class::ALL);
-        let time = self.db.query_row(&selection.sql("time, id", "ASC"), selection.values(1, count), |row| row.get(0));
-        Ok(time.optional()?.map(instant))
     }
 }

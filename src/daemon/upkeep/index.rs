@@ -1,0 +1,116 @@
+//! Feeds history from the logs. Nothing does that ahead of need: whoever has a question first reads what is new.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::history::{self, History, Turn};
+use crate::journal::{Cursor, Entry};
+use crate::model::{Event, Notice, StateDir};
+use crate::sys::user;
+
+/// Less of the log than this is read again sooner than the database is synced.
+const WORTH_SAVING: u64 = 32 << 10;
+
+/// An event of a run that never expires, from a file of the event log that has been removed.
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Kept(pub Event);
+
+impl Entry for Kept {
+    const LOG: &str = "kept";
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Place {
+    events: Cursor,
+    notices: Cursor,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Saving {
+    Always,
+    IfWorthIt,
+    Never,
+}
+
+/// Asks history, brought up to date. This blocks, and keeps others waiting while `question` runs, which may be more
+/// than once. It answers on a full or read-only disk too, and makes no state folder.
+pub fn ask<T>(state: &StateDir, question: impl Fn(&History) -> Result<T>) -> Result<T> {
+    answer(state, Saving::IfWorthIt, &question)
+}
+
+/// The same as [`ask`], but changes nothing on disk.
+pub fn peek<T>(state: &StateDir, question: impl Fn(&History) -> Result<T>) -> Result<T> {
+    answer(state, Saving::Never, &question)
+}
+
+/// Changes history, brought up to date.
+pub(super) fn change<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
+    stored(state, &Turn::take(state)?, Saving::Always, &work)
+}
+
+fn answer<T>(state: &StateDir, saving: Saving, question: &impl Fn(&History) -> Result<T>) -> Result<T> {
+    state.verify()?;
+    let owner = match fs::read_dir(state.log_dir()).and_then(|_| fs::metadata(state.root())) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
+        folder => Some(folder.with_context(|| format!("cannot read {}", state.log_dir().display()))?.uid()),
+    };
+    // Files that root made in a user's folder would lock that user out of them.
+    let saving =
+        if owner == Some(user::uid()) || !state.is_default && user::uid() != 0 { saving } else { Saving::Never };
+    if owner.is_some()
+        && (saving != Saving::Never || state.join(history::FILE).exists())
+        && let Ok(turn) = Turn::take(state)
+        && let Ok(answer) =
+            stored(state, &turn, saving, question).or_else(|_| stored(state, &turn, Saving::Never, question))
+    {
+        return Ok(answer);
+    }
+    let history = History::in_memory()?;
+    feed(state, &history, Saving::Never)?;
+    question(&history)
+}
+
+fn stored<T>(state: &StateDir, turn: &Turn, saving: Saving, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
+    let attempt = || {
+        let history = turn.open()?;
+        feed(state, &history, saving)?;
+        work(&history)
+    };
+    match attempt() {
+        Err(error) if history::is_damage(&error) && saving != Saving::Never => turn.discard()?,
+        result => return result,
+    }
+    attempt()
+}
+
+fn feed(state: &StateDir, history: &History, saving: Saving) -> Result<()> {
+    let place = history.place::<Place>()?;
+    let is_new = place.is_none();
+    let mut place = place.unwrap_or_default();
+    let unread = place.events.unread::<Event>(state) + place.notices.unread::<Notice>(state);
+    if unread == 0 && !is_new {
+        return Ok(());
+    }
+    let save = saving == Saving::Always || saving == Saving::IfWorthIt && (is_new || unread >= WORTH_SAVING);
+    if save { history.begin() } else { history.begin_unsaved() }?;
+    if is_new {
+        read(state, &mut Cursor::default(), |Kept(event)| history.add_event(&event))?;
+    }
+    read(state, &mut place.events, |event| history.add_event(&event))?;
+    read(state, &mut place.notices, |notice| history.add_notice(&notice))?;
+    if save { history.commit(&place) } else { Ok(()) }
+}
+
+fn read<E: Entry>(state: &StateDir, cursor: &mut Cursor, add: impl Fn(E) -> Result<()>) -> Result<()> {
+    let mut result = Ok(());
+    cursor.read(state, |entry| {
+        if result.is_ok() {
+            result = add(entry);
+        }
+    });
+    result
+}
