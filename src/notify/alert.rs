@@ -1,0 +1,105 @@
+//! An alert, and how it is worded.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::model::text::printable;
+use crate::model::units::show_age;
+use crate::model::{Event, Name, What};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trouble {
+    Failure,
+    Timeout,
+    SpawnFailed,
+    Lost,
+    LockLost,
+    LockError,
+    Shutdown,
+    Missed,
+    Blocked,
+    TableRejected,
+}
+
+impl Trouble {
+    /// Whether the command is kept from starting, so that a crontab's owner gets no output to learn it from.
+    pub(super) fn is_silent(self) -> bool {
+        matches!(self, Self::SpawnFailed | Self::LockError | Self::Blocked | Self::TableRejected)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    New,
+    Reminder,
+    Recovered,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alert {
+    pub time: Timestamp,
+    pub state: Stage,
+    /// On recovery, the last trouble there was.
+    pub trouble: Trouble,
+    pub host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<Name>,
+    /// The table file at fault, for an alert that is about no job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<PathBuf>,
+    /// When the trouble began, and how often it has shown since.
+    pub since: Timestamp,
+    pub count: u64,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub event: Option<Event>,
+}
+
+impl Alert {
+    /// As `backup failed on web-1`.
+    pub fn headline(&self) -> String {
+        let file = || self.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default();
+        let subject = self.job.as_ref().map_or_else(file, Name::to_string);
+        let verb = match (self.state, self.trouble) {
+            (Stage::Recovered, Trouble::TableRejected) => "is accepted again",
+            (Stage::Recovered, _) => "has recovered",
+            (_, Trouble::Failure) => "failed",
+            (_, Trouble::Timeout) => "timed out",
+            (_, Trouble::SpawnFailed) => "could not start",
+            (_, Trouble::Lost) => "vanished mid-run",
+            (_, Trouble::LockLost) => "lost its lock",
+            (_, Trouble::LockError) => "cannot use its lock",
+            (_, Trouble::Shutdown) => "was cut short by a shutdown",
+            (_, Trouble::Missed) => "missed its schedule",
+            (_, Trouble::Blocked) => "keeps being skipped",
+            (_, Trouble::TableRejected) => "has errors",
+        };
+        let again = if self.state == Stage::Reminder { "reminder: " } else { "" };
+        printable(&format!("{again}{subject} {verb} on {}", self.host)).into_owned()
+    }
+
+    /// The whole alert for people: the headline with its facts, and on a second line what to do.
+    pub fn text(&self) -> String {
+        let age = show_age(self.since, self.time);
+        let tally = match (self.state, &self.job) {
+            (Stage::Recovered, _) => format!(" (after {age} of trouble)"),
+            (Stage::Reminder, None) => format!(" (for {age})"),
+            (Stage::Reminder, Some(_)) => format!(" ({} times in {age})", self.count),
+            (Stage::New, _) => String::new(),
+        };
+        let detail = if self.detail.is_empty() { String::new() } else { format!(": {}", printable(&self.detail)) };
+        let advice = match &self.event {
+            _ if self.state == Stage::Recovered => String::new(),
+            Some(Event { what: What::Exit(exit), job, run, .. }) if exit.output_bytes > 0 => {
+                format!("\nSee `solocron logs {job} --run {run}`.")
+            }
+            Some(Event { job, .. }) => format!("\nSee `solocron why {job}`."),
+            None => "\nWhat is at fault is not in force. See `solocron check`.".into(),
+        };
+        format!("{}{detail}{tally}{advice}", self.headline())
+    }
+}

@@ -1,0 +1,60 @@
+//! Posts to a URL. The URL is a secret, so no error repeats any of it.
+
+use std::time::Duration;
+
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use url::Url;
+
+use super::Failure;
+
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub fn post(url: &Url, content_type: &str, body: &[u8]) -> Result<(), Failure> {
+    let mut config = ureq::Agent::config_builder()
+        .user_agent(concat!("solocron/", env!("CARGO_PKG_VERSION")))
+        .timeout_global(Some(PATIENCE))
+        .http_status_as_error(false)
+        // A redirect would turn the POST into a GET, which loses the alert and reports success.
+        .max_redirects(0);
+    if url.scheme() == "https" {
+        config = config.tls_config(tls());
+    }
+    let sent = config.build().new_agent().post(url.as_str()).content_type(content_type).send(body);
+    let status = sent.map_err(|error| Failure::for_now(describe(&error)))?.status();
+    let cause = format!("it answered {status}");
+    match status.as_u16() {
+        200..300 => Ok(()),
+        300..400 => Err(Failure::for_good(format!("{cause}; use the URL that it redirects to"))),
+        408 | 425 | 429 | 500.. => Err(Failure::for_now(cause)),
+        _ => Err(Failure::for_good(cause)),
+    }
+}
+
+/// Trusts the host's certificate authorities or, in an image that has none, the bundled ones.
+fn tls() -> TlsConfig {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that the stores use")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let found = rustls_native_certs::load_native_certs().certs;
+    let roots: Vec<_> = found.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
+    let roots = if roots.is_empty() { RootCerts::WebPki } else { RootCerts::Specific(roots.into()) };
+    TlsConfig::builder().root_certs(roots).build()
+}
+
+fn describe(error: &ureq::Error) -> String {
+    use ureq::Error::*;
+    let tls = |error: &rustls::Error| match error {
+        // The full text would name the host.
+        rustls::Error::InvalidCertificate(rustls::CertificateError::NotValidForNameContext { .. }) => {
+            "its certificate is for another name".to_owned()
+        }
+        error => format!("TLS failed: {error}"),
+    };
+    match error {
+        Timeout(_) => format!("no answer within {}s", PATIENCE.as_secs()),
+        Io(error) => error.get_ref().and_then(|inner| inner.downcast_ref()).map_or_else(|| error.to_string(), tls),
+        Rustls(error) => tls(error),
+        HostNotFound | ConnectionFailed | InvalidProxyUrl | ConnectProxyFailed(_) | Tls(_) => error.to_string(),
+        BadUri(_) | Http(_) => "its URL is not valid".into(),
+        _ => "its answer is not valid HTTP".into(),
+    }
+}

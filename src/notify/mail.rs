@@ -1,0 +1,91 @@
+//! Mail, as the sendmail interface takes it and as cron words it.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use nix::unistd::{AccessFlags, access};
+
+/// The first sendmail on this process's `PATH` or in the usual places.
+pub fn sendmail() -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).filter(|folder| folder.has_root());
+    let mut files = folders.chain(["/usr/sbin".into(), "/usr/lib".into()]).map(|folder| folder.join("sendmail"));
+    files.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
+}
+
+/// Whether an exit status of sendmail blames the mail itself: its usage, data, user or host, as in sysexits.h.
+pub fn is_refusal(code: i32) -> bool {
+    matches!(code, 64 | 65 | 67)
+}
+
+#[derive(Default)]
+pub(super) struct Mail<'a> {
+    pub to: &'a str,
+    pub from: Option<&'a str>,
+    /// The sender where there is no `from`.
+    pub signature: String,
+    pub subject: String,
+    pub content_type: Option<&'a str>,
+    pub headers: Vec<(&'static str, String)>,
+}
+
+impl Mail<'_> {
+    /// The arguments of Debian's cron, and the sender as cronie gives it. None if there is nobody to send to.
+    pub fn arguments(&self) -> Option<Vec<String>> {
+        let recipients: Vec<&str> = addresses(self.to).collect();
+        let sender = self.from.and_then(|from| addresses(from).next()).map(|sender| ["-f", sender]);
+        let options = ["-FCronDaemon", "-i", "-B8BITMIME", "-oem"].into_iter().chain(sender.into_iter().flatten());
+        (!recipients.is_empty()).then(|| options.chain(recipients).map(str::to_owned).collect())
+    }
+
+    pub fn with_body(&self, body: &[u8]) -> Vec<u8> {
+        let own = [
+            ("From", one_line(self.from.unwrap_or(&self.signature))),
+            ("To", one_line(self.to)),
+            ("Subject", encoded(&one_line(&self.subject))),
+            ("MIME-Version", "1.0".into()),
+            ("Content-Type", one_line(self.content_type.unwrap_or("text/plain; charset=UTF-8"))),
+            ("Content-Transfer-Encoding", "8bit".into()),
+            ("Auto-Submitted", "auto-generated".into()),
+        ];
+        let more = self.headers.iter().map(|(name, value)| (*name, one_line(value)));
+        let head: String = own.into_iter().chain(more).map(|(name, value)| format!("{name}: {value}\n")).collect();
+        [head.as_bytes(), b"\n", body].concat()
+    }
+}
+
+/// The bare addresses in `a, Name <b>` or `a b`, leaving out any that sendmail would take for an option.
+fn addresses(list: &str) -> impl Iterator<Item = &str> {
+    let mut quoted = false;
+    let entries = list.split(move |letter| {
+        quoted ^= letter == '"';
+        !quoted && matches!(letter, ',' | ';')
+    });
+    let bare = entries.map(|entry| entry.rsplit_once('<').map_or(entry, |(_, rest)| rest.trim().trim_end_matches('>')));
+    bare.flat_map(str::split_whitespace).filter(|address| !address.starts_with('-'))
+}
+
+/// A header's value, within the 998 bytes that a line may have.
+fn one_line(text: &str) -> String {
+    text[..text.floor_char_boundary(900)].replace(char::is_control, " ")
+}
+
+/// Text as RFC 2047 words, unless it is plain ASCII.
+fn encoded(text: &str) -> String {
+    if text.is_ascii() {
+        return text.into();
+    }
+    let mut words = vec![String::new()];
+    for letter in text.chars() {
+        if words.last().is_some_and(|word| word.len() > 42) {
+            words.push(String::new());
+        }
+        let word = words.last_mut().expect("there is always a word");
+        match letter {
+            ' ' => word.push('_'),
+            _ if letter.is_ascii_alphanumeric() => word.push(letter),
+            _ => letter.to_string().bytes().for_each(|byte| _ = write!(word, "={byte:02X}")),
+        }
+    }
+    words.iter().map(|word| format!("=?UTF-8?Q?{word}?=")).collect::<Vec<_>>().join("\n ")
+}

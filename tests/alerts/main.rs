@@ -1,0 +1,8 @@
+//! Alerts, pings and mail: the policy on its own, and then a real daemon with real receivers.
+
+mod mail;
+mod policy;
+mod receiver;
+#[path = "../support/mod.rs"]
+mod support;
+mod webhook;

@@ -1,0 +1,217 @@
+//! The policy and the outbox, with no processes and a made-up clock.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use solocron::model::*;
+use solocron::notify::{Channel, Failure, Letter, Message, Outbox, Policy, Stage, Trouble};
+
+fn job(name: &str, change: impl FnOnce(&mut Settings)) -> Arc<Job> {
+    let mut settings = Settings::default();
+    change(&mut settings);
+    let origin = Origin { file: Path::new("/table").into(), line: 1, crontab: false };
+    Arc::new(Job::new(name.parse().unwrap(), Command::Shell("true".into()), origin, settings.into()))
+}
+
+fn notifying(name: &str) -> Arc<Job> {
+    job(name, |settings| settings.notify = vec![Notify::Mail("ops".into())])
+}
+
+fn pinging(name: &str) -> Arc<Job> {
+    job(name, |settings| settings.ping = Some(Secret::Env("URL".into())))
+}
+
+fn at(minute: i64) -> Timestamp {
+    Timestamp::from_second(1_800_000_000 + minute * 60).unwrap()
+}
+
+fn event(job: &Job, minute: i64, what: What) -> Event {
+    let (time, run) = (at(minute), "k3f9x2a0bc".parse().unwrap());
+    Event { time, what, job: job.name.clone(), host: "web-1".into(), run, trigger: Trigger::Schedule, slot: Some(time) }
+}
+
+fn exit(outcome: Outcome) -> What {
+    What::Exit(Exit { outcome, attempt: 1, ..Exit::default() })
+}
+
+fn start(attempt: u32) -> What {
+    What::Start { pid: 1, attempt, waited_ms: 0, runner: solocron::sys::proc::ProcessId { pid: 1, stamp: 1 } }
+}
+
+fn busy() -> What {
+    What::skip(Reason::Busy, None)
+}
+
+/// The letters for a series of events, one a minute, with the policy saved and read back between any two.
+fn letters(job: &Arc<Job>, series: impl IntoIterator<Item = What>) -> Vec<(i64, Letter)> {
+    let (mut policy, mut letters) = (Policy::default(), Vec::new());
+    for (minute, what) in (0..).zip(series) {
+        letters.extend(policy.event(job, &event(job, minute, what)).into_iter().map(|letter| (minute, letter)));
+        policy = serde_json::from_value(serde_json::to_value(&policy).unwrap()).unwrap();
+    }
+    letters
+}
+
+fn alerts(job: &Arc<Job>, series: impl IntoIterator<Item = What>) -> Vec<(i64, Stage, Trouble)> {
+    let alert = |(minute, letter): (i64, Letter)| match letter.message {
+        Message::Alert(alert) => Some((minute, alert.state, alert.trouble)),
+        _ => None,
+    };
+    letters(job, series).into_iter().filter_map(alert).collect()
+}
+
+fn minutes(job: &Arc<Job>, series: impl IntoIterator<Item = What>) -> Vec<i64> {
+    letters(job, series).into_iter().map(|(minute, _)| minute).collect()
+}
+
+#[test]
+fn two_days_of_failing_every_minute_make_one_alert_three_reminders_and_a_recovery() {
+    let series = std::iter::repeat_n(exit(Outcome::Failure), 2880).chain(vec![exit(Outcome::Success); 5]);
+    let stages: Vec<_> =
+        alerts(&notifying("a"), series).into_iter().map(|(minute, stage, _)| (minute, stage)).collect();
+    use Stage::*;
+    assert_eq!(stages, [(0, New), (60, Reminder), (300, Reminder), (1620, Reminder), (2880, Recovered)]);
+}
+
+#[test]
+fn a_job_that_flaps_recovers_only_after_an_hour_of_success() {
+    let flapping = [Outcome::Failure, Outcome::Success].into_iter().cycle().take(40);
+    let series = flapping.chain([Outcome::Success; 100]).map(exit);
+    assert_eq!(minutes(&notifying("a"), series), [0, 1, 2, 98]);
+}
+
+#[test]
+fn each_kind_of_trouble_is_told_once() {
+    let missed = What::Missed { count: 1, first: at(0), last: at(0) };
+    let cut_short = What::Exit(Exit { outcome: Outcome::Stopped, shutdown: true, ..Exit::default() });
+    let kinds = [missed, exit(Outcome::Timeout), exit(Outcome::LockLost), exit(Outcome::Lost), cut_short];
+    let told: Vec<_> = alerts(&notifying("a"), [kinds.clone(), kinds].concat()).iter().map(|alert| alert.2).collect();
+    assert_eq!(told, [Trouble::Missed, Trouble::Timeout, Trouble::LockLost, Trouble::Lost, Trouble::Shutdown]);
+}
+
+#[test]
+fn retries_stops_pauses_claims_and_short_series_of_skips_are_no_trouble() {
+    let retried = What::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
+    let (paused, claimed) = (What::skip(Reason::Paused, None), What::skip(Reason::Claimed, None));
+    let series = [retried, exit(Outcome::Stopped), busy(), busy(), start(1), busy(), paused, busy(), claimed, busy()];
+    assert_eq!(alerts(&notifying("a"), series), []);
+    assert_eq!(alerts(&notifying("a"), vec![busy(); 5]), [(2, Stage::New, Trouble::Blocked)]);
+}
+
+#[test]
+fn a_lock_command_and_a_refused_manual_run_tell_nobody() {
+    let job = notifying("a");
+    for (trigger, what) in [(Trigger::Lock, exit(Outcome::Failure)), (Trigger::Manual, What::lock_error("x".into()))] {
+        assert!(Policy::default().event(&job, &Event { trigger, ..event(&job, 0, what) }).is_empty());
+    }
+}
+
+#[test]
+fn a_run_pings_twice_whatever_its_attempts_and_another_hosts_slot_never_pings() {
+    let retried = What::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
+    let (claimed, unusable) = (What::skip(Reason::Claimed, None), What::lock_error("x".into()));
+    let series = [start(1), retried, start(2), exit(Outcome::Success), busy(), claimed, unusable];
+    assert_eq!(minutes(&pinging("a"), series.clone()), [0, 3, 6]);
+    let mut in_fleet = Job::clone(&pinging("a"));
+    in_fleet.settings_mut().lock_store = Some(Secret::Env("STORE".into()));
+    assert_eq!(minutes(&in_fleet.into(), series), [0, 3]);
+}
+
+#[test]
+fn mailto_gets_output_and_the_trouble_that_leaves_none() {
+    let mail = |only_on_failure| Mail { to: "me".into(), from: None, content_type: None, only_on_failure };
+    let printing = |outcome| What::Exit(Exit { outcome, attempt: 1, output_bytes: 1, ..Exit::default() });
+    let quiet = [exit(Outcome::Failure), exit(Outcome::Success)];
+    let series =
+        [&quiet[..], &[printing(Outcome::Success), printing(Outcome::Failure), busy(), busy(), busy()]].concat();
+    assert_eq!(minutes(&job("a", |settings| settings.mail = Some(mail(false))), series.clone()), [2, 3, 6]);
+    assert_eq!(minutes(&job("a", |settings| settings.mail = Some(mail(true))), series), [3, 6]);
+}
+
+#[test]
+fn a_bad_file_is_told_to_the_defaults_and_once_to_each_address_of_its_own_jobs() {
+    let mut elsewhere = Job::clone(&job("d", |settings| settings.notify = vec![Notify::Mail("other".into())]));
+    elsewhere.origin.file = Path::new("/other").into();
+    let own = |name| job(name, |settings| settings.notify = vec![Notify::Mail("team".into())]);
+    let jobs = vec![notifying("a"), own("b"), own("c"), elsewhere.into()];
+    let table = Table { jobs, defaults: notifying("x").settings.clone(), ..Table::default() };
+    let (mut policy, problems) = (Policy::default(), [Problem::error(Path::new("/table"), "bad")]);
+    let mut owners = |problems: &[Problem], minute| -> Vec<Option<String>> {
+        let letters = policy.table(&table, problems, "web-1", at(minute));
+        letters.iter().map(|letter| letter.owner.as_ref().map(Name::to_string)).collect()
+    };
+    assert_eq!(owners(&problems, 0), [None, Some("b".into())]);
+    assert_eq!(owners(&problems, 1), []);
+    assert_eq!(owners(&[], 2), [None, Some("b".into())]);
+}
+
+#[test]
+fn a_waiting_letter_follows_its_address_through_a_reordering_and_a_correction() {
+    let with = |list: [&str; 2]| job("a", |settings| settings.notify = list.map(|to| Notify::Mail(to.into())).into());
+    let channel = letters(&with(["ops", "dba"]), [exit(Outcome::Failure)])[0].1.channel;
+    assert_eq!(channel.address(&with(["dba", "ops"])).unwrap().label(), "ops");
+    assert_eq!(channel.address(&with(["oops", "dba"])).unwrap().label(), "oops");
+}
+
+fn letter(job: &Arc<Job>, minute: i64) -> Letter {
+    Policy::default().event(job, &event(job, minute, exit(Outcome::Failure))).remove(0)
+}
+
+fn take(outbox: &mut Outbox, second: u64) -> Vec<Letter> {
+    let wall = at(0) + Duration::from_secs(second);
+    outbox.take(wall, Duration::from_secs(second), |_| Some((0, ()))).into_iter().map(|(letter, ())| letter).collect()
+}
+
+#[test]
+fn a_letter_is_retried_ever_more_slowly_and_given_up_after_a_day() {
+    let (mut outbox, mut tries, mut now) = (Outbox::default(), Vec::new(), Duration::ZERO);
+    outbox.add(letter(&notifying("a"), 0));
+    while let [letter] = &take(&mut outbox, now.as_secs())[..] {
+        tries.push(now.as_secs());
+        outbox.settle(letter, Err(Failure::for_now("down")), u32::MAX, now);
+        assert!(take(&mut outbox, now.as_secs()).is_empty());
+        now = outbox.wake(now).unwrap();
+    }
+    assert_eq!(tries[..5], [0, 1, 3, 7, 15]);
+    assert!((85_800..=86_400).contains(tries.last().unwrap()));
+    assert_eq!(outbox.losses()[0].cause, "down");
+    assert!(outbox.is_empty() && outbox.wake(now).is_none());
+}
+
+#[test]
+fn a_lane_keeps_its_order_and_its_newest_letters() {
+    let (mut outbox, job) = (Outbox::default(), notifying("a"));
+    (0..150).for_each(|minute| outbox.add(letter(&job, minute)));
+    assert_eq!(outbox.losses().len(), 50);
+    for minute in 50..150 {
+        let [sent] = &take(&mut outbox, 0)[..] else { panic!("a lane sends one letter at a time") };
+        assert_eq!(sent.message, letter(&job, minute).message);
+        outbox.settle(sent, Ok(()), 1, Duration::ZERO);
+    }
+    assert!(outbox.is_empty());
+}
+
+#[test]
+fn a_flood_of_pings_is_bounded_and_leaves_room_for_an_alert() {
+    let mut outbox = Outbox::default();
+    for job in (0..200).map(|number| pinging(&format!("j{number}"))) {
+        (0..60).for_each(|_| outbox.add(letter(&job, 0)));
+    }
+    outbox.add(letter(&notifying("z"), 1));
+    assert!(outbox.letters().count() <= 10_201);
+    let mut destinations = 0..;
+    let taken = outbox.take(at(1), Duration::ZERO, |_| Some((destinations.next()?, ())));
+    let pings = taken.iter().filter(|(letter, ())| letter.channel == Channel::Ping).count();
+    assert_eq!((pings, taken.len()), (24, 25));
+}
+
+#[test]
+fn an_old_ping_is_dropped_but_an_old_alert_gets_its_try() {
+    let mut outbox = Outbox::default();
+    outbox.add(letter(&pinging("a"), 0));
+    outbox.add(letter(&notifying("b"), 0));
+    let taken = take(&mut outbox, 7 * 86_400);
+    assert!(matches!(&taken[..], [Letter { message: Message::Alert(_), .. }]));
+}
