@@ -177,11 +177,10 @@ fn apply(daemon: &Rc<Daemon>, loaded: Loaded, asked: bool) -> String {
     if changes.is_some() || asked || mended {
         daemon.milestone(Milestone::TableLoaded, summary.clone());
     }
-    if changes.is_some()
-        || (old.listen, old.retention, &old.defaults) != (table.listen, table.retention, &table.defaults)
+    // The slots due up to now belong to the old table.
+    daemon.input(Input::Tick);
+    if changes.is_some() || (old.listen, old.retention, &old.defaults) != (table.listen, table.retention, &table.defaults)
     {
-        // The slots due up to now belong to the old table, and so do the runners armed for them.
-        daemon.input(Input::Tick);
         daemon.armed.borrow_mut().clear();
         let table = Arc::new(table);
         daemon.table.send_replace(table.clone());

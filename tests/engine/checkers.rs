@@ -1,0 +1,195 @@
+//! Judges a simulated history by the guarantees, knowing nothing of how the engine works.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+use solocron::model::{Event, Job, Name, Overlap, What};
+use solocron::schedule::Zone;
+
+pub const HOST: &str = "simulated";
+
+#[derive(Default)]
+pub struct History {
+    pub log: Vec<Event>,
+    pub work: Vec<Work>,
+    pub tenures: Vec<Tenure>,
+    pub rewinds: Vec<Rewind>,
+    pub calm_from: Timestamp,
+    pub end: Timestamp,
+}
+
+/// A command at work, in the order of starts.
+pub struct Work {
+    pub job: Arc<Job>,
+    pub from: u64,
+    pub to: u64,
+}
+
+/// The time for which a job stood in the table with one schedule.
+pub struct Tenure {
+    pub job: Arc<Job>,
+    pub after: Timestamp,
+    pub until: Option<Timestamp>,
+}
+
+/// The clock was set to `to`, having been as far as `from`.
+pub struct Rewind {
+    pub to: Timestamp,
+    pub from: Timestamp,
+}
+
+impl History {
+    fn slots<'a>(&self, tenure: &'a Tenure) -> impl Iterator<Item = Timestamp> + use<'a> {
+        let until = tenure.until.unwrap_or(self.end) - tenure.job.delay_on(HOST);
+        tenure.job.timetable().after(tenure.after).take_while(move |slot| *slot <= until)
+    }
+
+    /// How many times a slot may come again, by the rule for steps back.
+    fn repeats(&self, job: &Job, slot: Timestamp) -> usize {
+        let over = |rewind: &&Rewind| rewind.to - job.delay_on(HOST) <= slot && slot <= rewind.from;
+        // A job that is given a wildcard schedule later goes back over this slot's time with that schedule.
+        let later = self
+            .tenures
+            .iter()
+            .filter(|tenure| tenure.job.name == job.name && tenure.until.is_none_or(|until| until >= slot));
+        let is_fixed = |job: &Job| job.timetable().after(slot).take(40).all(|slot| job.timetable().is_fixed_time(slot));
+        let fixed = || later.clone().all(|tenure| is_fixed(&tenure.job));
+        let counts = |rewind: &&Rewind| {
+            rewind.from.duration_since(rewind.to) > SignedDuration::from_mins(if fixed() { 180 } else { 1 })
+        };
+        self.rewinds.iter().filter(over).filter(counts).count()
+    }
+}
+
+/// Returns how many slots there were.
+pub fn check(history: &History) -> u64 {
+    no_overlap(history);
+    progress(history);
+    let slots = each_slot_once(history);
+    every_start_exits(history);
+    slots
+}
+
+fn no_overlap(history: &History) {
+    let mut busy_until: HashMap<(bool, &Name), u64> = HashMap::new();
+    for Work { job, from, to } in history.work.iter().filter(|work| work.job.overlap != Overlap::Allow) {
+        for key in [(true, &job.lock), (false, &job.name)] {
+            assert!(
+                busy_until.insert(key, *to).is_none_or(|until| until < *from),
+                "overlap of {} under {}",
+                job.name,
+                key.1
+            );
+        }
+    }
+}
+
+fn each_slot_once(history: &History) -> u64 {
+    // For each slot: its job, its starts, and how often it is accounted for.
+    let mut slots: BTreeMap<(&Name, Timestamp), (&Job, usize, usize)> = BTreeMap::new();
+    for tenure in &history.tenures {
+        slots.extend(history.slots(tenure).map(|slot| ((&tenure.job.name, slot), (&*tenure.job, 0, 0))));
+    }
+    let is_settled = |slot: Timestamp| {
+        slot < history.end - SignedDuration::from_mins(1)
+            && !history
+                .rewinds
+                .iter()
+                .any(|rewind| rewind.to - SignedDuration::from_mins(1) <= slot && slot <= rewind.from)
+    };
+    for event in &history.log {
+        // The slot of `@reboot` is the instant the daemon started, which here is never a whole second.
+        let Some(slot) = event.slot.filter(|slot| slot.subsec_nanosecond() == 0) else { continue };
+        match event.what {
+            What::Missed { count, first, last } => {
+                let covered =
+                    slots.range_mut((&event.job, first)..=(&event.job, last)).map(|(_, slot)| slot.2 += 1).count();
+                assert!(
+                    covered as u64 == count || !is_settled(first) || !is_settled(last),
+                    "{covered} slots are in {event:?}"
+                );
+            }
+            What::Start { .. } | What::Skip(_) => {
+                let started = matches!(event.what, What::Start { .. });
+                assert!(slot <= event.time || !is_settled(slot), "early: {event:?}");
+                match slots.get_mut(&(&event.job, slot)) {
+                    Some((_, starts, accounted)) => {
+                        (*starts, *accounted) = (*starts + usize::from(started), *accounted + 1)
+                    }
+                    None => assert!(!is_settled(slot), "not a slot: {event:?}"),
+                }
+            }
+            _ => {}
+        }
+    }
+    for ((name, slot), (job, starts, accounted)) in &slots {
+        let most = if *accounted > 1 { 1 + history.repeats(job, *slot) } else { 1 };
+        let near = |event: &&Event| {
+            event.job == **name && event.slot.is_some_and(|other| other.duration_since(*slot).abs().as_mins() < 3)
+        };
+        let story = || {
+            history
+                .log
+                .iter()
+                .filter(near)
+                .map(|event| format!("\n{} {:?} {}", event.time, event.slot, event.line(&Zone::default())))
+                .collect::<String>()
+        };
+        assert!(*starts <= most, "{name} at {slot} started twice:{}", story());
+        assert!((1..=most).contains(accounted), "{name} at {slot} is accounted for {accounted} times:{}", story());
+    }
+    slots.len() as u64
+}
+
+fn every_start_exits(history: &History) {
+    let mut open = BTreeSet::new();
+    for event in &history.log {
+        match event.what {
+            What::Start { .. } if event.time < history.end => assert!(open.insert(event.run)),
+            What::Exit(_) => {
+                assert!(open.remove(&event.run) || event.time >= history.end, "an exit too many: {event:?}")
+            }
+            _ => {}
+        }
+    }
+    assert!(open.is_empty(), "no exit for {open:?}");
+}
+
+/// In the calm every slot starts, unless the job shares its lock. Then one of the lock's jobs does.
+fn progress(history: &History) {
+    let started: BTreeSet<_> = history
+        .log
+        .iter()
+        .filter(|event| matches!(event.what, What::Start { .. }))
+        .map(|event| (&event.job, event.slot))
+        .collect();
+    let latest =
+        |name: &Name| history.work.iter().rfind(|work| work.job.name == *name).map(|work| work.job.lock.as_str());
+    let mut shared = Vec::new();
+    for tenure in history.tenures.iter().filter(|tenure| tenure.until.is_none()) {
+        let name = &tenure.job.name;
+        for slot in tenure.job.timetable().after(history.calm_from).take_while(|slot| *slot < history.end) {
+            let ran = started.contains(&(name, Some(slot)));
+            let met_another = history
+                .log
+                .iter()
+                .rev()
+                .take_while(|_| !ran)
+                .find(|event| event.job == *name && event.slot == Some(slot))
+                .is_some_and(|event| matches!(&event.what, What::Skip(skip) if skip.reason.is_busy()));
+            if met_another && latest(name) != Some(name.as_str()) {
+                shared.push(slot)
+            } else {
+                assert!(ran, "no progress: {name} at {slot}")
+            }
+        }
+    }
+    for slot in shared {
+        let near = |other: Timestamp| other.duration_since(slot).abs() <= SignedDuration::from_mins(1);
+        assert!(
+            started.iter().any(|(_, other)| other.is_some_and(near)),
+            "no progress under the shared lock at {slot}"
+        );
+    }
+}

@@ -1,0 +1,29 @@
+//! The pure parts, without processes: schedules, the table's reader, and the engine.
+
+mod checkers;
+mod policies;
+mod schedules;
+mod simulation;
+mod slots;
+mod tables;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use solocron::config::{Reader, Source};
+use solocron::model::{Problem, Settings, Table};
+
+fn read(text: &str) -> (Table, Vec<Problem>) {
+    let mut problems = Vec::new();
+    let mut table =
+        Reader::new(&Source::new(Path::new("/etc/t.toml"), text), &mut problems).main(Settings::default()).table;
+    table.jobs.sort_by(|a, b| a.name.cmp(&b.name));
+    (table, problems)
+}
+
+#[track_caller]
+fn table(text: &str) -> Arc<Table> {
+    let (table, problems) = read(text);
+    assert_eq!(problems, [], "{text}");
+    Arc::new(table)
+}

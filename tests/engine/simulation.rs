@@ -1,0 +1,380 @@
+//! Drives the real engine through crashes, power cuts, edits, clock steps, DST and slow locks, and then a calm.
+//!
+//! The simulated runners take no lock against each other and claim no slot, so only the engine stands between them
+//! and an overlap or a repeat. `SIMULATED_SLOTS=1000000` runs more seeds, and `SEED=N` replays one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use jiff::{SignedDuration, Timestamp};
+use solocron::engine::{Action, Engine, Input, Ledger, Now};
+use solocron::model::{Exit, Halt, Holder, Job, Outcome, Overlap, Pause, Reason, RunId, RunSpec, Table, Trigger, What};
+use solocron::sys::proc::ProcessId;
+
+use crate::checkers::{self, HOST, History, Rewind, Tenure, Work};
+
+const SCHEDULES: [&str; 8] = [
+    "'*/20 * * * * *'",
+    "'* * * * *'",
+    "'*/7 * * * *'",
+    "'@every 95s'",
+    "'0,30 0-4 * * *'",
+    "'10-50/3 1-3 * * *'",
+    "['15 2 * * *', '*/4 * * * *']",
+    "['@reboot', '@hourly']",
+];
+const JOBS: usize = 6;
+
+struct Runner {
+    job: Arc<Job>,
+    spec: RunSpec,
+    /// The uptime of its next move.
+    next: Duration,
+    waiting: bool,
+    /// Its place in the history's work, once it has started.
+    work: Option<usize>,
+}
+
+#[derive(Clone)]
+struct Draft {
+    present: bool,
+    schedule: usize,
+    policy: &'static str,
+    shared_lock: bool,
+}
+
+struct World {
+    random: Rng,
+    now: Now,
+    boot: u32,
+    /// Counts what happens, across boots, to put it in order.
+    sequence: u64,
+    highest: Timestamp,
+    drafts: Vec<Draft>,
+    table: Arc<Table>,
+    engine: Option<Engine>,
+    /// The saved ledger, and how much of the log it has seen.
+    saved: (String, usize),
+    followed: usize,
+    runners: BTreeMap<RunId, Runner>,
+    outsider_until: Duration,
+    calm: bool,
+    history: History,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        // Shortly before Berlin's clocks go forward, or back.
+        let wall: Timestamp = ["2027-03-27T23:00:00.5Z", "2027-10-30T23:00:00.5Z"][random.usize(..2)].parse().unwrap();
+        let mut world = Self {
+            drafts: (0..JOBS).map(|_| draft(&mut random)).collect(),
+            random,
+            now: Now { wall, uptime: Duration::from_secs(100) },
+            boot: 0,
+            sequence: 0,
+            highest: wall,
+            table: Arc::default(),
+            engine: None,
+            saved: (serde_json::to_string(&Ledger::default()).unwrap(), 0),
+            followed: 0,
+            runners: BTreeMap::new(),
+            outsider_until: Duration::ZERO,
+            calm: false,
+            history: History::default(),
+        };
+        world.save_table();
+        world.start_daemon(false);
+        world
+    }
+
+    fn save_table(&mut self) {
+        let text = self.drafts.iter().enumerate().filter(|(_, draft)| draft.present).map(|(index, draft)| {
+            let own = ["", "jitter = '45s'", "catch_up = '1h'", "queue_limit = 3", "", ""][index];
+            let lock = if draft.shared_lock { "lock = 'shared'" } else { "" };
+            format!(
+                "[jobs.j{index}]\ncommand = 'c{index}'\nschedule = {}\noverlap = '{}'\n{own}\n{lock}\n",
+                SCHEDULES[draft.schedule], draft.policy
+            )
+        });
+        let table = crate::table(&format!(
+            "[defaults]\ntimezone = 'Europe/Berlin'\nqueue_timeout = '2m'\n{}",
+            text.collect::<String>()
+        ));
+        let same =
+            |job: &Job, table: &Table| table.job(&job.name).is_some_and(|other| other.schedules == job.schedules);
+        for tenure in
+            self.history.tenures.iter_mut().filter(|tenure| tenure.until.is_none() && !same(&tenure.job, &table))
+        {
+            tenure.until = Some(self.now.wall);
+        }
+        for job in table.jobs.iter().filter(|job| !same(job, &self.table)) {
+            // A changed schedule takes over where the old one's jitter left off.
+            let after =
+                if self.table.job(&job.name).is_some() { self.now.wall - job.delay_on(HOST) } else { self.now.wall };
+            let added = self
+                .history
+                .tenures
+                .iter()
+                .rfind(|tenure| tenure.job.name == job.name)
+                .map_or(after, |earlier| earlier.after);
+            self.history.tenures.push(Tenure { job: job.clone(), after: after.max(added), until: None });
+        }
+        self.table = table;
+    }
+
+    fn start_daemon(&mut self, may_crash: bool) {
+        let mut ledger: Ledger = serde_json::from_str(&self.saved.0).unwrap();
+        self.history.log[self.saved.1..].iter().for_each(|event| _ = ledger.apply(event));
+        self.followed = self.history.log.len();
+        let lost: Vec<RunSpec> = ledger
+            .open_runs()
+            .iter()
+            .filter(|(run, _)| !self.runners.contains_key(run))
+            .map(|(_, open)| RunSpec::of(&open.start, Duration::ZERO))
+            .collect();
+        self.engine = Some(Engine::new(self.table.clone(), ledger, HOST, self.random.fork()));
+        lost.iter().for_each(|spec| self.log(spec, What::failed(Outcome::Lost, String::new())));
+        let adopt = |Runner { job, spec, .. }: &Runner| Input::Adopt {
+            spec: spec.clone(),
+            lock: (job.overlap != Overlap::Allow).then(|| job.lock.clone()),
+            kin: job.kin(),
+            holder: Holder::default(),
+        };
+        self.runners.values().map(adopt).collect::<Vec<_>>().into_iter().for_each(|input| self.input(input, false));
+        self.follow();
+        self.input(Input::Start { boot: self.boot }, may_crash);
+    }
+
+    /// Runners that have not started their command yet go with their daemon.
+    fn crash(&mut self) {
+        self.engine = None;
+        self.runners.retain(|_, runner| runner.work.is_some());
+    }
+
+    fn follow(&mut self) {
+        let Some(engine) = &mut self.engine else { return };
+        self.history.log[self.followed..].iter().for_each(|event| _ = engine.ledger.apply(event));
+        self.followed = self.history.log.len();
+    }
+
+    fn checkpoint(&mut self) {
+        self.follow();
+        let Some(engine) = &mut self.engine else { return };
+        engine.seal();
+        self.saved = (serde_json::to_string(&engine.ledger).unwrap(), self.followed);
+    }
+
+    fn log(&mut self, spec: &RunSpec, what: What) {
+        self.history.log.push(spec.event(self.now.wall, HOST, what));
+    }
+
+    /// With `may_crash`, the daemon sometimes dies between two actions.
+    fn input(&mut self, input: Input, may_crash: bool) {
+        let Some(engine) = &mut self.engine else { return };
+        for action in engine.step(self.now, input) {
+            if may_crash && !self.calm && self.random.u32(..60) == 0 {
+                return self.crash();
+            }
+            match action {
+                Action::Launch(job, spec) => {
+                    let slow = !self.calm && self.random.u8(..30) == 0;
+                    let next =
+                        self.now.uptime + Duration::from_millis(self.random.u64(1..if slow { 40_000 } else { 30 }));
+                    self.runners.insert(spec.run, Runner { job, spec, next, waiting: false, work: None });
+                }
+                Action::Halt(run, halt) => {
+                    let runner = self.runners.get_mut(&run).expect("only live runs are halted");
+                    if halt == Halt::Stop || runner.work.is_none() {
+                        runner.spec.wait_until = None;
+                        runner.next =
+                            runner.next.min(self.now.uptime + Duration::from_millis(self.random.u64(1..20_000)));
+                    }
+                }
+                Action::Log(event) => self.history.log.push(event),
+                Action::Checkpoint => self.checkpoint(),
+            }
+        }
+    }
+
+    fn move_runner(&mut self, run: RunId) {
+        self.sequence += 1;
+        let runner = self.runners.get_mut(&run).unwrap();
+        let (spec, now) = (runner.spec.clone(), self.now.uptime);
+        let last = if let Some(work) = runner.work {
+            self.history.work[work].to = self.sequence;
+            What::Exit(Exit::default())
+        } else if now >= self.outsider_until || runner.job.overlap == Overlap::Allow {
+            let longest = if self.calm { 2000 } else { [500, 30_000, 300_000][self.random.usize(..3)] };
+            (runner.next, runner.work) =
+                (now + Duration::from_millis(self.random.u64(1..longest)), Some(self.history.work.len()));
+            self.history.work.push(Work { job: runner.job.clone(), from: self.sequence, to: u64::MAX });
+            self.log(&spec, What::Start { pid: 1, attempt: 1, waited_ms: 0, runner: ProcessId { pid: 1, stamp: 0 } });
+            return self.input(Input::Holding(run, Holder::default()), true);
+        } else if let Some(until) = spec.wait_until.filter(|until| now < *until) {
+            runner.next = until.min(self.outsider_until);
+            if !std::mem::replace(&mut runner.waiting, true) && !spec.queued {
+                self.log(&spec, What::Queue { holder: Holder::default(), position: 1 });
+            }
+            return self.input(Input::Waiting(run, Holder::default()), true);
+        } else {
+            What::skip(Reason::Busy, None)
+        };
+        self.runners.remove(&run);
+        self.log(&spec, last);
+        self.input(Input::Ended(run), true);
+    }
+
+    /// Lets time pass, with every alarm and runner acting at its instant.
+    fn pass(&mut self, length: Duration) {
+        let end = self.now.uptime + length;
+        loop {
+            let wake = self.engine.as_mut().map(Engine::wake);
+            let by_wall = wake
+                .and_then(|wake| wake.wall)
+                .map(|at| self.now.uptime + at.duration_since(self.now.wall).try_into().unwrap_or(Duration::ZERO));
+            let alarm = by_wall.into_iter().chain(wake.and_then(|wake| wake.uptime)).min();
+            let runner = self.runners.iter().map(|(run, runner)| (runner.next, *run)).min();
+            let at = alarm.into_iter().chain(runner.map(|(at, _)| at)).fold(end, Duration::min).max(self.now.uptime);
+            self.sleep(at - self.now.uptime);
+            match runner.filter(|(due, _)| *due <= at) {
+                _ if alarm.is_some_and(|due| due <= at) => self.input(Input::Tick, true),
+                Some((_, run)) => self.move_runner(run),
+                None => return,
+            }
+        }
+    }
+
+    fn sleep(&mut self, length: Duration) {
+        (self.now.wall, self.now.uptime) = (self.now.wall + length, self.now.uptime + length);
+        self.highest = self.highest.max(self.now.wall);
+    }
+
+    fn mishap(&mut self) {
+        let size = Duration::from_secs([50, 50, 900, 5 * 3600][self.random.usize(..4)]).mul_f64(self.random.f64());
+        match self.random.u8(..20) {
+            _ if self.engine.is_none() && self.random.u8(..4) > 0 => self.start_daemon(true),
+            0..=2 => self.crash(),
+            3 => {
+                self.input(Input::Shutdown, false);
+                self.checkpoint();
+                self.crash();
+            }
+            4 => {
+                self.crash();
+                self.sequence += 1;
+                std::mem::take(&mut self.runners)
+                    .values()
+                    .filter_map(|runner| runner.work)
+                    .for_each(|work| self.history.work[work].to = self.sequence);
+                self.sleep(size);
+                (self.boot, self.now.uptime, self.outsider_until) =
+                    (self.boot + 1, Duration::from_secs(10), Duration::ZERO);
+            }
+            5 => self.sleep(size),
+            6 | 7 => {
+                self.now.wall += SignedDuration::try_from(size).unwrap() * if self.random.bool() { 1 } else { -1 };
+                self.sleep(Duration::ZERO);
+                self.history.rewinds.push(Rewind { to: self.now.wall, from: self.highest });
+                self.input(Input::Tick, true);
+            }
+            // What a job is owed has one answer only while the clock is at its furthest.
+            8..=11 if self.engine.is_some() && self.now.wall == self.highest => {
+                self.drafts[self.random.usize(..JOBS)] = draft(&mut self.random);
+                self.save_table();
+                self.input(Input::Table(self.table.clone()), false);
+            }
+            12 | 13 => self.outsider_until = self.now.uptime + size.min(Duration::from_secs(200)),
+            14 => self.checkpoint(),
+            15 => {
+                let paused = self
+                    .table
+                    .jobs
+                    .iter()
+                    .take(2)
+                    .map(|job| (job.name.clone(), Pause::starting(self.now.wall, Some(Duration::from_secs(200)))));
+                self.input(Input::Pauses(paused.collect()), false);
+            }
+            _ => {
+                let Some(job) = self.random.choice(&self.table.jobs).map(|job| job.name.clone()) else { return };
+                let wait = self.random.bool().then_some(size);
+                let spec =
+                    RunSpec::on_request(RunId::draw(&mut self.random), job, Trigger::Manual, self.now.uptime, wait);
+                self.input(Input::Run(spec), true);
+            }
+        }
+    }
+
+    fn run(mut self) -> History {
+        for _ in 0..60 {
+            let gap = self.random.u64(1..240_000);
+            self.pass(Duration::from_millis(gap));
+            self.mishap();
+        }
+        self.calm = true;
+        if self.engine.is_none() {
+            self.start_daemon(false);
+        }
+        self.input(Input::Pauses(BTreeMap::new()), false);
+        self.pass(self.highest.duration_since(self.now.wall).unsigned_abs().max(Duration::from_secs(900)));
+        self.history.calm_from = self.now.wall;
+        self.pass(Duration::from_secs(1800));
+        self.history.end = self.now.wall;
+        self.pass(Duration::from_secs(60));
+        self.history
+    }
+}
+
+fn draft(random: &mut Rng) -> Draft {
+    let policy = ["skip", "skip", "queue", "queue", "replace", "allow"][random.usize(..6)];
+    Draft {
+        present: random.u8(..6) > 0,
+        schedule: random.usize(..SCHEDULES.len()),
+        policy,
+        shared_lock: random.u8(..3) == 0,
+    }
+}
+
+#[test]
+fn through_any_mishap_nothing_overlaps_and_each_slot_is_accounted_for_once() {
+    let number = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
+    let (mut slots, mut seeds) = (0, number("SEED").map_or(0..u64::MAX, |seed| seed..seed + 1));
+    while let Some(seed) = seeds.next().filter(|_| slots < number("SIMULATED_SLOTS").unwrap_or(100_000)) {
+        let checked = std::panic::catch_unwind(|| checkers::check(&World::new(seed).run()));
+        slots += checked.unwrap_or_else(|_| panic!("replay this with SEED={seed}"));
+    }
+    println!("{slots} slots, seeds below {}", seeds.start);
+}
+
+#[test]
+fn the_checkers_notice_each_fault_that_they_are_for() {
+    let is_start =
+        |event: &solocron::model::Event| matches!(event.what, What::Start { .. }) && event.trigger == Trigger::Schedule;
+    type Fault<'a> = (&'a str, &'a dyn Fn(&mut History));
+    let faults: [Fault; 4] = [
+        ("overlap", &|history| history.work.iter_mut().for_each(|work| work.to = u64::MAX)),
+        ("started twice", &|history| history.log.extend(history.log.iter().rfind(|event| is_start(event) && event.time < history.end).cloned())),
+        ("accounted for 0 times", &|history| {
+            history.log.retain(|event| !matches!(event.what, What::Skip(_) | What::Missed { .. }))
+        }),
+        ("no progress", &|history| {
+            history
+                .log
+                .iter_mut()
+                .filter(|event| is_start(event))
+                .for_each(|event| event.what = What::skip(Reason::Busy, None))
+        }),
+    ];
+    for (complaint, fault) in faults {
+        let mut history = World::new(1).run();
+        fault(&mut history);
+        let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| checkers::check(&history))).unwrap_err();
+        assert!(
+            panic.downcast_ref::<String>().unwrap().contains(complaint),
+            "{complaint}: {:?}",
+            panic.downcast_ref::<String>()
+        );
+    }
+}

@@ -1,0 +1,96 @@
+//! Reading TOML tables: what people get wrong, and what must make no difference.
+
+use std::time::Duration;
+
+use solocron::model::{Job, Overlap, Secret};
+
+use crate::{read, table};
+
+#[test]
+fn every_mistake_is_reported_in_one_pass_with_its_line_and_remedy() {
+    let text = "fleat = 'x'\n[jobs.a]\nschedule = '61 * * * *'\ncommand = 'a'\ntimeout = 30\noverlap = 'wait'\n\
+                [jobs.b]\ntimezone = 'Berlin'\nretries = -1\n[jobs.'c d']\ncommand = 'c'\nnice = oops\n";
+    let (_, problems) = read(text);
+    let lines: std::collections::BTreeSet<u32> = problems.iter().filter_map(|problem| problem.line).collect();
+    assert_eq!(Vec::from_iter(lines), [1, 3, 5, 6, 7, 8, 9, 10, 12], "{problems:#?}");
+    assert!(problems.iter().all(|problem| problem.is_error() && problem.remedy.is_some()), "{problems:#?}");
+}
+
+#[test]
+fn the_habits_of_other_tools_get_the_right_spelling() {
+    for (text, advice) in [
+        ("[jobs.a]\ncommand = 'a'\ncron = '* * * * *'", "did you mean `schedule`?"),
+        ("[jobs.a]\ncmd = 'a'", "did you mean `command`?"),
+        ("[jobs.a]\nCommand = 'a'", "did you mean `command`?"),
+        ("[jobs.a]\ncommand = 'a'\nqueue-timeout = '1m'", "did you mean `queue_timeout`?"),
+        ("[[jobs]]\nname = 'a'\ncommand = 'a'", "[jobs.backup]"),
+        ("[job.a]\ncommand = 'a'", "[jobs.NAME]"),
+        ("[backup]\ncommand = 'a'", "[jobs.backup]"),
+        ("[jobs.a.b]\ncommand = 'a'", "[jobs.\"a.b\"]"),
+        ("[jobs.a]\ncommand = 'a'\ntimeout = 30", "write \"30s\""),
+        ("[jobs.a]\ncommand = 'a'\ntimeout = '30'", "write \"30s\""),
+        ("[jobs.a]\ncommand = 'a'\nkeep_output = 30", "\"30MiB\""),
+        ("[jobs.a]\ncommand = 'a'\numask = 22", "octal"),
+        ("[jobs.a]\ncommand = 'a'\nlock = '/run/a.lock'", "`lock_file`"),
+        ("[jobs.a]\ncommand = 'a'\ntimezone = 'Europe/Berln'", "`Europe/Berlin`"),
+        ("[jobs.a]\ncommand = 'a'\nfleet = 'x'", "above the first section"),
+        ("[defaults]\nlock = 'x'", "set it in each job"),
+        ("[jobs.a]\ncommand = “a”", "typographic quotes"),
+        ("[jobs.a]\ncommand\u{a0}= 'a'", "non-breaking"),
+        ("[jobs.备份]\ncommand = 'a'", "in quotes"),
+        ("*/5 * * * * /bin/true", "--crontab"),
+    ] {
+        let (_, problems) = read(text);
+        assert!(
+            problems.iter().any(|problem| problem.is_error() && problem.to_string().contains(advice)),
+            "{text}: {problems:#?}"
+        );
+    }
+}
+
+#[test]
+fn letter_case_and_stray_blanks_change_nothing() {
+    let job = |values: [&str; 4]| {
+        let [schedule, zone, policy, duration] = values;
+        table(&format!("[jobs.a]\r\ncommand = 'a'\r\nschedule = '{schedule}'\r\ntimezone = '{zone}'\r\noverlap = '{policy}'\r\ntimeout = '{duration}'")).jobs[0].clone()
+    };
+    let clean = job(["0 9 * jan,feb mon-fri", "America/New_York", "queue", "1h30m"]);
+    assert_eq!((clean.overlap, clean.timeout), (Overlap::Queue, Some(Duration::from_secs(5400))));
+    assert_eq!(job([" 0  9\t* JAN, Feb Mon - FRI ", " america / new york ", " Queue ", " 1H 30 M "]), clean);
+    assert_eq!(job(["0\u{a0}9 * jan,feb mon-fri", "AMERICA/NEW_YORK\u{a0}", "QUEUE\u{a0}", "90\u{a0}minutes"]), clean);
+}
+
+#[test]
+fn defaults_apply_and_env_merges_and_paths_start_at_the_table() {
+    let table = table(
+        "[defaults]\ntimeout = '1h'\nenv = { A = '1', B = '2' }\n[jobs.a]\ncommand = 'a'\nenv.B = 3\ndirectory = 'sub'\n[jobs.'备份']\ncommand = 'b'\ntimeout = false",
+    );
+    let [a, b] = &table.jobs[..] else { panic!() };
+    assert_eq!((a.timeout, b.timeout), (Some(Duration::from_secs(3600)), None));
+    assert_eq!(a.env.values().collect::<Vec<_>>(), [&Secret::Text("1".into()), &Secret::Text("3".into())]);
+    assert_eq!(a.directory.as_deref(), Some("/etc/sub".as_ref()));
+}
+
+#[test]
+fn a_command_may_be_just_under_the_limit_and_not_at_it() {
+    let problems = |length| read(&format!("[jobs.a]\ncommand = '{}'", "x".repeat(length))).1;
+    assert_eq!(problems(Job::LONGEST_COMMAND), []);
+    assert!(problems(Job::LONGEST_COMMAND + 1)[0].message.contains("128 KiB"));
+}
+
+#[test]
+fn an_error_never_shows_a_url_or_a_variables_value() {
+    for line in [
+        "lock_store = 'rediz://u:hunter2@h'",
+        "ping = \"https://h/hunter2",
+        "env = { A = 'hunter2', B = [] }",
+        "env = { A = hunter2 }",
+    ] {
+        let (_, problems) = read(&format!("[jobs.a]\ncommand = 'a'\n{line}"));
+        assert!(
+            !problems.is_empty() && problems.iter().all(|problem| !problem.render().contains("hunter2")),
+            "{}",
+            problems[0].render()
+        );
+    }
+}

@@ -1,0 +1,171 @@
+//! Each slot once and each slot accounted for, through crashes, restarts and shutdowns.
+
+use std::fs;
+
+use crate::*;
+
+fn await_seconds(seconds: i64) {
+    let until = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(seconds);
+    eventually("slots to pass", || jiff::Timestamp::now() > until);
+}
+
+#[test]
+fn through_restarts_no_slot_is_early_repeated_or_lost() {
+    let sandbox = Sandbox::with_table(&every_second("echo $SOLOCRON_SLOT $(date -u +%FT%T.%NZ) >>slots", ""));
+    for down in [0, 0, 3, 0] {
+        let mut daemon = sandbox.daemon();
+        sandbox.next("exit", "job");
+        assert_eq!(daemon.stop(), 0);
+        await_seconds(down);
+    }
+    assert_each_slot_once(&sandbox);
+    assert!(sandbox.first("missed", "job")["count"].as_u64() >= Some(1));
+    let lines = sandbox.lines("slots");
+    let times: Vec<Vec<jiff::Timestamp>> = lines.iter().map(|line| line.split(' ').map(|time| time.parse().unwrap()).collect()).collect();
+    assert!(times.iter().all(|pair| pair[0] <= pair[1]) && times.is_sorted_by(|a, b| a[0] < b[0]), "{lines:?}");
+}
+
+#[test]
+fn a_slot_that_a_lost_ledger_offers_again_is_skipped_as_claimed() {
+    let sandbox = Sandbox::with_table(&on_request("echo $SOLOCRON_SLOT >>slots", "schedule = '@every 1d'\ncatch_up = '2d'"));
+    sandbox.daemon().kill();
+    let mut ledger: Value = serde_json::from_str(&sandbox.read("state/ledger.json")).unwrap();
+    ledger["ledger"]["accounts"]["job"]["slots"]["through"] = (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24)).to_string().into();
+    for event in ["exit", "skip"] {
+        sandbox.write("state/ledger.json", &ledger.to_string());
+        let _ = fs::remove_dir_all(sandbox.path("state/log"));
+        let _daemon = sandbox.daemon();
+        sandbox.first(event, "job");
+    }
+    assert_eq!((&sandbox.first("skip", "job")["reason"], sandbox.lines("slots").len()), (&"claimed".into(), 1));
+}
+
+#[test]
+fn a_run_outlives_its_daemon_with_its_output_its_timeout_and_its_true_status() {
+    let sandbox = Sandbox::with_table("[defaults]\ndirectory = '.'\n[jobs.job]\nschedule = '@reboot'\ncommand = './work; echo afterwards; exit 7'\n\
+         [jobs.slow]\nschedule = '@reboot'\ncommand = 'sleep 600'\ntimeout = '5s'");
+    let mut daemon = sandbox.daemon();
+    let run = sandbox.first("start", "job")["run"].as_str().unwrap().to_owned();
+    sandbox.first("start", "slow");
+    daemon.kill();
+    sandbox.release();
+    assert_eq!(sandbox.first("exit", "job")["code"], 7);
+    assert_eq!(sandbox.first("exit", "slow")["outcome"], "timeout");
+    assert!(sandbox.read(&format!("state/output/{run}")).ends_with("afterwards\n"));
+
+    let mut daemon = sandbox.daemon();
+    assert_eq!(sandbox.run(&["status", "job", "--json"]).json()[0]["last_exit"]["code"], 7);
+    assert_eq!(daemon.stop(), 0);
+    assert_eq!(sandbox.events().len(), 4, "a restart is no reboot");
+}
+
+#[test]
+fn the_next_daemon_follows_a_run_again() {
+    let sandbox = Sandbox::with_table(&on_request("{dir}/work; echo afterwards", "schedule = '@reboot'"));
+    let mut daemon = sandbox.daemon();
+    sandbox.entered(1);
+    daemon.kill();
+    let daemon = sandbox.daemon();
+    eventually("the runner to attach", || fs::read_dir(format!("/proc/{}/fd", sandbox.first("start", "job")["runner"]["pid"])).unwrap().flatten().any(|fd| {
+        fs::read_link(fd.path()).is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
+    }));
+    sandbox.release();
+    daemon.await_output("stdout: afterwards");
+    daemon.await_output("exit   job  success");
+}
+
+#[test]
+fn runs_queued_in_a_daemon_that_died_are_missed() {
+    let sandbox = Sandbox::with_table(&every_second("true", "overlap = 'queue'\nqueue_limit = 2\nlock_file = 'job.lock'"));
+    let _outsider = sandbox.spawn(&mut sandbox.shell("exec flock job.lock ./work"));
+    sandbox.entered(1);
+    let mut daemon = sandbox.daemon();
+    sandbox.first("skip", "job");
+    daemon.kill();
+    let queued: Vec<Value> = sandbox.all("queue", "job").iter().map(|event| event["slot"].clone()).collect();
+    let mut daemon = sandbox.daemon();
+    assert_eq!(daemon.stop(), 0);
+    let missed: Vec<Value> = sandbox.all("missed", "job").iter().map(|event| event["first"].clone()).collect();
+    assert!(queued.len() == 2 && queued.iter().all(|slot| missed.contains(slot)), "{queued:?} {missed:?}");
+    assert_each_slot_once(&sandbox);
+}
+
+#[test]
+fn retries_keep_the_lock_and_the_key_and_double_their_delay() {
+    let command = "echo $SOLOCRON_ATTEMPT $SOLOCRON_IDEMPOTENCY_KEY; [ $SOLOCRON_ATTEMPT = 3 ] || { [ $SOLOCRON_ATTEMPT = 1 ] && exit 3; exec sleep 600; }";
+    let sandbox = Sandbox::with_table(&on_request(command, "retries = 5\nretry_delay = '100ms'\ntimeout = '3s'"));
+    let mut run = sandbox.start(&["run", "job"]);
+    sandbox.first("start", "job");
+    // A blocked flock takes the lock in the first instant that it is free.
+    let seen = Ran::of(&mut sandbox.shell("flock state/locks/job.lock sh -c 'cat state/log/events.* | grep -c \\\"exit\\\"'")).stdout;
+    assert_eq!((run.wait(), seen.as_str()), (0, "3\n"));
+    let exits: Vec<String> = sandbox.all("exit", "job").iter().map(|exit| format!("{} {}", exit["outcome"], exit["retry_in_ms"])).collect();
+    assert_eq!(exits, ["\"failure\" 100", "\"timeout\" 200", "\"success\" null"]);
+    let key = format!("job:{}", sandbox.first("start", "job")["run"].as_str().unwrap());
+    assert!((1..=3).all(|attempt| run.output().contains(&format!("{attempt} {key}\n"))), "{}", run.output());
+}
+
+#[test]
+fn a_stopping_daemon_lets_runs_finish_turns_the_queue_away_and_stops_the_rest() {
+    let sandbox = Sandbox::with_table(&format!(
+        "{}[jobs.endless]\nschedule = '@reboot'\ncommand = 'sleep 600'\nshutdown_wait = '100ms'",
+        every_second("{dir}/work", "overlap = 'queue'\nshutdown_wait = 'forever'")
+    ));
+    let mut daemon = sandbox.daemon();
+    sandbox.first("queue", "job");
+    daemon.signal(Signal::SIGINT);
+    let cut_short = sandbox.first("exit", "endless");
+    assert_eq!((&cut_short["outcome"], &cut_short["shutdown"]), (&"stopped".into(), &true.into()));
+    sandbox.release();
+    assert_eq!(daemon.wait(), 0);
+    assert_eq!((&sandbox.first("exit", "job")["outcome"], sandbox.lines("entered").len()), (&"success".into(), 1));
+    assert!(sandbox.all("skip", "job").iter().any(|skip| skip["reason"] == "shutdown"));
+    eventually("no process to be left", || sandbox.processes().is_empty());
+}
+
+#[test]
+fn a_second_signal_skips_the_wait() {
+    let sandbox = Sandbox::with_table(&every_second("{dir}/work", "shutdown_wait = 'forever'"));
+    let mut daemon = sandbox.daemon();
+    sandbox.entered(1);
+    daemon.signal(Signal::SIGQUIT);
+    daemon.await_output("waiting for 1 run");
+    assert_eq!((daemon.stop(), &sandbox.first("exit", "job")["outcome"]), (0, &"stopped".into()));
+}
+
+#[test]
+fn a_pause_survives_a_restart_and_ends_by_resume_or_by_itself() {
+    let sandbox = Sandbox::with_table(&every_second("true", ""));
+    sandbox.run(&["pause", "job"]).expect(0);
+    for _ in 0..2 {
+        let _daemon = sandbox.daemon();
+        assert_eq!(sandbox.next("skip", "job")["reason"], "paused");
+    }
+    let _daemon = sandbox.daemon();
+    assert!(sandbox.all("start", "job").is_empty());
+    assert_eq!(sandbox.run(&["status", "--json"]).json()[0]["state"], "paused");
+    sandbox.run(&["resume", "--all"]).expect(0);
+    sandbox.first("exit", "job");
+    sandbox.run(&["pause", "job", "--for", "2s"]).expect(0);
+    let skipped = time(&sandbox.next("skip", "job")["slot"]);
+    eventually("a later start", || sandbox.all("start", "job").iter().any(|start| time(&start["slot"]) > skipped));
+}
+
+#[test]
+fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
+    let sandbox = Sandbox::with_table(&every_second("true", ""));
+    let mut daemon = sandbox.daemon();
+    // Freezing the daemon keeps a runner armed. It is one if it has logged nothing and has no child.
+    let armed = until("an armed runner", || {
+        daemon.signal(Signal::SIGCONT);
+        let runner = sandbox.processes().into_iter().find(|process| process.name == "solocron-run")?;
+        daemon.signal(Signal::SIGSTOP);
+        await_seconds(2);
+        runner.id.is_alive().then_some(runner)
+    });
+    let events = sandbox.events().len();
+    Ran::of(&mut sandbox.shell("flock -n state/locks/job.lock true")).expect(0);
+    daemon.kill();
+    eventually("the runner to go", || !armed.id.is_alive());
+    assert_eq!(sandbox.events().len(), events);
+}
