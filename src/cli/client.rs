@@ -22,7 +22,7 @@ impl Client {
     pub fn ask(&self, request: &Request, mut each: impl FnMut(Frame<Reply>)) -> Result<String> {
         let patience = match request {
             Request::Run { .. } | Request::Stop { .. } => None,
-            Request::Health => Some(Duration::from_secs(5)),
+            Request::Health | Request::Sources => Some(Duration::from_secs(5)),
             _ => Some(Duration::from_secs(60)),
         };
         self.0.set_read_timeout(patience)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::client::Client;
-use crate::control::{self, PUBLIC_SOCKET};
+use crate::control::{self, Frame, PUBLIC_SOCKET, Reply, Request};
 use crate::daemon::{InvalidTable, remembered};
 use crate::model::{Dialect, Job, Name, Sources, StateDir, unknown_job};
 use crate::sys::user;
@@ -63,9 +63,17 @@ impl Context {
     /// The table named; else the running daemon's; else the default; else the one last run from the state folder.
     pub fn new(state: StateDir, args: &TableArgs) -> Result<Self> {
         state.verify()?;
-        let (named, last) = (args.sources()?, remembered(&state).map(|last| last.sources));
+        let (named, mut last) = (args.sources()?, remembered(&state).map(|last| last.sources));
         let answers = |socket: &PathBuf| control::connect(socket).is_ok_and(|socket| socket.is_some());
         let own = Some(control::socket_path(&state)).filter(answers);
+        // On a full disk the daemon could not write its note.
+        if let (None, Some(Ok(Some(daemon)))) = (&last, own.as_deref().map(Client::connect)) {
+            daemon.ask(&Request::Sources, |frame| {
+                if let Frame::Message(Reply::Sources(sources)) = frame {
+                    last = Some(sources)
+                }
+            })?;
+        }
         let (sources, socket) = match last {
             Some(last) if args.is_given() && is_part_of(&named, &last) && own.is_some() => (last, own),
             _ if args.is_given() => (named, None),

@@ -112,6 +112,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     sys::callers_umask();
+    sys::use_builtin_name_services();
     let arguments: Vec<OsString> = std::env::args_os().collect();
     // A runner is on the way to every start, so it does not pay for building the parser.
     let result = match &arguments[..] {

@@ -5,12 +5,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::context::{Context, TableArgs, Which};
 use super::print;
 use crate::control::{Frame, Reply, Request};
 use crate::daemon::{books, survivors};
+use crate::engine::OpenRun;
 use crate::model::units::count;
 use crate::model::{Halt, Name, StateDir, Trigger, unknown_job};
 use crate::process::Ending;
@@ -54,7 +55,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
 fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<usize> {
     let (table, meant) = (Arc::new(context.load().table), |job: &Name| name.is_none_or(|name| name == job));
     let open_runs = || books::open(&context.state, table.clone()).1.ledger.open_runs().clone();
-    let mut runs = open_runs();
+    let (mut runs, asked) = (open_runs(), uptime());
     runs.retain(|_, open| {
         open.start.trigger != Trigger::Lock && meant(&open.start.job) && open.runner.signal(halt.signal())
     });
@@ -76,7 +77,19 @@ fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<
             std::thread::sleep(LOOK);
         }
     }
+    let allowed = |job: &Name| {
+        let settings = table.job(job).map(|job| job.settings.clone()).unwrap_or_default();
+        let wait = if halt == Halt::Shutdown { settings.shutdown_wait? } else { Duration::ZERO };
+        Some(wait + settings.grace(false) + Duration::from_secs(5))
+    };
     while !runs.is_empty() {
+        let waited = uptime() - asked;
+        let overdue = |open: &OpenRun| allowed(&open.start.job).is_some_and(|allowed| waited > allowed);
+        ensure!(
+            !runs.values().all(overdue),
+            "{} cannot be ended; `solocron status` names the processes",
+            count(runs.len() as u64, "run")
+        );
         std::thread::sleep(LOOK);
         let open = open_runs();
         runs.retain(|run, was| open.contains_key(run) && was.runner.is_alive());

@@ -159,6 +159,7 @@ impl<'a> Reader<'a> {
                 size => table.retention.max_state_size = size,
             },
             "defaults" => {
+                table.background_is_set = value.toml.get_ref().get("background").is_some();
                 for (key, toml) in value.table("[defaults]")? {
                     let read = match key.get_ref().as_ref() {
                         own if OWN_KEYS.contains(&own) => {

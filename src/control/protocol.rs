@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::crontab::CrontabRequest;
-use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, StateDir};
+use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, Sources, StateDir};
 use crate::sys::proc::ProcessId;
 
 pub const VERSION: u32 = 1;
@@ -55,6 +55,8 @@ pub enum Request {
         job: Option<Name>,
     },
     Health,
+    /// Which table the daemon runs.
+    Sources,
     Reload,
     /// The run is stopped when the caller closes its side.
     Run {
@@ -80,6 +82,7 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Health(Health),
+    Sources(Sources),
     Job(Box<JobStatus>),
     Problem(Problem),
     Report(Report),

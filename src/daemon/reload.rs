@@ -60,6 +60,7 @@ pub async fn serve(
         premises.restore(&daemon).await;
         let loaded = reloader.load_settled().await;
         let summary = apply(&daemon, loaded, !reloader.askers.is_empty());
+        systemd::status(&daemon);
         reloader.askers.drain(..).for_each(|asker| drop(asker.send(summary.clone())));
         // The state folder may have gone while the table was being read.
         premises.restore(&daemon).await;
@@ -179,14 +180,14 @@ fn apply(daemon: &Rc<Daemon>, loaded: Loaded, asked: bool) -> String {
     }
     // The slots due up to now belong to the old table.
     daemon.input(Input::Tick);
-    if changes.is_some() || (old.listen, old.retention, &old.defaults) != (table.listen, table.retention, &table.defaults)
+    if changes.is_some()
+        || (old.listen, old.retention, &old.defaults) != (table.listen, table.retention, &table.defaults)
     {
         daemon.armed.borrow_mut().clear();
         let table = Arc::new(table);
         daemon.table.send_replace(table.clone());
         daemon.input(Input::Table(table));
         premises::remember(daemon);
-        systemd::status(daemon);
     }
     summary
 }

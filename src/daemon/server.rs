@@ -113,6 +113,7 @@ async fn answer(daemon: &Rc<Daemon>, peer: &Peer, request: Request, socket: &mut
     };
     match request {
         Request::Health => send(socket, [health(daemon.health())]).await?,
+        Request::Sources => send(socket, [Reply::Sources(daemon.options.sources.clone())]).await?,
         Request::Status { job } => {
             let jobs = chosen(daemon, peer, job.as_ref())?;
             let mut status =

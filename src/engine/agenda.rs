@@ -66,8 +66,10 @@ impl Engine {
             self.fall_due(job, true);
         }
         if self.ledger.boot.replace(boot) != Some(boot) {
-            for job in
-                table.jobs.iter().filter(|job| job.enabled && job.schedules.iter().any(|schedule| schedule.is_reboot()))
+            for job in table
+                .jobs
+                .iter()
+                .filter(|job| job.enabled && !job.booted && job.schedules.iter().any(|schedule| schedule.is_reboot()))
             {
                 self.dispatch(job, Trigger::Boot, self.now.wall);
             }

@@ -73,6 +73,9 @@ pub struct Settings {
     pub unless_process: Option<String>,
     /// Copies of this job that cron started before it handed over.
     pub unless_running: Vec<ProcessId>,
+    /// Cron has run this job's `@reboot` in this boot.
+    #[serde(skip)]
+    pub booted: bool,
     pub lock_store: Option<Secret>,
     pub fleet: Option<String>,
     pub lease: Duration,
@@ -114,6 +117,7 @@ impl Default for Settings {
             unless_pidfile: None,
             unless_process: None,
             unless_running: Vec::new(),
+            booted: false,
             lock_store: None,
             fleet: None,
             lease: Duration::from_secs(30),

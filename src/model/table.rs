@@ -15,6 +15,8 @@ pub struct Table {
     /// Sorted by name, each name once.
     pub jobs: Vec<Arc<Job>>,
     pub defaults: Arc<Settings>,
+    /// `[defaults]` sets `background`, so crontab jobs take it in place of their own default.
+    pub background_is_set: bool,
     pub listen: Option<SocketAddr>,
     pub retention: Retention,
 }
@@ -68,6 +70,9 @@ pub struct Sources {
     pub overlapping: bool,
     /// The default `shutdown_wait` is for ever, as under supercronic.
     pub wait_forever: bool,
+    /// Takes in the host's crontabs even while another cron runs them, to show what would run.
+    #[serde(skip)]
+    pub preview: bool,
 }
 
 /// Whose rules a crontab is read by.

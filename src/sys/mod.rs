@@ -45,6 +45,21 @@ pub fn with_callers_umask<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Keeps a static glibc to the name services built into it. Loading any other, such as `systemd` or `sss`, crashes it.
+pub fn use_builtin_name_services() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+        }
+        let accounts = [c"passwd", c"group", c"shadow", c"initgroups"].map(|database| (database, c"files"));
+        for (database, services) in accounts.into_iter().chain([(c"hosts", c"files dns")]) {
+            // SAFETY: both are C strings, which glibc only reads.
+            unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+        }
+    }
+}
+
 /// Keeps short-lived threads from each growing a heap of their own.
 pub fn use_one_heap() {
     #[cfg(target_env = "gnu")]

@@ -18,7 +18,7 @@ pub enum Standing {
     /// In the parent's process group, ignoring the signals that the parent was told to ignore.
     #[default]
     Beside,
-    /// Leading a process group, with default signal handling.
+    /// Leading a process group, with default signal handling and no terminal.
     OwnGroup,
     /// Leading a session, with the parent's blocked signals still blocked, so that none is lost before it listens.
     OwnSession,
@@ -145,6 +145,12 @@ impl Child<'_> {
                     prepare(libc::setpgid(0, 0))?;
                     for signal in 1..32 {
                         libc::signal(signal, libc::SIG_DFL);
+                    }
+                    // A job has no terminal under the daemon, and another user's must not type into the caller's.
+                    let flags = libc::O_RDONLY | libc::O_NONBLOCK | libc::O_CLOEXEC;
+                    let terminal = libc::syscall(libc::SYS_openat, libc::AT_FDCWD, c"/dev/tty".as_ptr(), flags);
+                    if terminal >= 0 {
+                        prepare(libc::ioctl(terminal as c_int, libc::TIOCNOTTY))?;
                     }
                 }
             }

@@ -1,7 +1,7 @@
 //! Finds, reads and watches the files that make up the table.
 
 mod consistency;
-mod crontabs;
+pub mod crontabs;
 mod trust;
 mod watch;
 

@@ -19,6 +19,8 @@ pub struct Watcher {
     watches: HashMap<WatchDescriptor, Option<HashSet<OsString>>>,
     /// Files that have been written to and not closed yet.
     writing: HashSet<WatchDescriptor>,
+    /// A daemon keeps its PID file open for good, which is no reason to wait.
+    pid_files: HashSet<WatchDescriptor>,
 }
 
 const ENTRIES: Flags = Flags::IN_CREATE.union(Flags::IN_DELETE).union(Flags::IN_MOVE);
@@ -28,13 +30,14 @@ const ITSELF: Flags = Flags::IN_MOVE_SELF.union(Flags::IN_DELETE_SELF);
 impl Watcher {
     pub fn new() -> io::Result<Self> {
         let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
-        Ok(Self { inotify, watches: HashMap::new(), writing: HashSet::new() })
+        Ok(Self { inotify, watches: HashMap::new(), writing: HashSet::new(), pid_files: HashSet::new() })
     }
 
     /// Watches the content of `paths` and the existence of `present`, and nothing else. Says whether any watch is
     /// new, in which case a change may have gone unseen.
     pub fn watch(&mut self, paths: &BTreeSet<PathBuf>, present: &[PathBuf]) -> io::Result<bool> {
         let old = std::mem::take(&mut self.watches);
+        self.pid_files.clear();
         let mut result = Ok(true);
         for path in paths {
             result = result.and(self.way_to(path, 8)).and(self.add(
@@ -74,6 +77,7 @@ impl Watcher {
             Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES | Errno::ELOOP) => return Ok(false),
             added => added?,
         };
+        self.pid_files.extend(path.extension().is_some_and(|extension| extension == "pid").then_some(watch));
         match (self.watches.entry(watch).or_insert_with(|| Some(HashSet::new())), name) {
             (Some(names), Some(name)) => drop(names.insert(name)),
             (None, Some(_)) => {}
@@ -106,7 +110,7 @@ impl Watcher {
 
     /// Whether someone is in the middle of writing one of the files.
     pub fn is_mid_write(&self) -> bool {
-        !self.writing.is_empty()
+        !self.writing.is_subset(&self.pid_files)
     }
 
     /// Stops waiting for writers that have gone quiet without closing.

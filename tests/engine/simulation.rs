@@ -355,7 +355,9 @@ fn the_checkers_notice_each_fault_that_they_are_for() {
     type Fault<'a> = (&'a str, &'a dyn Fn(&mut History));
     let faults: [Fault; 4] = [
         ("overlap", &|history| history.work.iter_mut().for_each(|work| work.to = u64::MAX)),
-        ("started twice", &|history| history.log.extend(history.log.iter().rfind(|event| is_start(event) && event.time < history.end).cloned())),
+        ("started twice", &|history| {
+            history.log.extend(history.log.iter().rfind(|event| is_start(event) && event.time < history.end).cloned())
+        }),
         ("accounted for 0 times", &|history| {
             history.log.retain(|event| !matches!(event.what, What::Skip(_) | What::Missed { .. }))
         }),

@@ -19,8 +19,13 @@ const WORK: &str = "#!/bin/sh\nexec 9>>{dir}/witness.$1\nflock -n 9 || echo $1 $
 
 fn table(random: &mut fastrand::Rng) -> String {
     let job = |index| {
-        let (policy, length) = (["skip", "skip", "queue", "replace"][random.usize(..4)], ["0", "0.1", "0.4", "0.6", "1.3"][random.usize(..5)]);
-        format!("[jobs.j{index}]\nschedule = '* * * * * *'\ncommand = '{{dir}}/job {index} {length}'\noverlap = '{policy}'\nlock_file = 'locks/{index}'\n")
+        let (policy, length) = (
+            ["skip", "skip", "queue", "replace"][random.usize(..4)],
+            ["0", "0.1", "0.4", "0.6", "1.3"][random.usize(..5)],
+        );
+        format!(
+            "[jobs.j{index}]\nschedule = '* * * * * *'\ncommand = '{{dir}}/job {index} {length}'\noverlap = '{policy}'\nlock_file = 'locks/{index}'\n"
+        )
     };
     (0..JOBS).map(job).collect()
 }
@@ -28,7 +33,8 @@ fn table(random: &mut fastrand::Rng) -> String {
 /// The daemon's anonymous memory in kB, and its descriptors.
 fn footprint(daemon: &Background) -> Option<(u64, usize)> {
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid())).ok()?;
-    let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok())?;
+    let memory =
+        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok())?;
     Some((memory, fs::read_dir(format!("/proc/{}/fd", daemon.pid())).ok()?.count()))
 }
 
@@ -53,7 +59,11 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
         let mut kill_one = |names: &[&str]| {
             let processes = sandbox.processes();
             let victims: Vec<_> = processes.iter().filter(|process| names.contains(&process.name.as_str())).collect();
-            kills += usize::from(fastrand::Rng::with_seed(entered as u64).choice(victims).is_some_and(|victim| victim.id.signal(Signal::SIGKILL)));
+            kills += usize::from(
+                fastrand::Rng::with_seed(entered as u64)
+                    .choice(victims)
+                    .is_some_and(|victim| victim.id.signal(Signal::SIGKILL)),
+            );
         };
         // flock(1) cannot be excluded from a file that has been deleted, so it contends for the other jobs.
         let (any, flocked, deleted) = (random.usize(..JOBS), random.usize(..JOBS / 2), random.usize(JOBS / 2..JOBS));
@@ -69,7 +79,9 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
             8..=10 => drop(fs::remove_file(sandbox.path(&format!("locks/{deleted}")))),
             11 => sandbox.table(&table(&mut random)),
             12..=15 => contenders.push(sandbox.start(&["run", &format!("j{any}"), "--wait", "300ms"])),
-            _ => contenders.push(sandbox.spawn(&mut sandbox.shell(&format!("exec flock -w 1 locks/{flocked} ./job {flocked} 0.3")))),
+            _ => contenders.push(
+                sandbox.spawn(&mut sandbox.shell(&format!("exec flock -w 1 locks/{flocked} ./job {flocked} 0.3"))),
+            ),
         }
         contenders.retain_mut(|contender| contender.child.try_wait().unwrap().is_none());
     }
@@ -80,8 +92,11 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
     let events = sandbox.events();
     let of_kind = |kind: &'static str| events.iter().filter(move |event| event["event"] == kind);
     let exited: HashSet<&str> = of_kind("exit").filter_map(|exit| exit["run"].as_str()).collect();
-    let without_exit: Vec<_> = of_kind("start").filter(|start| !exited.contains(start["run"].as_str().unwrap())).collect();
-    let slots: Vec<(usize, i64, usize)> = (0..JOBS).flat_map(|job| accounts(&events, &format!("j{job}")).into_iter().map(move |(slot, count)| (job, slot, count))).collect();
+    let without_exit: Vec<_> =
+        of_kind("start").filter(|start| !exited.contains(start["run"].as_str().unwrap())).collect();
+    let slots: Vec<(usize, i64, usize)> = (0..JOBS)
+        .flat_map(|job| accounts(&events, &format!("j{job}")).into_iter().map(move |(slot, count)| (job, slot, count)))
+        .collect();
     let unaccounted: Vec<_> = slots.iter().filter(|(.., count)| *count == 0).collect();
     let entered = sandbox.lines("entered");
     let mut once = HashSet::new();
@@ -91,10 +106,20 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
     println!(
         "seed {seed}: {} runs, {} slots, {kills} kills ({daemon_kills} of the daemon), {} lost runs; {} overlaps, {} slots run twice, {} unaccounted, \
          {} starts without an exit; peak kB and descriptors {:?} then {:?}",
-        entered.len(), slots.len(), of_kind("exit").filter(|exit| exit["outcome"] == "lost").count(), sandbox.overlaps(), repeated.len(), unaccounted.len(),
-        without_exit.len(), peak(early), peak(late),
+        entered.len(),
+        slots.len(),
+        of_kind("exit").filter(|exit| exit["outcome"] == "lost").count(),
+        sandbox.overlaps(),
+        repeated.len(),
+        unaccounted.len(),
+        without_exit.len(),
+        peak(early),
+        peak(late),
     );
-    assert_eq!((sandbox.read("overlaps"), repeated, unaccounted, without_exit), (String::new(), vec![], vec![], vec![]));
+    assert_eq!(
+        (sandbox.read("overlaps"), repeated, unaccounted, without_exit),
+        (String::new(), vec![], vec![], vec![])
+    );
     assert_eq!(exited.len(), of_kind("exit").count(), "a run has two exits");
     assert!(peak(late).0 < peak(early).0 + 1024 && peak(late).1 < 40 + 4 * JOBS);
 }

@@ -21,7 +21,10 @@ impl Faked {
         let sandbox = Sandbox::with_table(table);
         set(&sandbox, at);
         let mut command = sandbox.solocron(&["daemon"]);
-        command.env("LD_PRELOAD", library?).env("FAKETIME_TIMESTAMP_FILE", sandbox.path("clock")).env("FAKETIME_NO_CACHE", "1");
+        command
+            .env("LD_PRELOAD", library?)
+            .env("FAKETIME_TIMESTAMP_FILE", sandbox.path("clock"))
+            .env("FAKETIME_NO_CACHE", "1");
         command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").env("NO_FAKE_STAT", "1");
         Some(Self { daemon: sandbox.daemon_from(&mut command), sandbox })
     }
@@ -37,11 +40,13 @@ impl Faked {
 }
 
 fn set(sandbox: &Sandbox, time: &str) {
-    let offset = format!("2031-05-05T{time}Z").parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
+    let offset =
+        format!("2031-05-05T{time}Z").parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
     std::fs::rename(sandbox.write("clock.new", &format!("{:+}", offset.as_secs())), sandbox.path("clock")).unwrap();
 }
 
-const TABLE: &str = "[jobs.wild]\nschedule = '0 * * * *'\ncommand = 'true'\n[jobs.fixed]\nschedule = '0 3 * * *'\ncommand = 'true'\n";
+const TABLE: &str =
+    "[jobs.wild]\nschedule = '0 * * * *'\ncommand = 'true'\n[jobs.fixed]\nschedule = '0 3 * * *'\ncommand = 'true'\n";
 
 #[test]
 fn a_step_forward_gives_one_missed_and_the_fixed_time_job_runs_once() {
@@ -56,7 +61,7 @@ fn a_step_forward_gives_one_missed_and_the_fixed_time_job_runs_once() {
 fn after_a_step_back_only_the_wildcard_job_runs_again_and_only_beyond_a_minute() {
     let Some(mut faked) = Faked::start(TABLE, "02:30:00") else { return };
     faked.step("03:00:02");
-    ["wild", "fixed"].map(|job| faked.sandbox.first("exit", job));
+    let _ = ["wild", "fixed"].map(|job| faked.sandbox.first("exit", job));
     faked.step("02:59:55");
     faked.step("03:00:02");
     faked.step("02:30:00");
@@ -68,10 +73,18 @@ fn after_a_step_back_only_the_wildcard_job_runs_again_and_only_beyond_a_minute()
 
 #[test]
 fn a_step_does_not_move_a_timeout() {
-    let Some(faked) = Faked::start(&on_request("{dir}/work", "schedule = '@reboot'\ntimeout = '1h'"), "02:30:00") else { return };
+    let Some(faked) = Faked::start(&on_request("{dir}/work", "schedule = '@reboot'\ntimeout = '1h'"), "02:30:00")
+    else {
+        return;
+    };
     faked.sandbox.entered(1);
-    faked.step("20:00:00");
+    faked.step("20:30:00");
     faked.sandbox.release();
     let exit = faked.sandbox.first("exit", "job");
-    assert!(exit["outcome"] == "success" && exit["duration_ms"].as_u64() < Some(3_600_000) && exit["time"].as_str().unwrap().contains("T20:"), "{exit}");
+    assert!(
+        exit["outcome"] == "success"
+            && exit["duration_ms"].as_u64() < Some(3_600_000)
+            && exit["time"].as_str().unwrap().contains("T20:"),
+        "{exit}"
+    );
 }

@@ -17,12 +17,26 @@ fn the_example_shows_a_start_a_skip_a_queued_run_and_an_exit() {
 #[test]
 fn every_table_in_the_docs_and_in_config_is_valid() {
     let (sandbox, root) = (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")));
-    let texts = |pattern: &str| glob::glob(root.join(pattern).to_str().unwrap()).unwrap().map(|path| std::fs::read_to_string(path.unwrap()).unwrap());
-    let blocks = |page: String| page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect::<Vec<_>>();
+    let texts = |pattern: &str| {
+        glob::glob(root.join(pattern).to_str().unwrap())
+            .unwrap()
+            .map(|path| std::fs::read_to_string(path.unwrap()).unwrap())
+    };
+    let blocks = |page: String| {
+        page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect::<Vec<_>>()
+    };
     let starter = sandbox.run(&["init"]).expect(0).stdout;
     let is_setting = |line: &str| line.starts_with("# [") || line.contains(" = ");
-    let uncommented = starter.lines().map(|line| format!("{}\n", if is_setting(line) { line.trim_start_matches("# ") } else { line })).collect();
-    let tables: Vec<String> = texts("README.md").chain(texts("docs/*.md")).flat_map(blocks).chain(texts("config/*.toml")).chain([uncommented]).collect();
+    let uncommented = starter
+        .lines()
+        .map(|line| format!("{}\n", if is_setting(line) { line.trim_start_matches("# ") } else { line }))
+        .collect();
+    let tables: Vec<String> = texts("README.md")
+        .chain(texts("docs/*.md"))
+        .flat_map(blocks)
+        .chain(texts("config/*.toml"))
+        .chain([uncommented])
+        .collect();
     assert!(tables.len() > 4);
     for table in tables {
         sandbox.table(&table);
@@ -35,7 +49,8 @@ fn every_table_in_the_docs_and_in_config_is_valid() {
 fn the_configuration_page_describes_every_key_of_the_schema() {
     let schema: Value = serde_json::from_str(&Sandbox::new().run(&["schema"]).expect(0).stdout).unwrap();
     let job = &schema["properties"]["jobs"]["additionalProperties"];
-    let keys: Vec<&String> = [&schema, job].iter().flat_map(|object| object["properties"].as_object().unwrap().keys()).collect();
+    let keys: Vec<&String> =
+        [&schema, job].iter().flat_map(|object| object["properties"].as_object().unwrap().keys()).collect();
     let page = include_str!("../../docs/configuration.md");
     assert!(keys.len() > 40);
     assert_eq!(keys.iter().find(|key| !page.contains(&format!("`{key}`")) && !page.contains(&format!("[{key}"))), None);
@@ -43,7 +58,8 @@ fn the_configuration_page_describes_every_key_of_the_schema() {
 
 #[test]
 fn check_underlines_each_mistake_and_writes_nothing() {
-    let sandbox = Sandbox::with_table("\u{feff}[jobs.a]\r\ncommand = 'touch ran'\r\ntimeout = 30\r\nshedule = '@daily'");
+    let sandbox =
+        Sandbox::with_table("\u{feff}[jobs.a]\r\ncommand = 'touch ran'\r\ntimeout = 30\r\nshedule = '@daily'");
     let expected = "\
 error: `30` has no unit
  --> {dir}/table.toml:3:11
@@ -72,12 +88,21 @@ solocron: the table has 2 errors
 
 #[test]
 fn next_lists_all_jobs_in_time_order_each_in_its_zone() {
-    let sandbox = Sandbox::with_table("[jobs.a]\ncommand = 'a'\nschedule = '0 9 * * *'\ntimezone = 'America/Vancouver'\n[jobs.b]\ncommand = 'b'\nschedule = '0 12 * * *'");
+    let sandbox = Sandbox::with_table(
+        "[jobs.a]\ncommand = 'a'\nschedule = '0 9 * * *'\ntimezone = 'America/Vancouver'\n[jobs.b]\ncommand = 'b'\nschedule = '0 12 * * *'",
+    );
     let listed = sandbox.run(&["next", "--from", "2027-01-15T00:00:00Z", "-n", "3"]).expect(0).stdout;
-    assert_eq!(listed, "2027-01-15T12:00:00+00:00  Fri  b\n2027-01-15T09:00:00-07:00  Fri  a\n2027-01-16T12:00:00+00:00  Sat  b\n");
+    assert_eq!(
+        listed,
+        "2027-01-15T12:00:00+00:00  Fri  b\n2027-01-15T09:00:00-07:00  Fri  a\n2027-01-16T12:00:00+00:00  Sat  b\n"
+    );
     assert!(sandbox.run(&["next", "bb"]).expect(1).stderr.contains("did you mean `b`?"));
     sandbox.run(&["next", "--schedule", "61 * * * *"]).expect(2);
-    let piped = Ran::of(sandbox.program("bash").args(["-c", "set -o pipefail; solocron next --schedule '* * * * *' -n 999999 | head -1"]));
+    let piped = Ran::of(
+        sandbox
+            .program("bash")
+            .args(["-c", "set -o pipefail; solocron next --schedule '* * * * *' -n 999999 | head -1"]),
+    );
     assert_eq!(piped.expect(0).stderr, "");
 }
 

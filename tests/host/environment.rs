@@ -6,7 +6,10 @@ use crate::*;
 fn the_jobs_keys_shape_its_process() {
     let keys = "directory = 'my files'\nshell = 'bash'\nstdin = \"input\\n\"\nnice = 19\numask = '027'\nenv_file = 'vars'\n\
                 env = { A = 'key', S = { file = 'secret' }, E = { env = 'GIVEN' }, SOLOCRON_JOB = 'forged' }";
-    let sandbox = Sandbox::with_table(&on_request("cat; pwd; nice; umask; echo ${BASH_VERSION:+bash} $A $B $S $E $SOLOCRON_JOB 100%; echo err >/dev/stderr", keys));
+    let sandbox = Sandbox::with_table(&on_request(
+        "cat; pwd; nice; umask; echo ${BASH_VERSION:+bash} $A $B $S $E $SOLOCRON_JOB 100%; echo err >/dev/stderr",
+        keys,
+    ));
     sandbox.write("my files/.keep", "");
     sandbox.write("vars", "\u{feff}A=file\r\nB=\"b$c\"");
     sandbox.write("secret", "s3cret\n");
@@ -19,8 +22,16 @@ fn the_jobs_keys_shape_its_process() {
 #[test]
 fn a_run_through_the_daemon_gets_the_daemons_environment_and_ctrl_c_stops_it() {
     let sandbox = Sandbox::with_table(&on_request("echo $WHOSE ${NOTIFY_SOCKET-none}; {dir}/work", ""));
-    let _daemon = sandbox.daemon_from(sandbox.solocron(&["daemon"]).env("WHOSE", "daemon").env("NOTIFY_SOCKET", sandbox.path("nobody-listens")));
-    let mut run = sandbox.spawn(sandbox.program("env").args(["--default-signal", "solocron", "run", "job"]).env("WHOSE", "caller").env_remove("SOLOCRON_CONFIG"));
+    let _daemon = sandbox.daemon_from(
+        sandbox.solocron(&["daemon"]).env("WHOSE", "daemon").env("NOTIFY_SOCKET", sandbox.path("nobody-listens")),
+    );
+    let mut run = sandbox.spawn(
+        sandbox
+            .program("env")
+            .args(["--default-signal", "solocron", "run", "job"])
+            .env("WHOSE", "caller")
+            .env_remove("SOLOCRON_CONFIG"),
+    );
     run.await_output("daemon none\n");
     let work = sandbox.entered(1);
     run.signal(Signal::SIGINT);
@@ -33,11 +44,20 @@ fn a_scheduled_job_is_told_its_slot_and_events_have_their_fields() {
     let sandbox = Sandbox::with_table(&every_second("echo $SOLOCRON_RUN $SOLOCRON_SLOT $SOLOCRON_ATTEMPT $$", ""));
     let daemon = sandbox.daemon_from(&mut sandbox.solocron(&["daemon", "--log-format", "json"]));
     daemon.await_output("\"event\":\"exit\"");
-    let console: Vec<Value> = daemon.output().split_inclusive('\n').filter_map(|line| serde_json::from_str(line).ok()).collect();
-    let [start, output, exit] = ["start", "output", "exit"].map(|kind| console.iter().find(|event| event["event"] == kind).unwrap());
+    let console: Vec<Value> =
+        daemon.output().split_inclusive('\n').filter_map(|line| serde_json::from_str(line).ok()).collect();
+    let [start, output, exit] =
+        ["start", "output", "exit"].map(|kind| console.iter().find(|event| event["event"] == kind).unwrap());
     assert_eq!([start, exit], [&sandbox.first("start", "job"), &sandbox.first("exit", "job")]);
-    assert_eq!(output["line"], format!("{} {} 1 {}", start["run"].as_str().unwrap(), start["slot"].as_str().unwrap(), start["pid"]));
-    for (event, fields) in [(start, "time host trigger attempt waited_ms"), (exit, "outcome code duration_ms cpu_ms max_rss_kb detached"), (output, "job run stream")] {
+    assert_eq!(
+        output["line"],
+        format!("{} {} 1 {}", start["run"].as_str().unwrap(), start["slot"].as_str().unwrap(), start["pid"])
+    );
+    for (event, fields) in [
+        (start, "time host trigger attempt waited_ms"),
+        (exit, "outcome code duration_ms cpu_ms max_rss_kb detached"),
+        (output, "job run stream"),
+    ] {
         assert!(fields.split(' ').all(|field| !event[field].is_null()), "{event}");
     }
 }
@@ -76,7 +96,10 @@ fn a_command_started_without_the_shell_behaves_as_it_would_with_it() {
     for command in commands {
         // The same shell under another name is never bypassed.
         let [direct, through_shell] = ["/bin/sh", "/bin/../bin/sh"].map(|shell| {
-            sandbox.table(&on_request(command, &format!("shell = '{shell}'\ndirectory = 'link'\nenv.PATH = '{{dir}}/bin:/usr/bin:/bin'")));
+            sandbox.table(&on_request(
+                command,
+                &format!("shell = '{shell}'\ndirectory = 'link'\nenv.PATH = '{{dir}}/bin:/usr/bin:/bin'"),
+            ));
             let Ran { code, stdout, stderr } = sandbox.run(&["run", "job"]);
             (code, stdout, stderr.replace("/bin/..", ""))
         });

@@ -11,12 +11,17 @@ fn memory_kb(pid: i32, field: &str) -> u64 {
 }
 
 fn with_flood(command: &str) -> Sandbox {
-    Sandbox::with_table(&format!("{}[jobs.flood]\nschedule = '@reboot'\ncommand = '''{command}'''", every_second("true", "")))
+    Sandbox::with_table(&format!(
+        "{}[jobs.flood]\nschedule = '@reboot'\ncommand = '''{command}'''",
+        every_second("true", "")
+    ))
 }
 
 #[test]
 fn binary_output_and_an_endless_line_leave_memory_flat_and_the_log_valid() {
-    let sandbox = with_flood("head -c 300000 /dev/urandom; printf '\\033[2J\\n'; head -c 100000000 /dev/zero | tr '\\0' x; printf end; {dir}/work");
+    let sandbox = with_flood(
+        "head -c 300000 /dev/urandom; printf '\\033[2J\\n'; head -c 100000000 /dev/zero | tr '\\0' x; printf end; {dir}/work",
+    );
     let mut daemon = sandbox.solocron(&["daemon", "--log-format", "json"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut console = BufReader::new(daemon.stdout.take().unwrap()).lines().map(Result::unwrap);
     let mut letters = 0;
@@ -37,7 +42,10 @@ fn binary_output_and_an_endless_line_leave_memory_flat_and_the_log_valid() {
     }
     sandbox.release();
     assert_eq!(sandbox.first("exit", "flood")["output_bytes"], 100_300_008);
-    assert_eq!(sandbox.path(&format!("state/output/{}", start["run"].as_str().unwrap())).metadata().unwrap().len(), (1 << 20) + 24);
+    assert_eq!(
+        sandbox.path(&format!("state/output/{}", start["run"].as_str().unwrap())).metadata().unwrap().len(),
+        (1 << 20) + 24
+    );
     daemon.kill().unwrap();
     daemon.wait().unwrap();
     reader.join().unwrap();
@@ -48,7 +56,10 @@ fn output_cannot_drive_the_terminal_or_forge_a_line() {
     let sandbox = with_flood(r"printf 'a\033[2Jb\rforged\r\n\377last'");
     let daemon = sandbox.daemon();
     daemon.await_output("exit   flood");
-    assert!(daemon.output().contains("stdout: a\\u{1b}[2Jb\\rforged\n") && daemon.output().contains("stdout: \u{fffd}last\n"));
+    assert!(
+        daemon.output().contains("stdout: a\\u{1b}[2Jb\\rforged\n")
+            && daemon.output().contains("stdout: \u{fffd}last\n")
+    );
 }
 
 #[test]
@@ -61,7 +72,10 @@ fn a_slow_console_slows_only_the_flood_and_loses_nothing() {
         std::thread::sleep(std::time::Duration::from_millis(100));
     }
     assert!(text.len() > 1 << 20 || sandbox.all("exit", "flood").is_empty(), "the flood was not held back");
-    let lines = BufReader::new(text.chain(console)).lines().map(Result::unwrap).take_while(|line| !line.contains("exit   flood"));
+    let lines = BufReader::new(text.chain(console))
+        .lines()
+        .map(Result::unwrap)
+        .take_while(|line| !line.contains("exit   flood"));
     let numbers: Vec<u32> = lines.filter_map(|line| line.split_once("stdout: ")?.1.parse().ok()).collect();
     assert!(numbers.iter().copied().eq(1..=150_000), "{} lines", numbers.len());
     daemon.kill().unwrap();
@@ -90,13 +104,23 @@ fn on_a_full_disk_jobs_run_under_their_locks_and_health_says_so() {
         return;
     }
     let sandbox = Sandbox::with_table(&every_second("echo hello; {dir}/work 1.5", ""));
-    let script = "mkdir state; mount -t tmpfs -o size=256k none state; head -c 1M /dev/zero >state/filler; exec solocron daemon";
+    let script =
+        "mkdir state; mount -t tmpfs -o size=256k none state; head -c 1M /dev/zero >state/filler; exec solocron daemon";
     let daemon = sandbox.spawn(sandbox.program("unshare").args(["--mount", "sh", "-c", script]));
     for line in ["No space left", "stdout: hello", "still running", "exit   job  success"] {
         daemon.await_output(line);
     }
     sandbox.entered(2);
-    let inside = |text: &str| Ran::of(sandbox.program("nsenter").args(["--mount", "--target", &daemon.pid().to_string(), "sh", "-c", &sandbox.fill(text)]));
+    let inside = |text: &str| {
+        Ran::of(sandbox.program("nsenter").args([
+            "--mount",
+            "--target",
+            &daemon.pid().to_string(),
+            "sh",
+            "-c",
+            &sandbox.fill(text),
+        ]))
+    };
     assert!(inside("solocron status --health").expect(1).stdout.contains("No space left"));
     inside("rm {dir}/state/filler").expect(0);
     eventually("health to return", || inside("solocron status --health").code == 0);
@@ -112,12 +136,17 @@ fn a_failing_fork_is_reported_and_survived() {
     let daemon = sandbox.spawn(&mut as_nobody(&sandbox, &["daemon"]));
     daemon.await_output("exit   job  success");
     let limit = |soft: &str| {
-        let prlimit = format!("setpriv --reuid=65534 --regid=65534 --clear-groups prlimit --pid {} --nproc={soft}:", daemon.pid());
+        let prlimit = format!(
+            "setpriv --reuid=65534 --regid=65534 --clear-groups prlimit --pid {} --nproc={soft}:",
+            daemon.pid()
+        );
         Ran::of(&mut sandbox.shell(&prlimit)).expect(0);
     };
     limit("1");
     daemon.await_output("exit   job  spawn_failed");
-    assert!(Ran::of(&mut as_nobody(&sandbox, &["status", "--health"])).expect(1).stdout.contains("cannot create a process"));
+    assert!(
+        Ran::of(&mut as_nobody(&sandbox, &["status", "--health"])).expect(1).stdout.contains("cannot create a process")
+    );
     limit("2000");
     daemon.await_output("starting runs works again");
 }
@@ -128,8 +157,16 @@ fn a_slow_look_up_delays_no_other_job() {
     if !as_root() {
         return;
     }
-    let sandbox = Sandbox::with_table(&format!("{}[jobs.slow]\nschedule = '* * * * * *'\ncommand = 'true'\nuser = 'anyone'", every_second("true", "")));
-    let daemon = sandbox.spawn(sandbox.program("unshare").args(["--mount", "sh", "-c", "mkfifo passwd; mount --bind passwd /etc/passwd; exec solocron daemon"]));
+    let sandbox = Sandbox::with_table(&format!(
+        "{}[jobs.slow]\nschedule = '* * * * * *'\ncommand = 'true'\nuser = 'anyone'",
+        every_second("true", "")
+    ));
+    let daemon = sandbox.spawn(sandbox.program("unshare").args([
+        "--mount",
+        "sh",
+        "-c",
+        "mkfifo passwd; mount --bind passwd /etc/passwd; exec solocron daemon",
+    ]));
     sandbox.nth(3, "exit", "job");
     daemon.await_output("skip   slow");
     assert!(sandbox.all("exit", "slow").is_empty());

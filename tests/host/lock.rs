@@ -33,12 +33,21 @@ fn it_excludes_flock_and_is_excluded_by_it_and_waits_only_when_told() {
     let holder = sandbox.spawn(&mut sandbox.shell("exec flock x.lock ./work 600"));
     let work = sandbox.entered(1);
     let refusal = sandbox.run(&["lock", "./x.lock", "--", "./work", "0"]).expect(75).stderr;
-    assert!(refusal.contains(&format!("held by pid={}", holder.pid())) && refusal.contains("(work)") && !refusal.contains("600"), "{refusal}");
+    assert!(
+        refusal.contains(&format!("held by pid={}", holder.pid()))
+            && refusal.contains("(work)")
+            && !refusal.contains("600"),
+        "{refusal}"
+    );
     sandbox.run(&["lock", "-n", "-E", "0", "./x.lock", "--", "false"]).expect(0);
     sandbox.run(&["lock", "./x.lock", "-w", "0.2", "--", "true"]).expect(75);
     let mut waiter = sandbox.start(&["lock", "-w", "5m", "./x.lock", "--", "./work"]);
     sandbox.nth(2, "queue", "x");
-    sandbox.processes().iter().filter(|process| process.parent == work).for_each(|sleep| signal(sleep.id.pid, Signal::SIGKILL));
+    sandbox
+        .processes()
+        .iter()
+        .filter(|process| process.parent == work)
+        .for_each(|sleep| signal(sleep.id.pid, Signal::SIGKILL));
     signal(work, Signal::SIGKILL);
     sandbox.entered(2);
     Ran::of(&mut sandbox.shell("flock -n x.lock true")).expect(1);
@@ -57,7 +66,10 @@ fn the_command_keeps_the_callers_input_environment_folder_umask_and_descriptors(
 #[test]
 fn a_script_can_guard_itself_even_with_a_logger_of_its_own() {
     let sandbox = Sandbox::new();
-    sandbox.script("job", "#!/bin/bash\nexec > >(cat >>log)\nsolocron lock --held x || exec solocron lock x -- \"$0\" \"$@\"\n./work\n");
+    sandbox.script(
+        "job",
+        "#!/bin/bash\nexec > >(cat >>log)\nsolocron lock --held x || exec solocron lock x -- \"$0\" \"$@\"\n./work\n",
+    );
     let mut first = sandbox.spawn(&mut sandbox.program("./job"));
     sandbox.entered(1);
     Ran::of(&mut sandbox.program("./job")).expect(75);
@@ -85,7 +97,9 @@ fn on_a_terminal_the_command_has_it_and_decides_what_ctrl_c_means() {
         return;
     }
     sandbox.script("ask", "#!/bin/sh\ntrap 'touch caught' INT\ntouch ready\nuntil [ -e caught ]; do sleep 0.05; done\nread -r answer </dev/tty\nexit \"$answer\"\n");
-    let mut terminal = sandbox.spawn(sandbox.program("script").args(["-qec", "exec solocron lock x -- ./ask", "/dev/null"]).stdin(Stdio::piped()));
+    let mut terminal = sandbox.spawn(
+        sandbox.program("script").args(["-qec", "exec solocron lock x -- ./ask", "/dev/null"]).stdin(Stdio::piped()),
+    );
     let mut keyboard = terminal.child.stdin.take().unwrap();
     eventually("the command", || sandbox.path("ready").exists());
     keyboard.write_all(b"\x03").unwrap();

@@ -33,7 +33,9 @@ fn as_nobody(sandbox: &Sandbox, args: &[&str]) -> std::process::Command {
         Ran::of(&mut sandbox.shell("install -d -o 65534 nobody")).expect(0);
     }
     let mut command = sandbox.program("setpriv");
-    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "./solocron"]).args(args.iter().map(|arg| sandbox.fill(arg)));
+    command
+        .args(["--reuid=65534", "--regid=65534", "--clear-groups", "./solocron"])
+        .args(args.iter().map(|arg| sandbox.fill(arg)));
     command.env("SOLOCRON_STATE_DIR", sandbox.path("nobody/state"));
     command
 }
@@ -45,7 +47,9 @@ fn time(value: &Value) -> jiff::Timestamp {
 /// How often each second of a job that is due every second is accounted for, from its first slot to its last.
 fn accounts(events: &[Value], job: &str) -> std::collections::BTreeMap<i64, usize> {
     let (mut counts, mut runs) = (std::collections::BTreeMap::new(), std::collections::HashSet::new());
-    for event in events.iter().filter(|event| event["job"] == job && event["slot"].is_string() && event["event"] != "queue") {
+    for event in
+        events.iter().filter(|event| event["job"] == job && event["slot"].is_string() && event["event"] != "queue")
+    {
         let ends = if event["event"] == "missed" { ["first", "last"] } else { ["slot", "slot"] };
         let [first, last] = ends.map(|end| time(&event[end]).as_second());
         if runs.insert(event["run"].as_str()) {
@@ -60,5 +64,9 @@ fn accounts(events: &[Value], job: &str) -> std::collections::BTreeMap<i64, usiz
 fn assert_each_slot_once(sandbox: &Sandbox) {
     let events = sandbox.events();
     let accounts = accounts(&events, "job");
-    assert!(accounts.values().all(|count| *count == 1), "{accounts:?}\n{}", events.iter().map(|event| format!("{event}\n")).collect::<String>());
+    assert!(
+        accounts.values().all(|count| *count == 1),
+        "{accounts:?}\n{}",
+        events.iter().map(|event| format!("{event}\n")).collect::<String>()
+    );
 }

@@ -14,7 +14,9 @@ fn never_overlaps(command: &str, keys: &str, scenario: impl Fn(&Sandbox, &str) -
             eventually("the witness to see an overlap", || sandbox.overlaps() > 0);
             continue;
         }
-        let skips = || sandbox.events().iter().filter(|event| event["reason"] == "busy" && event["trigger"] == "schedule").count();
+        let skips = || {
+            sandbox.events().iter().filter(|event| event["reason"] == "busy" && event["trigger"] == "schedule").count()
+        };
         let before = skips();
         eventually("two more slots", || skips() >= before + 2 || sandbox.overlaps() > 0);
         assert_eq!((sandbox.overlaps(), sandbox.lines("entered").len()), (0, 1));
@@ -59,10 +61,17 @@ fn a_slot_that_meets_a_manual_run_a_lock_or_a_flock() {
 #[test]
 fn a_manual_run_a_lock_and_a_flock_that_meet_a_scheduled_run() {
     for (policy, codes) in [("skip", [75, 75, 1]), ("allow", [0, 0, 0])] {
-        let sandbox = Sandbox::with_table(&every_second("{dir}/work $([ -n \"$SOLOCRON_SLOT\" ] || echo 0)", &format!("overlap = '{policy}'")));
+        let sandbox = Sandbox::with_table(&every_second(
+            "{dir}/work $([ -n \"$SOLOCRON_SLOT\" ] || echo 0)",
+            &format!("overlap = '{policy}'"),
+        ));
         let _daemon = running(&sandbox);
         fs::create_dir_all(sandbox.path("state/locks")).unwrap();
-        for (second, code) in ["solocron run job", "solocron lock job -- ./work 0", "flock -n state/locks/job.lock ./work 0"].into_iter().zip(codes) {
+        for (second, code) in
+            ["solocron run job", "solocron lock job -- ./work 0", "flock -n state/locks/job.lock ./work 0"]
+                .into_iter()
+                .zip(codes)
+        {
             Ran::of(&mut sandbox.shell(second)).expect(code);
         }
         assert_eq!(sandbox.overlaps() >= 3, policy == "allow");
@@ -73,12 +82,18 @@ fn a_manual_run_a_lock_and_a_flock_that_meet_a_scheduled_run() {
 #[test]
 fn two_hundred_contenders_at_once_give_one_winner() {
     for (policy, winners) in [("skip", 1), ("allow", 200)] {
-        let sandbox = Sandbox::with_table(&on_request(if winners == 1 { "{dir}/work" } else { "{dir}/work 2" }, &format!("overlap = '{policy}'")));
+        let sandbox = Sandbox::with_table(&on_request(
+            if winners == 1 { "{dir}/work" } else { "{dir}/work 2" },
+            &format!("overlap = '{policy}'"),
+        ));
         // Each contender blocks on the gate, and one unlock frees them all.
         let gate = fs::File::create(sandbox.path("gate")).unwrap();
         gate.lock().unwrap();
-        let contend = |index| if index % 2 == 0 || winners > 1 { "solocron run job" } else { "solocron lock job -- ./work" };
-        let mut contenders: Vec<_> = (0..200).map(|index| sandbox.spawn(&mut sandbox.shell(&format!("flock -s gate true; exec {}", contend(index))))).collect();
+        let contend =
+            |index| if index % 2 == 0 || winners > 1 { "solocron run job" } else { "solocron lock job -- ./work" };
+        let mut contenders: Vec<_> = (0..200)
+            .map(|index| sandbox.spawn(&mut sandbox.shell(&format!("flock -s gate true; exec {}", contend(index)))))
+            .collect();
         gate.unlock().unwrap();
         eventually("every contender", || sandbox.all("skip", "job").len() + sandbox.lines("entered").len() == 200);
         sandbox.release();
@@ -127,7 +142,9 @@ fn the_runner_is_killed() {
 
 #[test]
 fn the_daemon_and_the_runner_are_both_killed() {
-    for (command, keys) in [("{dir}/work", ""), (CLOSING, ""), (CLOSING, "background = 'detach'"), (CLOSING, "lock_file = false")] {
+    for (command, keys) in
+        [("{dir}/work", ""), (CLOSING, ""), (CLOSING, "background = 'detach'"), (CLOSING, "lock_file = false")]
+    {
         let command = if keys.contains("detach") { format!("exec {command}") } else { command.to_owned() };
         never_overlaps(&command, keys, |sandbox, keys| {
             let (mut daemon, runner) = running(sandbox);
@@ -224,17 +241,26 @@ fn jobs_that_share_a_lock_queue_first_in_first_out() {
     let _daemon = sandbox.daemon();
     let _first = sandbox.start(&["run", "b"]);
     sandbox.entered(1);
-    let mut waiting = ["c", "a"].map(|name| (sandbox.start(&["run", name, "--wait", "5m"]), sandbox.first("queue", name)));
+    let mut waiting =
+        ["c", "a"].map(|name| (sandbox.start(&["run", name, "--wait", "5m"]), sandbox.first("queue", name)));
     assert_eq!((&waiting[1].1["position"], &waiting[1].1["holder"]["job"]), (&2.into(), &"b".into()));
     sandbox.release();
     assert_eq!(waiting.each_mut().map(|(run, _)| run.wait()), [0, 0]);
-    let starts: Vec<Value> = sandbox.events().into_iter().filter(|event| event["event"] == "start").map(|event| event["job"].clone()).collect();
+    let starts: Vec<Value> = sandbox
+        .events()
+        .into_iter()
+        .filter(|event| event["event"] == "start")
+        .map(|event| event["job"].clone())
+        .collect();
     assert_eq!((starts, sandbox.overlaps()), (vec!["b".into(), "c".into(), "a".into()], 0));
 }
 
 #[test]
 fn a_queue_behind_an_outsider_is_limited_in_length_and_time_and_then_runs() {
-    let sandbox = Sandbox::with_table(&every_second("{dir}/work 0", "overlap = 'queue'\nqueue_timeout = '3500ms'\nlock_file = 'job.lock'"));
+    let sandbox = Sandbox::with_table(&every_second(
+        "{dir}/work 0",
+        "overlap = 'queue'\nqueue_timeout = '3500ms'\nlock_file = 'job.lock'",
+    ));
     let _outsider = sandbox.spawn(&mut sandbox.shell("exec flock job.lock ./work"));
     sandbox.entered(1);
     let _daemon = sandbox.daemon();
@@ -259,7 +285,8 @@ fn replace_ends_the_old_run_before_the_new_one_starts() {
 fn a_copy_started_by_hand_is_found_by_its_pid_file_or_command_line() {
     for keys in ["unless_pidfile = 'job.pid'", "unless_process = '{dir}/wor[k]'"] {
         never_overlaps("{dir}/work", keys, |sandbox, _| {
-            Ran::of(&mut sandbox.shell("{dir}/work >/dev/null 2>&1 & printf '\\357\\273\\277 %s\\r\\n' $! >job.pid")).expect(0);
+            Ran::of(&mut sandbox.shell("{dir}/work >/dev/null 2>&1 & printf '\\357\\273\\277 %s\\r\\n' $! >job.pid"))
+                .expect(0);
             sandbox.entered(1);
             sandbox.daemon()
         });

@@ -35,7 +35,10 @@ fn saves_by_rename_and_in_place_are_picked_up_again_and_again_and_lose_no_slot()
 fn kubernetes_swaps_of_a_linked_folder_are_picked_up_again_and_again() {
     let sandbox = Sandbox::new();
     let swap = |version: usize| {
-        sandbox.write(&format!("map/..v{version}/table.toml"), &(0..=version).map(|index| named(&format!("v{index}"))).collect::<String>());
+        sandbox.write(
+            &format!("map/..v{version}/table.toml"),
+            &(0..=version).map(|index| named(&format!("v{index}"))).collect::<String>(),
+        );
         symlink(format!("..v{version}"), sandbox.path("map/..data_tmp")).unwrap();
         fs::rename(sandbox.path("map/..data_tmp"), sandbox.path("map/..data")).unwrap();
         let _ = fs::remove_dir_all(sandbox.path(&format!("map/..v{}", version.wrapping_sub(1))));

@@ -21,16 +21,19 @@ fn through_restarts_no_slot_is_early_repeated_or_lost() {
     assert_each_slot_once(&sandbox);
     assert!(sandbox.first("missed", "job")["count"].as_u64() >= Some(1));
     let lines = sandbox.lines("slots");
-    let times: Vec<Vec<jiff::Timestamp>> = lines.iter().map(|line| line.split(' ').map(|time| time.parse().unwrap()).collect()).collect();
+    let times: Vec<Vec<jiff::Timestamp>> =
+        lines.iter().map(|line| line.split(' ').map(|time| time.parse().unwrap()).collect()).collect();
     assert!(times.iter().all(|pair| pair[0] <= pair[1]) && times.is_sorted_by(|a, b| a[0] < b[0]), "{lines:?}");
 }
 
 #[test]
 fn a_slot_that_a_lost_ledger_offers_again_is_skipped_as_claimed() {
-    let sandbox = Sandbox::with_table(&on_request("echo $SOLOCRON_SLOT >>slots", "schedule = '@every 1d'\ncatch_up = '2d'"));
+    let sandbox =
+        Sandbox::with_table(&on_request("echo $SOLOCRON_SLOT >>slots", "schedule = '@every 1d'\ncatch_up = '2d'"));
     sandbox.daemon().kill();
     let mut ledger: Value = serde_json::from_str(&sandbox.read("state/ledger.json")).unwrap();
-    ledger["ledger"]["accounts"]["job"]["slots"]["through"] = (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24)).to_string().into();
+    ledger["ledger"]["accounts"]["job"]["slots"]["through"] =
+        (jiff::Timestamp::now() - jiff::SignedDuration::from_hours(24)).to_string().into();
     for event in ["exit", "skip"] {
         sandbox.write("state/ledger.json", &ledger.to_string());
         let _ = fs::remove_dir_all(sandbox.path("state/log"));
@@ -42,8 +45,10 @@ fn a_slot_that_a_lost_ledger_offers_again_is_skipped_as_claimed() {
 
 #[test]
 fn a_run_outlives_its_daemon_with_its_output_its_timeout_and_its_true_status() {
-    let sandbox = Sandbox::with_table("[defaults]\ndirectory = '.'\n[jobs.job]\nschedule = '@reboot'\ncommand = './work; echo afterwards; exit 7'\n\
-         [jobs.slow]\nschedule = '@reboot'\ncommand = 'sleep 600'\ntimeout = '5s'");
+    let sandbox = Sandbox::with_table(
+        "[defaults]\ndirectory = '.'\n[jobs.job]\nschedule = '@reboot'\ncommand = './work; echo afterwards; exit 7'\n\
+         [jobs.slow]\nschedule = '@reboot'\ncommand = 'sleep 600'\ntimeout = '5s'",
+    );
     let mut daemon = sandbox.daemon();
     let run = sandbox.first("start", "job")["run"].as_str().unwrap().to_owned();
     sandbox.first("start", "slow");
@@ -66,9 +71,12 @@ fn the_next_daemon_follows_a_run_again() {
     sandbox.entered(1);
     daemon.kill();
     let daemon = sandbox.daemon();
-    eventually("the runner to attach", || fs::read_dir(format!("/proc/{}/fd", sandbox.first("start", "job")["runner"]["pid"])).unwrap().flatten().any(|fd| {
-        fs::read_link(fd.path()).is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
-    }));
+    eventually("the runner to attach", || {
+        fs::read_dir(format!("/proc/{}/fd", sandbox.first("start", "job")["runner"]["pid"]))
+            .unwrap()
+            .flatten()
+            .any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target.to_string_lossy().starts_with("socket:")))
+    });
     sandbox.release();
     daemon.await_output("stdout: afterwards");
     daemon.await_output("exit   job  success");
@@ -76,7 +84,8 @@ fn the_next_daemon_follows_a_run_again() {
 
 #[test]
 fn runs_queued_in_a_daemon_that_died_are_missed() {
-    let sandbox = Sandbox::with_table(&every_second("true", "overlap = 'queue'\nqueue_limit = 2\nlock_file = 'job.lock'"));
+    let sandbox =
+        Sandbox::with_table(&every_second("true", "overlap = 'queue'\nqueue_limit = 2\nlock_file = 'job.lock'"));
     let _outsider = sandbox.spawn(&mut sandbox.shell("exec flock job.lock ./work"));
     sandbox.entered(1);
     let mut daemon = sandbox.daemon();
@@ -97,9 +106,12 @@ fn retries_keep_the_lock_and_the_key_and_double_their_delay() {
     let mut run = sandbox.start(&["run", "job"]);
     sandbox.first("start", "job");
     // A blocked flock takes the lock in the first instant that it is free.
-    let seen = Ran::of(&mut sandbox.shell("flock state/locks/job.lock sh -c 'cat state/log/events.* | grep -c \\\"exit\\\"'")).stdout;
+    let seen =
+        Ran::of(&mut sandbox.shell("flock state/locks/job.lock sh -c 'cat state/log/events.* | grep -c \\\"exit\\\"'"))
+            .stdout;
     assert_eq!((run.wait(), seen.as_str()), (0, "3\n"));
-    let exits: Vec<String> = sandbox.all("exit", "job").iter().map(|exit| format!("{} {}", exit["outcome"], exit["retry_in_ms"])).collect();
+    let exits: Vec<String> =
+        sandbox.all("exit", "job").iter().map(|exit| format!("{} {}", exit["outcome"], exit["retry_in_ms"])).collect();
     assert_eq!(exits, ["\"failure\" 100", "\"timeout\" 200", "\"success\" null"]);
     let key = format!("job:{}", sandbox.first("start", "job")["run"].as_str().unwrap());
     assert!((1..=3).all(|attempt| run.output().contains(&format!("{attempt} {key}\n"))), "{}", run.output());

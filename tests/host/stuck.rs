@@ -31,11 +31,19 @@ fn after_everything_dies_at_once_the_next_slot_runs_and_the_run_is_logged_lost()
     let start = sandbox.first("start", "job");
     daemon.kill();
     signal(pid(&start["runner"]["pid"]), Signal::SIGKILL);
-    eventually("all to die", || sandbox.processes().iter().filter(|process| process.id.signal(Signal::SIGKILL)).count() == 0);
+    eventually("all to die", || {
+        sandbox.processes().iter().filter(|process| process.id.signal(Signal::SIGKILL)).count() == 0
+    });
     // The runner's PID now belongs to another process: this one.
-    let record = fs::read_dir(sandbox.path("state/records")).unwrap().flatten().find(|entry| entry.file_name().len() == 16).unwrap().path();
+    let record = fs::read_dir(sandbox.path("state/records"))
+        .unwrap()
+        .flatten()
+        .find(|entry| entry.file_name().len() == 16)
+        .unwrap()
+        .path();
     let text = fs::read_to_string(&record).unwrap();
-    let reused = text.replace(&format!("\"pid\":{}", start["runner"]["pid"]), &format!("\"pid\":{}", std::process::id()));
+    let reused =
+        text.replace(&format!("\"pid\":{}", start["runner"]["pid"]), &format!("\"pid\":{}", std::process::id()));
     assert_ne!(text, reused);
     fs::write(record, reused).unwrap();
     let _daemon = sandbox.daemon();
@@ -89,9 +97,17 @@ fn a_process_that_cannot_be_ended_keeps_the_lock_and_is_named() {
     }
     // Root without the right to signal other users is in the position of a user whose job has called sudo.
     let sandbox = Sandbox::with_table(&on_request("setpriv --reuid=65534 sleep 600", "kill_after = '100ms'"));
-    let run = sandbox.spawn(sandbox.program("setpriv").args(["--bounding-set=-kill", "--inh-caps=-kill", SOLOCRON, "run", "job"]));
+    let run = sandbox.spawn(sandbox.program("setpriv").args([
+        "--bounding-set=-kill",
+        "--inh-caps=-kill",
+        SOLOCRON,
+        "run",
+        "job",
+    ]));
     let stuck = pid(&sandbox.first("start", "job")["pid"]);
-    eventually("the change of user", || sandbox.processes().iter().any(|process| process.id.pid == stuck && process.name == "sleep"));
+    eventually("the change of user", || {
+        sandbox.processes().iter().any(|process| process.id.pid == stuck && process.name == "sleep")
+    });
     run.signal(Signal::SIGTERM);
     run.await_output(&format!("pid={stuck} (sleep) could not be ended"));
     assert!(sandbox.run(&["run", "job"]).expect(75).stderr.contains(&format!("pid={stuck}")));
@@ -99,12 +115,18 @@ fn a_process_that_cannot_be_ended_keeps_the_lock_and_is_named() {
 
 #[test]
 fn background_kill_ends_what_is_left_and_detach_frees_the_lock_and_keeps_reading() {
-    let sandbox = Sandbox::with_table(&on_request("{dir}/work & until [ -s entered ]; do sleep 0.05; done", "background = 'kill'"));
+    let sandbox = Sandbox::with_table(&on_request(
+        "{dir}/work & until [ -s entered ]; do sleep 0.05; done",
+        "background = 'kill'",
+    ));
     sandbox.run(&["run", "job"]).expect(0);
     assert!(all_gone(&sandbox));
 
     for daemon_up in [false, true] {
-        let sandbox = Sandbox::with_table(&on_request("( {dir}/work; echo late; echo late; touch survived ) &", "background = 'detach'"));
+        let sandbox = Sandbox::with_table(&on_request(
+            "( {dir}/work; echo late; echo late; touch survived ) &",
+            "background = 'detach'",
+        ));
         let _daemon = daemon_up.then(|| sandbox.daemon());
         sandbox.run(&["run", "job"]).expect(0);
         assert!(sandbox.first("exit", "job")["detached"].as_u64() >= Some(1));
@@ -142,7 +164,13 @@ fn a_lock_that_cannot_be_used_is_an_error_naming_path_user_and_cause() {
     let skip = sandbox.first("skip", "job");
     let user = solocron::sys::user::name_of(solocron::sys::user::uid());
     assert_eq!(skip["reason"], "lock_error");
-    assert!(skip["error"].as_str().unwrap().starts_with(&sandbox.fill(&format!("cannot lock {{dir}}/work/job.lock as user {user}: Not a directory"))), "{skip}");
+    assert!(
+        skip["error"]
+            .as_str()
+            .unwrap()
+            .starts_with(&sandbox.fill(&format!("cannot lock {{dir}}/work/job.lock as user {user}: Not a directory"))),
+        "{skip}"
+    );
     sandbox.run(&["run", "job"]).expect(125);
     assert!(sandbox.run(&["status"]).stdout.contains("Not a directory") && sandbox.lines("entered").is_empty());
 }
@@ -180,17 +208,21 @@ fn another_user_can_neither_take_a_jobs_lock_nor_pose_as_its_run() {
     }
     let sandbox = Sandbox::with_table(&on_request("echo $SOLOCRON_HOLDS", "unless_process = '^sleep 777'"));
     let marker = sandbox.run(&["run", "job"]).expect(0).stdout;
-    let as_other = |text: &str| sandbox.shell(&format!("exec setpriv --reuid=65534 --regid=65534 --clear-groups {text}"));
+    let as_other =
+        |text: &str| sandbox.shell(&format!("exec setpriv --reuid=65534 --regid=65534 --clear-groups {text}"));
     assert!(Ran::of(&mut as_other("flock -n state/locks/job.lock true")).stderr.contains("Permission denied"));
     let impostor = sandbox.spawn(as_other("sleep 777").env("SOLOCRON_HOLDS", marker.trim()).env("SOLOCRON_JOB", "job"));
-    eventually("the impostor", || sandbox.processes().iter().any(|process| process.id.pid == impostor.pid() && process.name == "sleep"));
+    eventually("the impostor", || {
+        sandbox.processes().iter().any(|process| process.id.pid == impostor.pid() && process.name == "sleep")
+    });
     fs::remove_dir_all(sandbox.path("state")).unwrap();
     sandbox.run(&["run", "job"]).expect(0);
 }
 
 #[test]
 fn a_stale_pid_file_a_reused_pid_and_solocrons_own_command_line_never_count() {
-    let sandbox = Sandbox::with_table(&on_request("true", "unless_pidfile = 'job.pid'\nunless_process = '{dir}/tabl[e]'"));
+    let sandbox =
+        Sandbox::with_table(&on_request("true", "unless_pidfile = 'job.pid'\nunless_process = '{dir}/tabl[e]'"));
     let run = || Ran::of(&mut sandbox.shell("solocron run job -c {dir}/table.toml; exit $?"));
     let _daemon = sandbox.daemon_from(&mut sandbox.solocron(&["daemon", "-c", "{dir}/table.toml"]));
     for text in ["", "4194303\n", "0", "-1"] {
