@@ -2,37 +2,61 @@
 //!
 //! This names jobs and holders and feeds warnings. It never decides how a command is run.
 
-/// Splits shell text into simple commands, each a list of unquoted words, leaving out redirections and comments.
-pub fn commands(text: &str) -> Vec<Vec<String>> {
-    let mut found: Vec<Vec<String>> = vec![Vec::new()];
-    let mut letters = text.chars().peekable();
-    let mut redirected = false;
+/// A simple command as it is written, with its words unquoted and not expanded.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Statement {
+    pub line: u32,
+    pub words: Vec<String>,
+    /// Each operator with its descriptor, as `9>>`, and its target.
+    pub redirections: Vec<(String, String)>,
+    /// What ends it: one of `; & | ( )`, one of `;; && ||`, or a newline. It is empty at the end of the text.
+    pub end: String,
+}
+
+/// Splits shell text at its operators, leaving out comments. A statement between two operators is empty.
+pub fn statements(text: &str) -> Vec<Statement> {
+    let line = std::cell::Cell::new(1);
+    let mut letters = text.chars().inspect(|letter| line.update(|line| line + u32::from(*letter == '\n'))).peekable();
+    let (mut found, mut current) = (Vec::new(), Statement::default());
+    let mut operator = String::new();
     while let Some(&letter) = letters.peek() {
         match letter {
             '#' => while letters.next_if(|letter| *letter != '\n').is_some() {},
-            '<' | '>' => {
-                while letters.next_if(|letter| "<>&|".contains(*letter)).is_some() {}
-                redirected = true;
-            }
+            '<' | '>' => operator.extend(std::iter::from_fn(|| letters.next_if(|letter| "<>&|".contains(*letter)))),
             _ if ";&|()\n".contains(letter) => {
-                letters.next();
-                found.push(Vec::new());
+                current.end.extend(letters.next());
+                if letter == '&' && letters.peek() == Some(&'>') {
+                    current.end.clear();
+                    continue;
+                }
+                current.end.extend(";&|".contains(letter).then(|| letters.next_if_eq(&letter)).flatten());
+                operator.clear();
+                found.push(std::mem::take(&mut current));
             }
             _ if letter.is_whitespace() => drop(letters.next()),
             _ => {
+                current.line = if current.line == 0 { line.get() } else { current.line };
                 let word = word(&mut letters);
-                let descriptor = matches!(letters.peek(), Some('<' | '>')) && word.parse::<u8>().is_ok();
-                if !std::mem::take(&mut redirected) && !descriptor && !word.is_empty() {
-                    found.last_mut().expect("there is always a current command").push(word);
+                if !operator.is_empty() {
+                    current.redirections.push((std::mem::take(&mut operator), word));
+                } else if matches!(letters.peek(), Some('<' | '>')) && word.parse::<u8>().is_ok() {
+                    operator = word;
+                } else if !word.is_empty() {
+                    current.words.push(word);
                 }
             }
         }
     }
-    found.retain(|command| !command.is_empty());
+    found.push(current);
     found
 }
 
-fn word(letters: &mut std::iter::Peekable<std::str::Chars>) -> String {
+/// Splits shell text into simple commands, each a list of unquoted words, leaving out redirections and comments.
+pub fn commands(text: &str) -> Vec<Vec<String>> {
+    statements(text).into_iter().map(|statement| statement.words).filter(|words| !words.is_empty()).collect()
+}
+
+fn word(letters: &mut std::iter::Peekable<impl Iterator<Item = char>>) -> String {
     let (mut word, mut quote, mut depth) = (String::new(), None, 0);
     let ends = |letter: char| letter.is_whitespace() || ";&|()<>".contains(letter);
     while let Some(letter) = letters
@@ -76,9 +100,10 @@ const WRAPPERS: &[(&str, &[&str], usize)] = &[
     ("chronic", &[], 0),
     ("cronic", &[], 0),
     ("run-one", &[], 0),
+    ("nocache", &[], 0),
 ];
 const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh"];
-const INTERPRETERS: &[&str] = &["python", "php", "perl", "ruby", "node", "nodejs", "lua", "Rscript"];
+const INTERPRETERS: &[&str] = &["python", "php", "perl", "ruby", "node", "nodejs", "btpython", "lua", "Rscript"];
 /// Words that may stand before a command.
 const KEYWORDS: &[&str] = &["{", "}", "!", "if", "then", "else", "elif", "fi", "while", "until", "do", "done"];
 /// Commands that prepare for the work or decide on it, and are seldom the work.
