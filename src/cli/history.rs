@@ -1,14 +1,107 @@
 //! `solocron history`
 
+use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use jiff::Timestamp;
 
-use crate::model::StateDir;
+use super::context::{Context, TableArgs};
+use super::layout::{Screen, style_of};
+use super::print;
+use crate::daemon::upkeep;
+use crate::history::{Class, Mark, Moment, Selection};
+use crate::model::text::printable;
+use crate::model::{Name, StateDir, unknown_job};
+
+/// How many events are listed when nothing says how far back to go.
+const USUAL: u32 = 50;
+/// How many events are fetched at a time. History is free for others in between, however slow the reader.
+const PAGE: u32 = 5000;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Only this job, or this name of `solocron lock`
+    job: Option<Name>,
+    /// Only from this time on: 2h, yesterday, 03:00, 2027-01-15 03:00, or RFC 3339
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only exits other than success
+    #[arg(long)]
+    failed: bool,
+    /// Only skips and missed slots
+    #[arg(long)]
+    skipped: bool,
+    /// Only the last so many events [default: 50, or all with --since]
+    #[arg(short = 'n', value_name = "COUNT")]
+    count: Option<u32>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    table: TableArgs,
+}
 
-pub fn run(_state: StateDir, _args: Args) -> Result<ExitCode> {
-    bail!("this build has no `history` command")
+pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
+    let zone = print::zone();
+    let classes = match (args.failed, args.skipped) {
+        (false, false) => Class::ALL,
+        (true, false) => &[Class::Failed],
+        (false, true) => &[Class::Skipped],
+        (true, true) => &[Class::Failed, Class::Skipped],
+    };
+    let mut selection = Selection::of(args.job.as_ref(), classes);
+    match args.since.as_ref().map(|text| Moment::parse(text, &zone, Timestamp::now())) {
+        Some(Ok(since)) => selection.from = Mark::at(since.from),
+        Some(Err(error)) => return Ok(misused(&error)),
+        None => {}
+    }
+    let count = args.count.or(args.since.is_none().then_some(USUAL));
+    let mut left = count.unwrap_or(u32::MAX);
+    let (cut, (mut events, mut next)) = upkeep::ask(&state, |history| {
+        let cut = count.map(|count| history.before_latest(selection, count)).transpose()?.flatten();
+        Ok((cut, history.earliest(Selection { from: cut.unwrap_or(selection.from), ..selection }, left.min(PAGE))?))
+    })?;
+    if events.is_empty() && left > 0 {
+        args.job.iter().try_for_each(|job| check_known(&Context::new(state.clone(), &args.table)?, job))?;
+        print::complain(format_args!("no such events in {}", state.root().display()));
+    } else if cut.is_some() && args.count.is_none() {
+        print::complain(format_args!("these are the last {USUAL} events; -n or --since lists more"));
+    }
+    let mut screen = Screen::new();
+    loop {
+        for event in &events {
+            match args.json {
+                true => print::json(&mut screen.out, event)?,
+                false => screen.line(&event.line(&zone), (event.what.name(), style_of(Class::of(&event.what))), 27)?,
+            }
+        }
+        left -= events.len() as u32;
+        if events.len() < PAGE as usize {
+            screen.out.flush()?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        (events, next) =
+            upkeep::ask(&state, |history| history.earliest(Selection { from: next, ..selection }, left.min(PAGE)))?;
+    }
+}
+
+/// Reports a bad argument that could not be judged while parsing.
+pub fn misused(error: &str) -> ExitCode {
+    print::complain(printable(error));
+    ExitCode::from(2)
+}
+
+/// Fails for a name that neither history nor the table has.
+pub fn check_known(context: &Context, name: &Name) -> Result<()> {
+    let known = upkeep::ask(&context.state, |history| match history.last(Selection::of(Some(name), Class::ALL))? {
+        Some(_) => Ok(None),
+        None => history.names().map(Some),
+    })?;
+    let Some(known) = known else { return Ok(()) };
+    let table = context.load().table;
+    match table.job(name) {
+        Some(_) => Ok(()),
+        None => Err(unknown_job(name, known.iter().chain(table.jobs.iter().map(|job| &job.name)))),
+    }
 }

@@ -11,6 +11,7 @@ mod deliver;
 mod doctor;
 mod history;
 mod import;
+mod layout;
 mod lock;
 mod logs;
 mod manual;

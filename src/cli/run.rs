@@ -91,7 +91,7 @@ fn here(context: Context, args: Args) -> Result<Option<What>> {
         RunSpec::on_request(RunId::draw(&mut RunId::generator()), args.job, Trigger::Manual, uptime(), args.wait);
     let last = runner.run(spec, Caller::Thread(theirs));
     let _ = printer.join();
-    upkeep::after_run(&context.state);
+    upkeep::after_output(&context.state);
     last
 }
 

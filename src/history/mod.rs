@@ -4,14 +4,17 @@
 //! opens it must therefore be brief, and must not wait for a terminal or a client meanwhile.
 
 mod expiry;
+mod moment;
 mod query;
 mod row;
+pub mod why;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+pub use moment::{Moment, Shift};
 pub use query::{Density, Mark, Selection, Trend};
 pub use row::Class;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};

@@ -6,8 +6,11 @@ use rusqlite::{OptionalExtension, Params, params};
 use serde::Serialize;
 
 use super::History;
-use super::row::{self, COLUMNS, Class, Json, Word, nanos};
-use crate::model::{Blocked, Event, Milestone, Name, Notice, Reason, RunId, Trigger, What};
+use super::row::{self, COLUMNS, Class, Json, Word, instant, nanos};
+use crate::model::{Blocked, Event, Milestone, Name, Notice, RunId};
+
+/// The events in the index of slots. A success is left out of it, since it always has a start.
+const SLOTTED: &str = "events INDEXED BY by_slot WHERE job = ?1 AND class != 'success'";
 
 /// A place between two events, in the order of their times.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -123,21 +126,28 @@ impl History {
         self.events(&format!("SELECT {COLUMNS} FROM events WHERE id IN ({starts}) ORDER BY time"), [])
     }
 
-    /// An event of the job's first slot at or after `slot`. Missed slots count as the last of them.
-    pub fn slot_from(&self, job: &Name, slot: Timestamp) -> Result<Option<Event>> {
-        self.nearest_slot(job, slot, "slot >= ?2 ORDER BY slot, id DESC")
+    /// The job's first slot at or after an instant that has an event. Missed slots count as the last of them.
+    pub fn slot_from(&self, job: &Name, time: Timestamp) -> Result<Option<Timestamp>> {
+        self.nearest_slot(job, time, "slot >= ?2 ORDER BY slot")
     }
 
-    /// An event of the job's last slot at or before `slot`.
-    pub fn slot_until(&self, job: &Name, slot: Timestamp) -> Result<Option<Event>> {
-        self.nearest_slot(job, slot, "slot <= ?2 ORDER BY slot DESC, id DESC")
+    /// The job's last slot at or before an instant that has an event.
+    pub fn slot_until(&self, job: &Name, time: Timestamp) -> Result<Option<Timestamp>> {
+        self.nearest_slot(job, time, "slot <= ?2 ORDER BY slot DESC")
     }
 
-    fn nearest_slot(&self, job: &Name, slot: Timestamp, rest: &str) -> Result<Option<Event>> {
-        let sql = format!(
-            "SELECT {COLUMNS} FROM events INDEXED BY by_slot WHERE job = ?1 AND class != 'success' AND {rest} LIMIT 1"
-        );
-        Ok(self.events(&sql, params![job.as_str(), nanos(slot)])?.pop())
+    fn nearest_slot(&self, job: &Name, time: Timestamp, rest: &str) -> Result<Option<Timestamp>> {
+        let sql = format!("SELECT slot FROM {SLOTTED} AND {rest} LIMIT 1");
+        Ok(self.db.query_row(&sql, params![job.as_str(), nanos(time)], |row| row.get(0)).optional()?.map(instant))
+    }
+
+    /// The runs that were meant for a slot. There are two when one was still queued as its daemon died.
+    pub fn runs_of_slot(&self, job: &Name, slot: Timestamp) -> Result<Vec<RunId>> {
+        let mut statement =
+            self.db.prepare(&format!("SELECT run FROM {SLOTTED} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
+        let runs =
+            statement.query_map(params![job.as_str(), nanos(slot)], |row| Ok(row.get::<_, Word<RunId>>(0)?.0))?;
+        Ok(runs.collect::<Result<_, _>>()?)
     }
 
     /// Every job and lock that has an event, in order.
@@ -170,24 +180,14 @@ impl History {
 
     pub fn trend(&self, job: &Name) -> Result<Trend> {
         let mut exits = self.latest(Selection::of(Some(job), Class::EXITS), 20)?;
-        exits.retain(|exit| exit.trigger != Trigger::Lock);
+        exits.retain(Event::is_about_job);
         let started = self.last(Selection::of(Some(job), &[Class::Start]))?.map_or(Timestamp::MIN, |start| start.time);
         let skips = Selection::of(Some(job), &[Class::Skipped]).between(started, Timestamp::MAX);
-        let mut blocked: Option<Blocked> = None;
-        for event in self.latest(skips, 1000)?.into_iter().filter(|event| event.slot.is_some()) {
-            let What::Skip(skip) = &event.what else { continue };
-            // A slot that another host has just begun to run is busy here, and in no trouble.
-            let elsewhere = skip.holder.as_ref().is_some_and(|holder| {
-                holder.host.as_ref().is_some_and(|host| *host != event.host) && holder.since >= event.slot
-            });
-            if elsewhere || skip.reason == Reason::Claimed {
-                blocked = None;
-            } else if skip.reason.is_busy() || skip.reason == Reason::LockError {
-                let (skips, since) = blocked.map_or((0, event.time), |blocked| (blocked.skips, blocked.since));
-                blocked = Some(Blocked { skips: skips + 1, since, latest: event });
-            }
+        let mut series = None;
+        for event in self.latest(skips, 1000)?.iter().filter(|event| event.is_about_job()) {
+            Blocked::follow(&mut series, event);
         }
-        Ok(Trend { exits, blocked })
+        Ok(Trend { exits, blocked: series.map(|series| *series) })
     }
 
     /// Counts a job's exits and skips in each of `parts` equal parts of a stretch of time.

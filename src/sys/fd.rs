@@ -58,3 +58,11 @@ pub fn watched<T: AsFd + AsRawFd>(source: T) -> io::Result<AsyncFd<T>> {
     // SAFETY: `AsFd` ties the descriptor's life to its owner's, and every owner passed here has just the one.
     Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }?)
 }
+
+/// How many columns the terminal on standard output has. None when it is no terminal.
+pub fn terminal_width() -> Option<usize> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: TIOCGWINSZ writes one winsize.
+    let asked = unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
+    (asked == 0).then_some(if size.ws_col == 0 { 80 } else { size.ws_col.into() })
+}

@@ -1,0 +1,66 @@
+# Prometheus alert rules for solocron's /metrics. docs/monitoring.md lists the metrics.
+# They expect a scrape job named "solocron".
+groups:
+  - name: solocron
+    rules:
+      - alert: SolocronDown
+        expr: up{job="solocron"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "solocron on {{ $labels.instance }} does not answer, so its jobs may not be running"
+
+      - alert: SolocronUnhealthy
+        expr: solocron_healthy == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "solocron on {{ $labels.instance }} cannot do all its work; see `solocron status`"
+
+      - alert: SolocronTableRejected
+        expr: solocron_table_errors > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "An edit on {{ $labels.instance }} is not in force; see `solocron check`"
+
+      # Lasts until the job succeeds on that host, however seldom it runs.
+      - alert: SolocronJobFailing
+        expr: solocron_last_run_failed == 1 and solocron_enabled == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.job_name }} failed; see `solocron why {{ $labels.job_name }}`"
+
+      - alert: SolocronJobBlocked
+        expr: solocron_blocked == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.job_name }} cannot get its lock; see `solocron why {{ $labels.job_name }}`"
+
+      # Slots are mostly found missed as the daemon starts, when the counter has no earlier sample to rise from.
+      - alert: SolocronSlotsMissed
+        expr: >
+          increase(solocron_missed_total[30m]) > 0
+          or (solocron_missed_total > 0 and on (instance) time() - solocron_start_time_seconds < 1800)
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.job_name }} missed slots while the daemon or its machine was down"
+
+      - alert: SolocronJobLeftPaused
+        expr: solocron_paused == 1
+        for: 1d
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.job_name }} has been paused for a day; `solocron resume {{ $labels.job_name }}` ends that"
+
+      # Copy this one for each job that matters, with its name and the longest gap that you accept.
+      # `max` makes a success on any host of a fleet count, and `absent` catches a job that has never succeeded.
+      - alert: SolocronBackupOverdue
+        expr: >
+          time() - max by (job_name) (solocron_last_success_timestamp_seconds{job_name="backup"}) > 26 * 3600
+          or absent(solocron_last_success_timestamp_seconds{job_name="backup"})
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.job_name }} has not succeeded in 26 hours"

@@ -1,0 +1,144 @@
+//! `status` for people: a table that fits the terminal, and under it what needs attention.
+
+use std::io::{self, Write};
+
+use clap::builder::styling::Style;
+use jiff::Timestamp;
+use unicode_width::UnicodeWidthStr;
+
+use crate::cli::layout::{BAD, ODD, Screen, style_of};
+use crate::cli::print;
+use crate::history::Class;
+use crate::model::text::printable;
+use crate::model::units::show_age;
+use crate::model::{Health, JobState, JobStatus, Status, What};
+use crate::schedule::Zone;
+
+const PLAIN: (&str, Style) = ("", Style::new());
+
+pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Result<()> {
+    match (health.pid, health.since) {
+        (Some(pid), Some(since)) => writeln!(screen.out, "daemon: running, pid {pid}, up {}", show_age(since, now))?,
+        _ => screen.line("daemon: not running, so no job starts on schedule", ("not running", BAD), 2)?,
+    }
+    for fault in &health.faults {
+        screen.line(&format!("error: {}", printable(fault)), ("error", BAD), 2)?;
+    }
+    for problem in &health.problems {
+        let (level, style) = (problem.level.as_str(), if problem.is_error() { BAD } else { ODD });
+        screen.line(&format!("{level}: {}", printable(&problem.to_string())), (level, style), 2)?;
+    }
+    health.page.iter().try_for_each(|page| writeln!(screen.out, "page: {page}"))
+}
+
+pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timestamp) -> io::Result<()> {
+    let zone = print::zone();
+    daemon(screen, &status.daemon, now)?;
+    if status.jobs.is_empty() {
+        return writeln!(screen.out, "\nThe table has no jobs.");
+    }
+    writeln!(screen.out)?;
+    table(screen, &status.jobs, now)?;
+    for job in &status.jobs {
+        if in_detail {
+            details(screen, job, &zone)?;
+        }
+        if let Some(blocked) = &job.blocked {
+            let series = match blocked.skips {
+                1 => "skipped at".into(),
+                skips => format!("skipped {skips} times in a row since"),
+            };
+            writeln!(screen.out)?;
+            screen.line(
+                &format!("error: {}: {series} {}", job.job, zone.wall_time(blocked.since)),
+                ("error", BAD),
+                2,
+            )?;
+            screen.line(&format!("  {}", blocked.latest.detail(&zone)), PLAIN, 2)?;
+        }
+    }
+    Ok(())
+}
+
+struct Row {
+    name: String,
+    /// A job can be running, queued and paused at once. Each gets a line.
+    states: Vec<String>,
+    last: (String, Style),
+    next: String,
+}
+
+/// No name is ever cut. One that leaves the other columns no room gets a line of its own.
+fn table(screen: &mut Screen, jobs: &[JobStatus], now: Timestamp) -> io::Result<()> {
+    let head = Row {
+        name: "JOB".into(),
+        states: vec!["STATE".into()],
+        last: ("LAST RUN".into(), Style::new()),
+        next: "NEXT RUN".into(),
+    };
+    let rows: Vec<Row> = [head].into_iter().chain(jobs.iter().map(|job| row(job, now))).collect();
+    let widest = |width: &dyn Fn(&Row) -> usize| rows.iter().map(width).max().unwrap_or(0);
+    let states = widest(&|row| row.states.iter().map(String::len).max().unwrap_or(0)) + 2;
+    let lasts = widest(&|row| row.last.0.len()) + 2;
+    let room = screen.columns().saturating_sub(states + lasts + widest(&|row| row.next.len())).max(5);
+    let names = widest(&|row| Some(row.name.width() + 2).filter(|width| *width <= room).unwrap_or(0));
+    for Row { name, states: parts, last, next } in &rows {
+        match names.checked_sub(name.width()).filter(|gap| *gap >= 2) {
+            Some(gap) => write!(screen.out, "{name}{:gap$}", "")?,
+            None => write!(screen.out, "{name}\n{:names$}", "")?,
+        }
+        let last = screen.paint(last.1, &format!("{:lasts$}", last.0));
+        writeln!(screen.out, "{:states$}{last}{next}", parts[0])?;
+        parts[1..].iter().try_for_each(|part| writeln!(screen.out, "{:names$}{part}", ""))?;
+    }
+    Ok(())
+}
+
+fn row(job: &JobStatus, now: Timestamp) -> Row {
+    let mut states = match &job.running[..] {
+        [] => Vec::new(),
+        [run] => vec![format!("running {}, pid {}", show_age(run.since, now), run.pid)],
+        runs => vec![format!("{} running", runs.len())],
+    };
+    states.extend((job.queued > 0).then(|| format!("{} queued", job.queued)));
+    states.extend(
+        job.pause
+            .map(|pause| pause.until.map_or("paused".into(), |until| format!("paused for {}", show_age(now, until)))),
+    );
+    states.extend((job.state == JobState::Disabled).then(|| "disabled".into()));
+    states.extend(states.is_empty().then(|| "idle".into()));
+    let last = job.last_exit.as_ref().and_then(|event| match &event.what {
+        What::Exit(exit) => {
+            Some((format!("{} {} ago", exit.outcome, show_age(event.time, now)), style_of(Class::of(&event.what))))
+        }
+        _ => None,
+    });
+    Row {
+        name: job.job.to_string(),
+        states,
+        last: last.unwrap_or(("-".into(), Style::new())),
+        next: job.next.map_or("-".into(), |next| format!("in {}", show_age(now, next))),
+    }
+}
+
+fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> {
+    let schedule = match job.schedule.is_empty() {
+        true => "none; it runs only when it is asked to".into(),
+        false => format!("{} ({})", job.schedule.join(", "), job.timezone),
+    };
+    let mut facts = Vec::from_iter(job.description.as_ref().map(|text| ("about", printable(text).into_owned())));
+    facts.push(("schedule", schedule));
+    for run in &job.running {
+        facts.push((
+            "running",
+            format!("{} pid={} run={} trigger={}", zone.wall_time(run.since), run.pid, run.run, run.trigger),
+        ));
+    }
+    facts.extend(job.pause.map(|pause| ("paused", format!("since {}", zone.wall_time(pause.since)))));
+    facts.extend(
+        job.last_exit.as_ref().map(|exit| ("last run", format!("{} {}", zone.wall_time(exit.time), exit.detail(zone)))),
+    );
+    facts.extend(job.next.map(|next| ("next run", zone.wall_time(next))));
+    writeln!(screen.out)?;
+    facts.iter().try_for_each(|(label, text)| screen.line(&format!("{label:9} {text}"), PLAIN, 10))
+}

@@ -1,0 +1,175 @@
+//! Counts events, and writes them with the jobs' present state in Prometheus' text format.
+//!
+//! The label is `job_name`, since Prometheus keeps `job` for the target. A name has no character that needs escaping.
+
+use std::collections::HashMap;
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::model::{Event, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger, What};
+
+const DURATIONS: [f64; 8] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
+const DELAYS: [f64; 8] = [0.005, 0.025, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0];
+
+#[derive(Clone, Default)]
+struct Histogram {
+    /// For each bound, the values up to it.
+    buckets: [u64; 8],
+    count: u64,
+    sum: f64,
+}
+
+impl Histogram {
+    fn observe(&mut self, bounds: [f64; 8], value: f64) {
+        self.buckets.iter_mut().zip(bounds).for_each(|(bucket, bound)| *bucket += u64::from(value <= bound));
+        (self.count, self.sum) = (self.count + 1, self.sum + value);
+    }
+}
+
+/// What one job has done since the daemon started.
+#[derive(Clone, Default)]
+pub struct Counters {
+    runs: [u64; Outcome::ALL.len()],
+    skips: [u64; Reason::ALL.len()],
+    missed: u64,
+    retries: u64,
+    duration: Histogram,
+    lateness: Histogram,
+    /// This one reaches back through restarts, once history has been asked.
+    last_success: Option<Timestamp>,
+    pub has_asked_history: bool,
+}
+
+impl Counters {
+    /// `jitter` is how late the job is meant to be.
+    pub fn add(&mut self, event: &Event, jitter: Duration) {
+        match (&event.what, event.slot) {
+            (What::Start { attempt: 1, .. }, Some(slot)) if event.trigger == Trigger::Schedule => {
+                let late = event.time.duration_since(slot).as_secs_f64() - jitter.as_secs_f64();
+                self.lateness.observe(DELAYS, late.max(0.0));
+            }
+            (What::Start { .. } | What::Queue { .. }, _) => {}
+            (What::Skip(skip), _) => self.skips[skip.reason as usize] += 1,
+            (What::Missed { count, .. }, _) => self.missed += count,
+            (What::Exit(exit), _) => {
+                *if event.what.is_final() { &mut self.runs[exit.outcome as usize] } else { &mut self.retries } += 1;
+                if !matches!(exit.outcome, Outcome::SpawnFailed | Outcome::Lost) {
+                    self.duration.observe(DURATIONS, exit.duration_ms as f64 / 1000.0);
+                }
+                self.last_success = self.last_success.max((exit.outcome == Outcome::Success).then_some(event.time));
+            }
+        }
+    }
+}
+
+/// Takes in when history says that jobs last succeeded.
+pub fn recall(counters: &mut HashMap<Name, Counters>, successes: &[(Name, Option<Timestamp>)]) {
+    for (name, time) in successes {
+        let counters = counters.entry(name.clone()).or_default();
+        (counters.last_success, counters.has_asked_history) = (counters.last_success.max(*time), true);
+    }
+}
+
+struct Exposition<'a> {
+    text: String,
+    jobs: Vec<(&'a JobStatus, &'a Counters)>,
+}
+
+fn seconds(time: Timestamp) -> f64 {
+    time.as_millisecond() as f64 / 1000.0
+}
+
+impl Exposition<'_> {
+    fn head(&mut self, name: &str, kind: &str, help: &str) -> fmt::Result {
+        writeln!(self.text, "# HELP solocron_{name} {help}\n# TYPE solocron_{name} {kind}")
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) -> fmt::Result {
+        self.head(name, "gauge", help)?;
+        writeln!(self.text, "solocron_{name} {value}")
+    }
+
+    fn by_job(&mut self, name: &str, help: &str, value: impl Fn(&JobStatus, &Counters) -> Option<f64>) -> fmt::Result {
+        self.head(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
+        for (job, value) in self.jobs.iter().filter_map(|(job, counters)| Some((&job.job, value(job, counters)?))) {
+            writeln!(self.text, "solocron_{name}{{job_name=\"{job}\"}} {value}")?;
+        }
+        Ok(())
+    }
+
+    /// Zeros are written too: `increase` does not see the step by which a series appears.
+    fn by_kind(
+        &mut self,
+        name: &str,
+        help: &str,
+        (label, kinds): (&str, &[impl fmt::Display]),
+        counts: fn(&Counters) -> &[u64],
+    ) -> fmt::Result {
+        self.head(name, "counter", help)?;
+        for (JobStatus { job, .. }, counters) in &self.jobs {
+            for (kind, count) in kinds.iter().zip(counts(counters)) {
+                writeln!(self.text, "solocron_{name}{{job_name=\"{job}\",{label}=\"{kind}\"}} {count}")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, bounds: [f64; 8], of: fn(&Counters) -> &Histogram) -> fmt::Result {
+        self.head(name, "histogram", help)?;
+        for (JobStatus { job, .. }, counters) in self.jobs.iter().filter(|(_, counters)| of(counters).count > 0) {
+            let (Histogram { buckets, count, sum }, text) = (of(counters), &mut self.text);
+            for (bound, bucket) in bounds.iter().zip(buckets) {
+                writeln!(text, "solocron_{name}_bucket{{job_name=\"{job}\",le=\"{bound}\"}} {bucket}")?;
+            }
+            writeln!(text, "solocron_{name}_bucket{{job_name=\"{job}\",le=\"+Inf\"}} {count}")?;
+            writeln!(text, "solocron_{name}_sum{{job_name=\"{job}\"}} {sum}")?;
+            writeln!(text, "solocron_{name}_count{{job_name=\"{job}\"}} {count}")?;
+        }
+        Ok(())
+    }
+}
+
+pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<String, fmt::Error> {
+    let (none, daemon) = (Counters::default(), &status.daemon);
+    let jobs = status.jobs.iter().map(|job| (job, counters.get(&job.job).unwrap_or(&none))).collect();
+    let mut out = Exposition { text: String::new(), jobs };
+    let errors = daemon.problems.iter().filter(|problem| problem.is_error()).count();
+    out.gauge("healthy", "1 while the daemon can do all of its work.", daemon.is_healthy().into())?;
+    out.gauge("start_time_seconds", "When the daemon started.", daemon.since.map_or(0.0, seconds))?;
+    out.gauge("table_errors", "Errors in the table as it is now saved.", errors as f64)?;
+
+    out.by_kind("runs_total", "Runs that have ended, by their last attempt.", ("outcome", Outcome::ALL), |job| {
+        &job.runs
+    })?;
+    out.by_kind("skips_total", "Runs that did not start.", ("reason", Reason::ALL), |job| &job.skips)?;
+    out.by_job("missed_total", "Slots that passed while the daemon or the machine was down.", |_, job| {
+        Some(job.missed as f64)
+    })?;
+    out.by_job("retries_total", "Attempts that failed and were to be tried again.", |_, job| Some(job.retries as f64))?;
+    out.histogram("run_duration_seconds", "How long attempts took.", DURATIONS, |job| &job.duration)?;
+    out.histogram("start_lateness_seconds", "How long after their slot and jitter runs started.", DELAYS, |job| {
+        &job.lateness
+    })?;
+
+    out.by_job("last_success_timestamp_seconds", "When the job last succeeded on this host.", |_, job| {
+        job.last_success.map(seconds)
+    })?;
+    out.by_job("last_run_failed", "1 if the job's last attempt did not succeed.", |job, _| {
+        let What::Exit(exit) = &job.last_exit.as_ref()?.what else { return None };
+        Some((exit.outcome != Outcome::Success).into())
+    })?;
+    out.by_job("next_run_timestamp_seconds", "When the job is due next.", |job, _| job.next.map(seconds))?;
+    out.by_job("running", "Runs that are going now.", |job, _| Some(job.running.len() as f64))?;
+    out.by_job("running_since_timestamp_seconds", "When the oldest of them started.", |job, _| {
+        job.running.first().map(|run| seconds(run.since))
+    })?;
+    out.by_job("queued", "Runs that wait for their lock.", |job, _| Some(job.queued.into()))?;
+    out.by_job("blocked", "1 after three busy skips in a row, or a lock error.", |job, _| {
+        Some(job.blocked.is_some().into())
+    })?;
+    out.by_job("paused", "1 while the job is paused.", |job, _| Some(job.pause.is_some().into()))?;
+    out.by_job("enabled", "0 if the table disables the job.", |job, _| Some((job.state != JobState::Disabled).into()))?;
+    Ok(out.text)
+}
