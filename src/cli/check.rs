@@ -1,6 +1,6 @@
 //! `solocron check`
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -10,11 +10,13 @@ use serde_json::json;
 
 use super::context::{Context, TableArgs};
 use super::{INVALID_TABLE, print};
+use crate::host::pam;
 use crate::model::units::count;
-use crate::model::{Job, Problem, StateDir};
+use crate::model::{Job, Problem, Sources, StateDir};
 use crate::process::{Environment, account_for};
 use crate::schedule::{Searches, tzdb_in_use};
 use crate::sys::user::{self, Account};
+use crate::table::{self, Loaded};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,36 +28,56 @@ pub struct Args {
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let mut loaded = Context::new(state, &args.table)?.load();
+    let mut loaded = table::load(&Sources { preview: true, ..Context::new(state, &args.table)?.sources });
+    let printed = show(&mut loaded, args.json);
     let valid = loaded.errors().next().is_none();
-    let jobs = if loaded.rejected { &[][..] } else { &loaded.table.jobs };
-    let mut seen = HashSet::new();
-    for job in jobs.iter().filter(|job| seen.insert(std::sync::Arc::as_ptr(&job.settings))) {
-        let warning = |error| {
-            Problem::warning(job.origin.file.clone(), format!("job `{}` would not start here now: {error:#}", job.name))
-        };
-        loaded.problems.extend(could_start(job).err().map(|error| warning(error).on_line(job.origin.line)));
-    }
-    if !args.json {
-        print::problems(&loaded.problems);
-    }
-    let printed = list(jobs, if args.json { Some(&loaded.problems) } else { None });
     let status = if valid { printed.map(|()| ExitCode::SUCCESS)? } else { ExitCode::from(INVALID_TABLE) };
     // Freeing a large table takes longer than the exit that follows.
     std::mem::forget(loaded);
     Ok(status)
 }
 
-/// These are warnings only, since a table is often checked on another machine than the one that runs it.
-fn could_start(job: &Job) -> Result<()> {
-    if user::uid() != 0 && Account::find(job.user.as_deref(), job.group.as_deref())?.is_other() {
-        return Ok(());
+/// Adds the warnings that depend on this machine, and prints the problems and the jobs.
+pub fn show(loaded: &mut Loaded, json: bool) -> std::io::Result<()> {
+    let jobs = if loaded.rejected { &[][..] } else { &loaded.table.jobs };
+    let (mut seen, mut accounts) = (HashSet::new(), BTreeMap::new());
+    for job in jobs.iter().filter(|job| seen.insert(std::sync::Arc::as_ptr(&job.settings))) {
+        let account = accounts.entry((job.fresh_env, &job.user, &job.group)).or_insert_with(|| account(job));
+        let error = match account {
+            Ok(None) => continue,
+            Ok(Some(account)) => could_start(job, account.as_ref()).err().map(|error| format!("{error:#}")),
+            Err(error) => Some(format!("{error:#}")),
+        };
+        let text = error.map(|error| format!("job `{}` would not start here now: {error}", job.name));
+        loaded
+            .problems
+            .extend(text.map(|text| Problem::warning(job.origin.file.clone(), text).on_line(job.origin.line)));
     }
-    let account = account_for(job)?;
+    let of_host = accounts.into_iter().filter(|((fresh_env, ..), _)| *fresh_env);
+    let of_host: Vec<Account> = of_host.filter_map(|(_, account)| account.ok()??).collect();
+    if !of_host.is_empty() {
+        loaded.problems.extend(pam::unapplied_rules(&of_host));
+    }
+    if !json {
+        print::problems(&loaded.problems);
+    }
+    list(jobs, json.then_some(&loaded.problems))
+}
+
+/// What [`account_for`] gives, or None for a job of another user that only root could look into.
+fn account(job: &Job) -> Result<Option<Option<Account>>> {
+    if user::uid() != 0 && Account::find(job.user.as_deref(), job.group.as_deref())?.is_other() {
+        return Ok(None);
+    }
+    account_for(job).map(Some)
+}
+
+/// These are warnings only, since a table is often checked on another machine than the one that runs it.
+fn could_start(job: &Job, account: Option<&Account>) -> Result<()> {
     if let Some(directory) = &job.directory {
         anyhow::ensure!(directory.is_dir(), "{} is not a folder", directory.display());
     }
-    Environment::default().add_job(job, account.as_ref())
+    Environment::default().add_job(job, account)
 }
 
 fn list(jobs: &[std::sync::Arc<Job>], json_after: Option<&[Problem]>) -> std::io::Result<()> {

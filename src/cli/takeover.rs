@@ -1,14 +1,271 @@
 //! `solocron takeover`
+//!
+//! Cron starts a minute's jobs in its first seconds, and a job new to solocron's table owes no earlier slots. So a
+//! switch in the middle of a minute neither loses nor repeats one. The daemon is started first, while it still leaves
+//! the crontabs to cron, which also keeps `@reboot` from running again.
 
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use crate::model::StateDir;
+use super::client::Client;
+use super::context::TableArgs;
+use super::{INVALID_TABLE, check, print};
+use crate::control::{self, Request};
+use crate::daemon::remembered;
+use crate::host::{cron, systemctl};
+use crate::model::{Problem, Sources, StateDir};
+use crate::sys::{self, user};
+use crate::table::{self, Loaded, crontabs};
+
+const SERVICE: &str = "solocron.service";
+/// Comes before cron's own on the usual `PATH`, and stays when cron's package goes.
+const LINK: &str = "/usr/local/bin/crontab";
+const RECORD: &str = "takeover.json";
+const VERSION: u32 = 1;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Hand the crontabs back to cron
+    #[arg(long)]
+    undo: bool,
+}
 
-pub fn run(_state: StateDir, _args: Args) -> Result<ExitCode> {
-    bail!("this build has no `takeover` command")
+/// What `--undo` has to take back. A unit that somebody else masked is not in it.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    masked: Vec<String>,
+}
+
+enum Step {
+    Systemctl(&'static [&'static str], String),
+    AwaitMidMinute,
+    MarkBooted,
+    /// Has the daemon look again, once cron is seen to be there or gone.
+    Reload {
+        cron_runs: bool,
+    },
+    Link,
+    Unlink,
+}
+
+pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
+    ensure!(user::uid() == 0, "only root can read and hand over the host's crontabs");
+    let record: Option<Record> = state.load(RECORD)?;
+    ensure!(record.as_ref().is_none_or(|record| record.version == VERSION), "{RECORD} is from a newer solocron");
+    match record {
+        None if args.undo => say("No takeover is in effect, so there is nothing to undo."),
+        Some(record) if args.undo => {
+            // A daemon that cannot reload would keep the crontabs, and each job would run twice.
+            let last = daemon(&state)?.and(remembered(&state));
+            let is_stuck = last.is_some_and(|last| table::load(&last.sources).rejected);
+            ensure!(
+                !is_stuck,
+                "the daemon's table has errors, so it cannot let go of the crontabs; mend it, or stop the daemon"
+            );
+            undo(&state, &record.masked, args.dry_run)?
+        }
+        record => return take_over(&state, record.map(|record| record.masked).unwrap_or_default(), args.dry_run),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A closed pipe must not end a takeover half-way.
+fn say(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stdout(), "{text}");
+}
+
+fn daemon(state: &StateDir) -> Result<Option<Client>> {
+    Client::connect(&control::socket_path(state))
+}
+
+fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result<ExitCode> {
+    let is_up = daemon(state)?.is_some();
+    let sources = match remembered(state).filter(|_| is_up) {
+        Some(last) => last.sources,
+        None => TableArgs { system: true, ..TableArgs::default() }.sources()?,
+    };
+    ensure!(sources.system, "the running daemon was started without --system; add that, and restart it");
+    if !show_jobs(sources) {
+        print::complain("nothing is changed, since jobs that cron runs would stop; mend the errors above first");
+        return Ok(ExitCode::from(INVALID_TABLE));
+    }
+    let (root, rivals) = (Path::new("/"), cron::rivals());
+    let units: Vec<&str> =
+        cron::units(root).filter(|unit| !rivals.is_empty() && !cron::is_masked(root, unit)).collect();
+    if let Some(rival) = rivals.first().filter(|_| !cron::has_systemd() || units.is_empty()) {
+        bail!(
+            "{rival}, but not under systemd; stop and disable it in the middle of a minute, and `solocron daemon --system` takes the crontabs by itself"
+        );
+    }
+    ensure!(
+        is_up || cron::has_systemd(),
+        "no daemon is running, and there is no systemd to start one; run `solocron daemon --system`"
+    );
+    let mut steps = Vec::new();
+    if cron::has_systemd() {
+        steps.push(Step::Systemctl(if is_up { &["enable"] } else { &["enable", "--now"] }, SERVICE.into()));
+    }
+    let prepared = steps.len();
+    steps.extend((!units.is_empty()).then_some(Step::AwaitMidMinute));
+    steps.extend(units.iter().map(|unit| Step::Systemctl(&["mask", "--now"], unit.to_string())));
+    steps.push(Step::Reload { cron_runs: false });
+    steps.extend(Path::new(LINK).symlink_metadata().is_err().then_some(Step::Link));
+    if dry_run {
+        list(&steps);
+        return Ok(ExitCode::SUCCESS);
+    }
+    perform(state, &steps[..prepared])?;
+    let runs_crontabs = daemon(state)?.is_some() && remembered(state).is_some_and(|last| last.sources.system);
+    ensure!(
+        runs_crontabs,
+        "{SERVICE} does not run `daemon --system` on {}, so cron is left as it is",
+        state.root().display()
+    );
+    masked.extend(units.iter().map(|unit| unit.to_string()));
+    masked.sort();
+    masked.dedup();
+    state.save(RECORD, &Record { version: VERSION, masked: masked.clone() })?;
+    if let Err(error) = perform(state, &steps[prepared..]) {
+        print::complain(format_args!("{error:#}"));
+        undo(state, &masked, false)?;
+        bail!("the takeover failed, and has been undone");
+    }
+    say("solocron runs the host's crontabs. `solocron takeover --undo` goes back.");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Shows the table as it will be, and says whether it has all that cron runs.
+fn show_jobs(sources: Sources) -> bool {
+    let mut loaded = table::load(&Sources { preview: true, ..sources.clone() });
+    loaded.problems.retain(|problem| !crontabs::is_left_to_cron(problem));
+    let _ = check::show(&mut loaded, false);
+    let host = Sources { crontabs: Vec::new(), ..sources };
+    let found = crontabs::read(&host, &mut Loaded::default());
+    let places: Vec<_> = crontabs::layout(&host).places().collect();
+    let loses_jobs = |problem: &Problem| {
+        places.iter().any(|place| problem.file.starts_with(place)) && !found.ignored_by_cron.contains(&problem.file)
+    };
+    !loaded.rejected && !loaded.errors().any(loses_jobs)
+}
+
+fn undo(state: &StateDir, masked: &[String], dry_run: bool) -> Result<()> {
+    let root = Path::new("/");
+    let installed: Vec<&str> = cron::units(root).filter(|unit| masked.iter().any(|masked| masked == unit)).collect();
+    let mut steps = Vec::new();
+    let starts = cron::has_systemd() && !installed.is_empty();
+    if starts {
+        steps.extend([Step::AwaitMidMinute, Step::MarkBooted]);
+    }
+    steps.extend(masked.iter().map(|unit| Step::Systemctl(&["unmask"], unit.clone())));
+    if starts {
+        steps.extend(installed.iter().map(|unit| Step::Systemctl(&["start"], unit.to_string())));
+        steps.push(Step::Reload { cron_runs: true });
+    }
+    let program = std::env::current_exe()?;
+    steps.extend(
+        fs::read_link(LINK)
+            .is_ok_and(|target| target == program || target.ends_with("solocron"))
+            .then_some(Step::Unlink),
+    );
+    if dry_run {
+        list(&steps);
+        return Ok(());
+    }
+    perform(state, &steps)?;
+    fs::remove_file(state.join(RECORD))?;
+    say(match starts {
+        true => {
+            "Cron runs the host's crontabs. It does not know of runs that solocron still has going: see `solocron status`."
+        }
+        false => "There is no cron to start, so the host's crontabs run only while solocron does.",
+    });
+    Ok(())
+}
+
+fn list(steps: &[Step]) {
+    say("These steps would be taken:");
+    steps.iter().for_each(|step| say(format_args!("  {step}")));
+}
+
+impl std::fmt::Display for Step {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Systemctl(verb, unit) => write!(f, "systemctl {} {unit}", verb.join(" ")),
+            Self::AwaitMidMinute => write!(f, "wait for the middle of a minute, when no crontab job is due"),
+            Self::MarkBooted => write!(f, "mark @reboot as done for cron"),
+            Self::Reload { .. } => write!(f, "solocron reload"),
+            Self::Link => write!(f, "link {LINK} to solocron"),
+            Self::Unlink => write!(f, "remove {LINK}"),
+        }
+    }
+}
+
+fn perform(state: &StateDir, steps: &[Step]) -> Result<()> {
+    let clock = || Timestamp::now().as_second();
+    let mut began = None;
+    for step in steps {
+        say(format_args!("  {step}"));
+        match step {
+            Step::Systemctl(verb, unit) => systemctl::run(&[verb, &[unit.as_str()][..]].concat())?,
+            Step::AwaitMidMinute => {
+                while !(5..45).contains(&(clock() % 60)) {
+                    std::thread::sleep(Duration::from_millis(200));
+                }
+                began = Some(clock() / 60);
+            }
+            Step::MarkBooted => {
+                cron::REBOOT_MARKS.iter().try_for_each(|mark| fs::write(mark, "")).context("cannot write in /run")?
+            }
+            Step::Reload { cron_runs } => {
+                reload(state, *cron_runs)?;
+                if began.is_some_and(|began| began != clock() / 60) {
+                    print::complain(
+                        "the switch lasted into the next minute, whose jobs may have run twice or not at all",
+                    );
+                }
+            }
+            Step::Link => {
+                let folder = Path::new(LINK).parent().unwrap_or(Path::new("/"));
+                let link = || {
+                    fs::create_dir_all(folder).and_then(|()| std::os::unix::fs::symlink(std::env::current_exe()?, LINK))
+                };
+                // The crontabs run without it.
+                if let Err(error) = sys::with_callers_umask(link) {
+                    print::complain(format_args!("cannot make {LINK}: {error}; use `solocron crontab`"));
+                }
+            }
+            Step::Unlink => fs::remove_file(LINK).with_context(|| format!("cannot remove {LINK}"))?,
+        }
+    }
+    Ok(())
+}
+
+fn reload(state: &StateDir, cron_runs: bool) -> Result<()> {
+    // systemctl can return a moment before a process has come or gone.
+    for attempt in 1.. {
+        match cron::rivals().first() {
+            rival if rival.is_some() == cron_runs => break,
+            _ if attempt < 50 => std::thread::sleep(Duration::from_millis(100)),
+            Some(rival) => bail!("{rival} all the same"),
+            None => bail!("cron has not started"),
+        }
+    }
+    let Some(daemon) = daemon(state)? else {
+        ensure!(cron_runs, "the daemon has stopped");
+        return Ok(());
+    };
+    let summary = daemon.ask(&Request::Reload, drop)?;
+    ensure!(summary.starts_with("reloaded"), "{summary}; `solocron check` says why");
+    Ok(())
 }

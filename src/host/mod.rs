@@ -1,6 +1,9 @@
-//! The host's own cron: where it keeps crontabs and which of them it obeys, and whether it is at work.
+//! The host's own cron: where it keeps crontabs and which of them it obeys, whether it is at work, and its service.
 
 pub mod cron;
 mod layout;
+pub mod pam;
+pub mod spool;
+pub mod systemctl;
 
 pub use layout::{CrontabFile, Flavour, Layout};

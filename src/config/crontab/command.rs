@@ -70,3 +70,10 @@ pub fn lookalike(text: &str) -> Option<(usize, &'static str)> {
         Some((at, remark))
     })
 }
+
+/// Whether shell text is one command with its arguments and redirections, all of which a wrapper at its front covers.
+pub fn is_simple(text: &str) -> bool {
+    let joins =
+        |(at, letter): (usize, char)| ";|()`\n".contains(letter) || letter == '&' && !text[..at].ends_with(['>', '<']);
+    !unquoted(text).0.into_iter().any(joins)
+}

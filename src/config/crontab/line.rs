@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::command::{self, TYPOGRAPHIC_QUOTES};
-use super::{Entry, MOST_PROBLEMS, Rules, Variables, debian};
+use super::{Crontab, Entry, MOST_PROBLEMS, Rules, Variables, debian};
 use crate::config::{Source, is_variable_name};
 use crate::model::{Dialect, Job, Problem, Table};
 use crate::schedule::{Schedule, Syntax, Zone};
@@ -18,6 +18,7 @@ pub struct Reader<'a> {
     entries: Vec<Entry>,
     problems: Vec<Problem>,
     held: bool,
+    ignored_by_cron: bool,
     past_limit: bool,
     variables: Variables,
     /// The bytes that the variables take now, and that they have taken for all jobs so far.
@@ -48,7 +49,7 @@ fn unquote(text: &str) -> Option<&str> {
 }
 
 /// The name and the value as written.
-fn assignment(line: &str) -> Option<(&str, &str)> {
+pub fn assignment(line: &str) -> Option<(&str, &str)> {
     let (name, value) = line.split_once('=')?;
     let name = name.trim_end();
     Some((unquote(name).unwrap_or(name), value.trim())).filter(|(name, _)| is_variable_name(name))
@@ -73,6 +74,7 @@ impl<'a> Reader<'a> {
             entries: Vec::new(),
             problems: Vec::new(),
             held: false,
+            ignored_by_cron: false,
             past_limit: false,
             variables: Arc::default(),
             weight: (0, 0),
@@ -114,7 +116,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn finish(mut self) -> (Vec<Entry>, Vec<Problem>, bool) {
+    /// The result, but for its text.
+    pub fn finish(mut self) -> Crontab {
         for span in std::mem::take(&mut self.keys) {
             self.warn(&self.source.text[span], "no job follows these keys; put the comment above its line");
         }
@@ -126,7 +129,8 @@ impl<'a> Reader<'a> {
                 self.hold(&self.source.text[..0], format!("no job here can run without the variable on line {line}"));
             }
         }
-        (self.entries, self.problems, self.held)
+        let Self { source, rules, entries, problems, held, ignored_by_cron, .. } = self;
+        Crontab { path: source.path.clone(), rules, text: String::new(), entries, problems, held, ignored_by_cron }
     }
 
     fn span(&self, part: &str) -> Range<usize> {
@@ -154,6 +158,7 @@ impl<'a> Reader<'a> {
     }
 
     fn refuse(&mut self, part: &str, cause: impl Display) {
+        self.ignored_by_cron = true;
         self.hold(part, debian::refusal(cause));
     }
 
@@ -272,7 +277,11 @@ impl<'a> Reader<'a> {
             return Err((line, "this line is not UTF-8; save the file as UTF-8".into()));
         }
         let expression = match as_debian_reads {
-            Some(read) => self.as_debian(times, read)?,
+            Some(Some(read)) => self.as_debian(times, read),
+            Some(None) => {
+                self.warn(times, "Debian's cron never runs a range that wraps round, so this line is held; split the range, as in `22-23,0-2`, and end a week with 7");
+                return Ok(None);
+            }
             None if self.rules.is_cronie() && times.contains('~') => {
                 draw(times, stable_hash([user.unwrap_or(""), rest]))
             }
@@ -318,18 +327,14 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn as_debian(&mut self, times: &'a str, read: Option<String>) -> Result<String, Slip<'a>> {
-        let Some(read) = read else {
-            let text = "Debian's cron never runs a range that wraps round, so this line is held; split the range, as in `22-23,0-2`, and end a week with 7";
-            return Err((times, text.into()));
-        };
+    fn as_debian(&mut self, times: &'a str, read: String) -> String {
         if !read.split(' ').eq(times.split_whitespace()) {
             self.warn(
                 times,
                 format!("Debian's cron reads this as `{read}`, and so it runs; write that if it is meant"),
             );
         }
-        Ok(read)
+        read
     }
 
     fn schedule(&mut self, times: &'a str, expression: String) -> Result<Schedule, Slip<'a>> {

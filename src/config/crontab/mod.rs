@@ -1,14 +1,24 @@
 //! Reads a crontab, line by line, in one of four dialects. A bad line costs only itself.
+//!
+//! [`parse`] gives the lines as they stand, [`Jobs`] makes jobs of them across files, and [`to_toml`] writes those out.
 
 mod command;
 mod debian;
+mod import;
+mod jobs;
 mod line;
+mod restrict;
+mod wrappers;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
+
+pub use debian::refusal as debian_refusal;
+pub use import::to_toml;
+pub use jobs::{Jobs, Merged};
 
 use super::Source;
 use crate::model::{Dialect, Problem, Table};
@@ -20,7 +30,7 @@ pub struct Rules {
     pub dialect: Dialect,
     /// It is one of a Debian host's own, in which only what Debian's cron would run may run.
     pub debian: bool,
-    /// Its writer is not the daemon's user or root.
+    /// It is the crontab of a user other than root, for whom root runs it.
     pub restricted: bool,
 }
 
@@ -36,7 +46,7 @@ impl Rules {
     }
 
     /// Whether `%` is special and output is mailed.
-    fn is_vixie(self) -> bool {
+    pub fn is_vixie(self) -> bool {
         matches!(self.dialect, Dialect::User | Dialect::System)
     }
 
@@ -81,6 +91,8 @@ pub struct Crontab {
     pub problems: Vec<Problem>,
     /// None of it may run: it is past a limit, or Debian's cron ignores it whole.
     pub held: bool,
+    /// It is held for the second of these reasons.
+    pub ignored_by_cron: bool,
 }
 
 /// Past this many problems in a file, the rest are not reported.
@@ -97,8 +109,8 @@ pub fn parse(path: &Path, bytes: &[u8], rules: Rules) -> Crontab {
     for ((line, raw), number) in lines.zip(1..) {
         reader.read(number, line, line.as_bytes() == raw);
     }
-    let (entries, problems, held) = reader.finish();
-    Crontab { path: source.path.clone(), rules, text, entries, problems, held }
+    let read = reader.finish();
+    Crontab { text, ..read }
 }
 
 /// The value of `RANDOM_DELAY`.

@@ -1,0 +1,239 @@
+//! Finds and reads crontabs, those named and the host's, and adds their jobs to the table.
+
+mod handover;
+mod settings;
+
+use std::collections::HashSet;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::unistd::User;
+use settings::Bases;
+
+use super::Loaded;
+use crate::config::crontab::{self, Crontab, Jobs, Merged, Rules};
+use crate::host::spool::Spool;
+use crate::host::{self, CrontabFile, Flavour, Layout};
+use crate::model::{Dialect, Problem, Sources};
+
+const LEFT: &str = "so the host's crontabs are left to it";
+
+/// What has been read.
+#[derive(Default)]
+pub struct Found {
+    pub crontabs: Vec<Crontab>,
+    pub jobs: Vec<Merged>,
+    /// Files that have errors, and that the host's cron does not run either.
+    pub ignored_by_cron: HashSet<Arc<Path>>,
+}
+
+pub(super) fn load(sources: &Sources, loaded: &mut Loaded) {
+    let mut rival = None;
+    if sources.system {
+        loaded.watch.extend(host::cron::signs());
+        rival = host::cron::rivals().into_iter().next();
+    }
+    let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
+    let obey_host = rival.is_none() || sources.preview;
+    let mut jobs: Vec<_> =
+        gather(sources, loaded, inherited, obey_host).jobs.into_iter().map(|merged| merged.job).collect();
+    match rival {
+        Some(rival) => loaded.problems.push(Problem::warning(
+            Path::new("/etc/crontab"),
+            format!("{rival}, {LEFT}; `solocron takeover` hands them to solocron"),
+        )),
+        None if sources.system => handover::allow_for_cron(&mut jobs),
+        None => {}
+    }
+    loaded.table.jobs.extend(jobs.into_iter().map(Arc::new));
+}
+
+/// Whether this is the warning that another cron has the host's crontabs.
+pub fn is_left_to_cron(problem: &Problem) -> bool {
+    problem.message.ends_with(LEFT)
+}
+
+/// Reads crontabs for what they say, whoever runs them now.
+pub fn read(sources: &Sources, loaded: &mut Loaded) -> Found {
+    gather(sources, loaded, Vec::new(), true)
+}
+
+/// What would be wrong with a user's crontab once it was in the spool.
+pub fn vet(sources: &Sources, user: &User, label: &Path, bytes: &[u8]) -> Vec<Problem> {
+    let mut loaded = Loaded::default();
+    let mut gathering = Gathering::new(&mut loaded, Vec::new());
+    gathering.add(crontab::parse(label, bytes, spool_rules(sources, user)), Some(&user.name), true);
+    let jobs = gathering.finish().jobs;
+    loaded.table.jobs = jobs.into_iter().map(|merged| Arc::new(merged.job)).collect();
+    super::consistency::check(&Sources::default(), &mut loaded);
+    loaded.problems.sort_by_key(|problem| problem.line);
+    loaded.problems
+}
+
+/// Puts a crontab in the spool, unless it has an error.
+pub fn install(sources: &Sources, spool: &Spool, bytes: &[u8]) -> anyhow::Result<()> {
+    if let Some(error) =
+        vet(sources, &spool.user, Path::new("the crontab"), bytes).iter().find(|problem| problem.is_error())
+    {
+        anyhow::bail!("{error}");
+    }
+    spool.install(bytes, spool_rules(sources, &spool.user).largest_file())
+}
+
+pub fn spool_rules(sources: &Sources, user: &User) -> Rules {
+    let layout = layout(sources);
+    host_rules(&layout, layout.spool_dialect(), user.uid.as_raw())
+}
+
+pub fn layout(sources: &Sources) -> Layout {
+    Layout::of(Path::new("/"), sources.dialect, sources.spool.as_deref())
+}
+
+/// The rules for a crontab of the host that the user `uid` can write.
+fn host_rules(layout: &Layout, dialect: Dialect, uid: u32) -> Rules {
+    Rules { dialect, debian: layout.flavour == Flavour::Debian, restricted: uid != 0 }
+}
+
+/// Without `obey_host` the host's crontabs are read only for their problems.
+fn gather(sources: &Sources, loaded: &mut Loaded, inherited: Vec<String>, obey_host: bool) -> Found {
+    if sources.system && !obey_host {
+        let failed = loaded.failed.clone();
+        let mut aside = Gathering::new(loaded, Vec::new());
+        aside.host(sources);
+        aside.finish();
+        loaded.failed = failed;
+    }
+    let mut gathering = Gathering::new(loaded, inherited);
+    let mut seen = HashSet::new();
+    for path in sources.crontabs.iter().filter(|path| seen.insert(*path)) {
+        let has_users = path == Path::new("/etc/crontab") || path.starts_with("/etc/cron.d");
+        let rules = Rules::from(sources.dialect.unwrap_or(if has_users { Dialect::System } else { Dialect::User }));
+        if let Some(crontab) = gathering.open(path, None, rules) {
+            gathering.add(crontab, None, false);
+        }
+    }
+    if sources.system && obey_host {
+        gathering.host(sources);
+    }
+    gathering.finish()
+}
+
+struct Gathering<'a> {
+    loaded: &'a mut Loaded,
+    bases: Bases,
+    jobs: Jobs,
+    found: Found,
+}
+
+impl<'a> Gathering<'a> {
+    fn new(loaded: &'a mut Loaded, inherited: Vec<String>) -> Self {
+        Self { bases: Bases::new(&loaded.table, inherited), loaded, jobs: Jobs::default(), found: Found::default() }
+    }
+
+    fn finish(self) -> Found {
+        Found { jobs: self.jobs.finish(&self.loaded.table.jobs, &mut self.loaded.problems), ..self.found }
+    }
+
+    fn host(&mut self, sources: &Sources) {
+        let layout = layout(sources);
+        self.loaded.watch.extend(layout.places().chain(settings::FILES.map(Into::into)));
+        let (files, unreadable) = layout.files();
+        for (folder, error) in unreadable {
+            self.loaded.problems.push(Problem::error(folder, format!("cannot list the crontabs here: {error}")));
+        }
+        for CrontabFile { path, dialect, owner, ignored } in files {
+            // A change of mode can mend it.
+            self.loaded.watch.insert(path.clone());
+            let uid = match (ignored, owner.as_deref().map_or(Ok(Some(0)), |owner| self.bases.uid(owner))) {
+                (None, Ok(Some(uid))) => uid,
+                (None, Err(error)) => {
+                    self.fail(&path, format!("cannot look up the user of this crontab: {error}"));
+                    continue;
+                }
+                (reason, _) => {
+                    let reason = reason.unwrap_or("there is no user of its name; remove it, or add the user");
+                    self.loaded.problems.push(Problem::warning(path, format!("this file is not run: {reason}")));
+                    continue;
+                }
+            };
+            // Busybox keeps every user's crontab as root's file, and a spool that was named is the caller's choice.
+            let writer = if layout.flavour == Flavour::Busybox { 0 } else { uid };
+            let writer = Some(writer).filter(|_| sources.spool.is_none() || owner.is_none());
+            if let Some(crontab) = self.open(&path, writer, host_rules(&layout, dialect, uid)) {
+                self.add(crontab, owner.as_deref(), true);
+            }
+        }
+    }
+
+    fn fail(&mut self, path: &Path, text: String) {
+        self.loaded.problems.push(Problem::error(path, text));
+        self.loaded.failed.insert(path.into());
+    }
+
+    fn open(&mut self, path: &Path, writer: Option<u32>, rules: Rules) -> Option<Crontab> {
+        let read = self.loaded.read(path, writer, rules.largest_file());
+        let read = read.inspect_err(|error| {
+            self.fail(path, format!("cannot read this crontab: {error}"));
+            if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound) {
+                self.found.ignored_by_cron.insert(path.into());
+            }
+        });
+        Some(crontab::parse(path, &read.ok()?, rules))
+    }
+
+    fn add(&mut self, mut crontab: Crontab, owner: Option<&str>, of_host: bool) {
+        self.check_users(&mut crontab, of_host);
+        self.loaded.problems.append(&mut crontab.problems);
+        if crontab.ignored_by_cron {
+            self.found.ignored_by_cron.insert(crontab.path.clone());
+        }
+        if crontab.held {
+            self.loaded.failed.insert(crontab.path.clone());
+        } else {
+            let base = |user: Option<&str>| self.bases.get(user.or(owner), crontab.rules, of_host);
+            self.jobs.add(&crontab, base, &mut self.loaded.problems);
+        }
+        self.found.crontabs.push(crontab);
+    }
+
+    /// Looks for a user column that names no user, and for one where there should be none.
+    fn check_users(&mut self, crontab: &mut Crontab, of_host: bool) {
+        let mut seen = HashSet::new();
+        for entry in &crontab.entries {
+            let first = entry.command.split_once([' ', '\t']).map(|(first, _)| first);
+            let Some(word) = entry.user.as_deref().or(first).filter(|word| seen.insert(*word)) else { continue };
+            let path = crontab.path.clone();
+            let problem = match entry.user {
+                None if seen.len() > 100 || !self.bases.is_only_a_user(word) => continue,
+                None if of_host => Problem::warning(
+                    path,
+                    format!(
+                        "the command starts with the user name `{word}`; remove it, since a user's crontab has no user column"
+                    ),
+                ),
+                None => Problem::warning(
+                    path,
+                    format!(
+                        "the command starts with the user name `{word}`; for a file with a user column, use --dialect system"
+                    ),
+                ),
+                Some(_) if self.bases.uid(word) != Ok(None) || !crontab.rules.debian && word.parse::<u32>().is_ok() => {
+                    continue;
+                }
+                Some(_) if crontab.rules.debian => {
+                    (crontab.held, crontab.ignored_by_cron) = (true, true);
+                    Problem::error(path, crontab::debian_refusal(format_args!("the unknown user `{word}`")))
+                }
+                // The job stays, since a directory service that is down now may know the user when the job is due.
+                Some(_) => Problem::warning(
+                    path,
+                    format!(
+                        "there is no user `{word}`; put one after the schedule, or use --dialect user for a file without them"
+                    ),
+                ),
+            };
+            crontab.problems.push(problem.on_line(entry.line));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The settings that a crontab's line starts from: its user, environment, folder and mail.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use nix::errno::Errno;
+use nix::unistd::User;
+
+use crate::config::crontab::Rules;
+use crate::config::env_file;
+use crate::model::{Background, Mail, Secret, Settings, Table, read_limited};
+use crate::schedule::Zone;
+use crate::sys::{fd, user};
+
+/// The files from which PAM gives cron's jobs variables, and then the accounts. A change to any bears on the jobs.
+pub const FILES: [&str; 3] = ["/etc/environment", "/etc/default/locale", "/etc/passwd"];
+const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
+
+pub struct Bases {
+    /// For a crontab that was named.
+    named: Settings,
+    /// The daemon's variables, by name.
+    inherited: Vec<String>,
+    users: HashMap<String, Result<Option<User>, Errno>>,
+    made: HashMap<(String, bool, bool), Arc<Settings>>,
+}
+
+impl Bases {
+    pub fn new(table: &Table, mut inherited: Vec<String>) -> Self {
+        let mut named = Settings::clone(&table.defaults);
+        if !table.background_is_set {
+            named.background = Background::Detach;
+        }
+        let is_daemons = |name: &str| {
+            ["HOME", "LOGNAME", "USER", "SHELL", "PWD", "NOTIFY_SOCKET"].contains(&name)
+                || name.starts_with("SOLOCRON_")
+        };
+        inherited.retain(|name| !is_daemons(name) && std::env::var(name).is_ok());
+        Self { named, inherited, users: HashMap::new(), made: HashMap::new() }
+    }
+
+    fn user(&mut self, name: &str) -> Result<Option<&User>, Errno> {
+        let found = self.users.entry(name.to_owned()).or_insert_with(|| match User::from_name(name) {
+            // There is no passwd file at all.
+            Err(Errno::ENOENT) => Ok(None),
+            found => found,
+        });
+        found.as_ref().map(Option::as_ref).map_err(|error| *error)
+    }
+
+    pub fn uid(&mut self, name: &str) -> Result<Option<u32>, Errno> {
+        Ok(self.user(name)?.map(|user| user.uid.as_raw()))
+    }
+
+    /// Whether a word names an account and no program, unlike `sync`, `mail` or `mysql`.
+    pub fn is_only_a_user(&mut self, word: &str) -> bool {
+        let is_program =
+            || PATH.split(':').chain(["/usr/local/bin"]).any(|folder| Path::new(folder).join(word).exists());
+        !word.contains(['/', '=']) && self.uid(word).is_ok_and(|uid| uid.is_some()) && !is_program()
+    }
+
+    pub fn get(&mut self, user: Option<&str>, rules: Rules, of_host: bool) -> Arc<Settings> {
+        let key = (user.unwrap_or_default().to_owned(), rules.is_vixie(), of_host);
+        if let Some(made) = self.made.get(&key) {
+            return made.clone();
+        }
+        let mut settings = if of_host { self.of_host() } else { self.named.clone() };
+        settings.user = user.map(str::to_owned).or(settings.user);
+        if rules.is_vixie() {
+            let to = settings.user.clone().unwrap_or_else(|| user::name_of(user::uid()));
+            settings.mail = Some(Mail { to, from: None, content_type: None, only_on_failure: false });
+        }
+        if of_host && rules.is_vixie() {
+            (settings.fresh_env, settings.env) = (true, login_variables());
+        } else if let Some(name) = user {
+            self.inherit(name, &mut settings);
+        }
+        self.made.entry(key).or_insert(Arc::new(settings)).clone()
+    }
+
+    fn of_host(&self) -> Settings {
+        Settings {
+            timezone: Zone::host().unwrap_or_default(),
+            umask: Some(0o022),
+            background: Background::Detach,
+            notify: self.named.notify.clone(),
+            ..Settings::default()
+        }
+    }
+
+    /// Gives a job that names its user the daemon's variables, as containers need, and that user's name and home.
+    fn inherit(&mut self, name: &str, settings: &mut Settings) {
+        let mut variables: Vec<(String, Secret)> = Vec::new();
+        if self.uid(name) != Ok(Some(user::uid())) {
+            variables.extend(self.inherited.iter().map(|name| (name.clone(), Secret::Env(name.clone()))));
+        } else if let Ok(Some(User { dir, .. })) = self.user(name) {
+            settings.directory = settings.directory.take().or_else(|| dir.is_dir().then(|| dir.clone()));
+            let own = [("HOME", dir.to_string_lossy().into_owned()), ("LOGNAME", name.into()), ("USER", name.into())];
+            variables.extend(own.map(|(name, value)| (name.into(), Secret::Text(value))));
+        }
+        for (name, value) in variables {
+            settings.env.entry(name).or_insert(value);
+        }
+    }
+}
+
+/// As in PAM, a line that cannot be read is passed over. Cron's own variables outrank these, except for `PATH`.
+fn login_variables() -> BTreeMap<String, Secret> {
+    let mut variables = BTreeMap::from([("PATH".to_owned(), Secret::Text(PATH.into()))]);
+    for path in &FILES[..2] {
+        let bytes = fd::open_read(path.as_ref()).and_then(|file| read_limited(file, 1 << 20)).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        for (name, value) in text.lines().filter_map(|line| env_file::parse(line).ok()).flatten() {
+            if !["HOME", "LOGNAME", "USER", "SHELL"].contains(&name.as_str()) && !value.contains('\0') {
+                variables.insert(name, Secret::Text(value));
+            }
+        }
+    }
+    variables
+}
