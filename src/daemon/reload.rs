@@ -64,7 +64,7 @@ pub async fn serve(
         reloader.askers.drain(..).for_each(|asker| drop(asker.send(summary.clone())));
         // The state folder may have gone while the table was being read.
         premises.restore(&daemon).await;
-        reloader.watch();
+        due = reloader.watch();
         sys::trim_heap();
     }
 }
