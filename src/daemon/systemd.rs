@@ -1,26 +1,79 @@
-//! Tells systemd that the daemon is ready, alive or stopping. Outside a `Type=notify` unit this does nothing.
+//! Tells systemd that the daemon is ready, alive or stopping, as sd_notify(3) describes. Outside a `Type=notify` unit
+//! this does nothing.
+//!
+//! The `sd-notify` crate would not do: it blocks while systemd's queue is full, and knows no abstract sockets.
 
+use std::ffi::OsStr;
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::rc::Rc;
-
-use sd_notify::{NotifyState, notify};
+use std::time::Duration;
 
 use super::Daemon;
+use crate::model::Level;
 use crate::model::units::count;
 
 pub async fn serve(daemon: Rc<Daemon>) {
-    status(&daemon);
-    let _ = notify(&[NotifyState::Ready]);
+    if let Err(error) = deliver(&format!("READY=1\n{}", status_line(&daemon))).await {
+        daemon.notice(Level::Warning, None, format!("cannot reach systemd at NOTIFY_SOCKET: {error}"));
+    }
+    let Some(limit) = watchdog() else { return };
     // The pings come from the thread that starts jobs, so they stop when that does.
-    while let Some(limit) = sd_notify::watchdog_enabled() {
+    loop {
         tokio::time::sleep(limit / 2).await;
-        let _ = notify(&[NotifyState::Watchdog]);
+        let _ = deliver("WATCHDOG=1").await;
     }
 }
 
 pub fn status(daemon: &Daemon) {
-    let _ = notify(&[NotifyState::Status(&count(daemon.table().jobs.len() as u64, "job"))]);
+    mention(&status_line(daemon));
 }
 
 pub fn stopping() {
-    let _ = notify(&[NotifyState::Stopping]);
+    mention("STOPPING=1");
+}
+
+fn status_line(daemon: &Daemon) -> String {
+    let jobs = count(daemon.table().jobs.len() as u64, "job");
+    match daemon.problems.borrow().iter().filter(|problem| problem.is_error()).count() {
+        0 => format!("STATUS={jobs}"),
+        errors => format!("STATUS={jobs}; {}, which `solocron status` lists", count(errors as u64, "error")),
+    }
+}
+
+/// How long systemd waits for a ping, if it expects any from this process.
+fn watchdog() -> Option<Duration> {
+    let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
+    let is_ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
+    number("WATCHDOG_USEC").filter(|limit| is_ours && *limit > 0).map(Duration::from_micros)
+}
+
+/// Sends a message that systemd acts on, waiting for room in its queue, which fills at boot.
+async fn deliver(message: &str) -> io::Result<()> {
+    if let Some(socket) = connect()? {
+        tokio::net::UnixDatagram::from_std(socket)?.send(message.as_bytes()).await?;
+    }
+    Ok(())
+}
+
+/// Sends a message that systemd only displays, unless its queue is full.
+fn mention(message: &str) {
+    if let Ok(Some(socket)) = connect() {
+        let _ = socket.send(message.as_bytes());
+    }
+}
+
+/// Each message has a connection of its own, since systemd may have been re-executed since the last.
+fn connect() -> io::Result<Option<UnixDatagram>> {
+    let Some(name) = std::env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else { return Ok(None) };
+    let address = match name.as_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name)?,
+        path => SocketAddr::from_pathname(OsStr::from_bytes(path))?,
+    };
+    let socket = UnixDatagram::unbound()?;
+    socket.set_nonblocking(true)?;
+    socket.connect_addr(&address)?;
+    Ok(Some(socket))
 }

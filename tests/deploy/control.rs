@@ -1,0 +1,145 @@
+//! What other users can see and do through root's daemon.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use solocron::control::{self, Request};
+
+use crate::host::{ALICE, Host};
+use crate::support::*;
+
+const TABLE: &str = r#"
+    [jobs.of-alice]
+    user = "alice"
+    command = "sleep 1000"
+    [jobs.of-bob]
+    user = "bob"
+    command = "echo private-output; sleep 1000"
+    [jobs.of-root]
+    command = "echo private-output; sleep 1000"
+"#;
+
+fn running(host: &Host, job: &str) -> (Background, i32) {
+    let caller = host.spawn(&mut host.command("root", &format!("exec solocron run {job}")));
+    (caller, pid(&host.first("start", job)["pid"]))
+}
+
+#[test]
+fn a_user_sees_only_their_own_jobs() {
+    let Some(host) = Host::with_table(TABLE) else { return };
+    host.ok("root", "chmod 600 /etc/solocron/solocron.toml");
+    let _daemon = host.boot();
+    let _runs = ["of-bob", "of-root"].map(|job| running(&host, job));
+    let names = |user| -> Vec<Value> {
+        host.sh(user, "solocron status --json").expect(0).json().iter().map(|job| job["job"].clone()).collect()
+    };
+    assert_eq!(names("root"), ["of-alice", "of-bob", "of-root"]);
+    assert_eq!(names("alice"), ["of-alice"]);
+    // The guess at a misspelt name must not give one away either.
+    for asked in ["status of-rot", "run of-bo", "history", "next", "check", "why of-rot", "logs of-rot"] {
+        let answer = format!("{:?}", host.sh("alice", &format!("solocron {asked}")));
+        assert!(!["of-root", "of-bob"].iter().any(|name| answer.contains(name)), "{asked}: {answer}");
+    }
+    for asked in ["logs of-root", "logs of-bob", "--state-dir /var/lib/solocron logs of-root"] {
+        let refused = host.sh("alice", &format!("solocron {asked}"));
+        assert!(refused.code != 0 && !refused.stdout.contains("private-output"), "{asked}: {refused:?}");
+    }
+}
+
+#[test]
+fn a_user_controls_only_their_own_jobs() {
+    let Some(host) = Host::with_table(TABLE) else { return };
+    let _daemon = host.boot();
+    let [own, others @ ..] = ["of-alice", "of-bob", "of-root"].map(|job| running(&host, job));
+    host.ok("root", "solocron pause of-bob");
+    for verb in ["status", "run", "stop", "pause", "resume"] {
+        // Somebody else's job gets the same answer as one that does not exist.
+        let answer = |job| host.sh("alice", &format!("solocron {verb} {job}")).expect(1).stderr.replace(job, "JOB");
+        assert_eq!(answer("of-bob"), answer("of-tom"));
+        answer("of-root");
+    }
+    host.sh("alice", "solocron reload").expect(1);
+    host.ok("alice", "solocron resume --all && solocron pause --all && solocron stop --all");
+
+    assert!(!is_alive(own.1) && others.iter().all(|(_, pid)| is_alive(*pid)));
+    let paused: Vec<bool> =
+        host.sh("root", "solocron status --json").json().iter().map(|job| !job["pause"].is_null()).collect();
+    assert_eq!(paused, [true, true, false]);
+}
+
+#[test]
+fn a_users_broken_connections_cost_nobody_else() {
+    let Some(host) = Host::with_table(TABLE) else { return };
+    let _daemon = host.boot();
+    let socket = host.path("run/solocron/control");
+    let connect_as_alice = move || {
+        // The system call, unlike libc's function, changes this thread alone.
+        #[allow(unsafe_code)]
+        // SAFETY: setresuid takes three integers.
+        let changed = unsafe { libc::syscall(libc::SYS_setresuid, ALICE, ALICE, ALICE) };
+        assert_eq!(changed, 0);
+        (0..100).map(|_| UnixStream::connect(&socket).unwrap()).collect::<Vec<_>>()
+    };
+    let mut connections = std::thread::spawn(connect_as_alice).join().unwrap();
+    let whole = control::encode(&Request::Health).unwrap();
+    for (connection, bytes) in
+        connections.iter_mut().zip([&whole[..3], b"GET / HTTP/1.1\r\n\r\n", &[0, 255, 255, 255, 255]])
+    {
+        let _ = connection.write_all(bytes);
+    }
+    let last = control::read::<control::Reply>(connections.last_mut().unwrap());
+    assert!(format!("{last:?}").contains("too many connections"), "{last:?}");
+    assert!(host.ok("bob", "solocron status").contains("of-bob"));
+    drop(connections);
+    eventually("alice to be served again", || host.sh("alice", "solocron status").stdout.contains("of-alice"));
+}
+
+#[test]
+fn a_user_cannot_hold_off_roots_job_by_imitating_a_run() {
+    let table = r#"
+        [jobs.job]
+        command = "env | grep ^SOLOCRON_ >{dir}/pub/variables"
+        unless_process = "^nightly-import"
+    "#;
+    let Some(host) = Host::with_table(table) else { return };
+    host.ok("root", "solocron run job; chmod 644 pub/variables");
+    let imitation = "exec env $(cat pub/variables) bash -c 'echo ready; exec -a nightly-import sleep 1000'";
+    let imitator = host.spawn(&mut host.command("alice", imitation));
+    imitator.await_output("ready");
+    // With its records gone, solocron has only /proc to go by.
+    host.ok("root", "rm -r /var/lib/solocron");
+    let _daemon = host.boot();
+    host.ok("root", "solocron run job && solocron stop --all");
+    assert!(is_alive(imitator.pid()));
+}
+
+#[test]
+fn no_signal_goes_to_a_pid_that_was_only_read_from_disk() {
+    let table = r#"
+        [jobs.replacing]
+        command = "true"
+        overlap = "replace"
+        unless_pidfile = "{dir}/pub/pid"
+        [jobs.crashed]
+        command = "exec sleep 1000"
+    "#;
+    let Some(host) = Host::with_table(table) else { return };
+    let (mut runner, command) = running(&host, "crashed");
+    runner.kill();
+    signal(command, Signal::SIGKILL);
+
+    // As after a reuse of PIDs, the log, the lock's record and a PID file now name another process.
+    let mut bystander = host.spawn(&mut host.command("root", "exec sleep 1000"));
+    let (old, new) = (format!("{}|{command}", runner.pid()), bystander.pid());
+    host.ok("root", &format!(r#"sed -Ei 's/"pid":({old})\b/"pid":{new}/g' state/log/* state/records/*"#));
+    assert_eq!(pid(&host.first("start", "crashed")["runner"]["pid"]), new);
+    host.ok("alice", &format!("echo {new} >pub/pid"));
+
+    host.ok("root", "solocron stop --all");
+    let mut daemon = host.boot();
+    host.sh("root", "solocron run replacing").expect(75);
+    host.ok("root", "solocron stop --all");
+    assert_eq!(daemon.stop(), 0);
+    assert_eq!(host.first("exit", "crashed")["outcome"], "lost");
+    assert!(bystander.child.try_wait().unwrap().is_none());
+}

@@ -1,0 +1,13 @@
+//! solocron where it is deployed: as root among other users, as a container's PID 1, and under systemd.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod container;
+mod control;
+mod files;
+mod host;
+mod manuals;
+mod privileges;
+mod systemd;
+mod text;
