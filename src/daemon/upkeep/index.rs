@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -54,15 +55,11 @@ pub(super) fn change<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) 
 
 fn answer<T>(state: &StateDir, saving: Saving, question: &impl Fn(&History) -> Result<T>) -> Result<T> {
     state.verify()?;
-    let owner = match fs::read_dir(state.log_dir()).and_then(|_| fs::metadata(state.root())) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
-        folder => Some(folder.with_context(|| format!("cannot read {}", state.log_dir().display()))?.uid()),
-    };
+    let exists = |path: PathBuf| fs::exists(&path).with_context(|| format!("cannot read {}", path.display()));
     // Files that root made in a user's folder would lock that user out of them.
-    let saving =
-        if owner == Some(user::uid()) || !state.is_default && user::uid() != 0 { saving } else { Saving::Never };
-    if owner.is_some()
-        && (saving != Saving::Never || state.join(history::FILE).exists())
+    let is_guest = user::uid() == 0 && fs::metadata(state.log_dir()).is_ok_and(|folder| folder.uid() != 0);
+    let saving = if is_guest || !exists(state.log_dir())? { Saving::Never } else { saving };
+    if (saving != Saving::Never || exists(state.join(history::FILE))?)
         && let Ok(turn) = Turn::take(state)
         && let Ok(answer) =
             stored(state, &turn, saving, question).or_else(|_| stored(state, &turn, Saving::Never, question))

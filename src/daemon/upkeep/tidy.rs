@@ -17,7 +17,7 @@ use super::Note;
 use super::index::{self, Kept};
 use super::logs::{self, LogFile};
 use super::space::{self, Found};
-use crate::history::{self, Class, Mark, Selection};
+use crate::history::{self, Class, History, Mark, Selection};
 use crate::journal::Entry;
 use crate::lock::{self, survey};
 use crate::model::{Event, Name, Retention, RunId, StateDir, What};
@@ -122,13 +122,9 @@ impl Tidying<'_> {
     /// The runs that never expire, with their job. This also finds the live runs.
     fn kept(&mut self) -> Result<&HashMap<RunId, Name>> {
         if self.kept.is_none() {
-            let (names, open) = index::ask(self.state, |history| Ok((history.names()?, history.open_runs()?)))?;
-            let is_going = |start: &&Event| matches!(start.what, What::Start { runner, .. } if runner.is_alive());
-            self.live = open.iter().filter(is_going).map(|start| start.run).collect();
-            // These are the runs whose runner was killed, or whose start a full disk kept out of the log.
-            self.live.extend(survey::marked().map(|(_, marker)| marker.run));
-            let going = open.into_iter().filter(|start| self.live.contains(&start.run));
-            let mut kept: HashMap<_, _> = going.map(|start| (start.run, start.job)).collect();
+            let (names, mut kept) = index::ask(self.state, |history| Ok((history.names()?, going(history)?)))?;
+            // Marks show the runs whose runner was killed, or whose start a full disk kept out of the log.
+            self.live = kept.keys().copied().chain(survey::marked().map(|(_, marker)| marker.run)).collect();
             for names in names.chunks(BATCH as usize / 20) {
                 let runs = index::ask(self.state, |history| {
                     names.iter().map(|name| history.last_runs(name)).collect::<Result<Vec<_>>>()
@@ -229,12 +225,15 @@ impl Tidying<'_> {
             self.horizon = self.horizon.max(Some(newest.end));
             files.iter().for_each(|file| drop(fs::remove_file(&file.path)));
         }
-        let (state, kept) = (self.state, self.kept()?);
+        let (state, kept) = (self.state, self.kept()?.keys().copied().collect::<HashSet<_>>());
         let (mut from, mut any) = (Some(old.from), false);
         while let Some(mark) = from {
             let (next, runs): (Option<Mark>, usize) = index::change(state, |history| {
                 let (events, next) = history.earliest(Selection { from: mark, ..old }, BATCH)?;
-                let gone: Vec<_> = events.iter().filter(|event| !kept.contains_key(&event.run)).collect();
+                // Asked again, since a run that has long been queued may have started meanwhile.
+                let going = going(history)?;
+                let stays = |run| kept.contains(run) || self.live.contains(run) || going.contains_key(run);
+                let gone: Vec<_> = events.iter().filter(|event| !stays(&event.run)).collect();
                 history.forget_runs(gone.iter().map(|event| event.run))?;
                 history.forget_notices(before)?;
                 // Output is of no use without its run.
@@ -278,7 +277,7 @@ impl Tidying<'_> {
         let runs: Vec<RunId> = self.kept()?.keys().copied().collect();
         let mut firsts = Vec::new();
         for runs in runs.chunks(BATCH as usize / 2) {
-            let first = |history: &history::History, run| Ok(history.run(run)?.into_iter().next());
+            let first = |history: &History, run| Ok(history.run(run)?.into_iter().next());
             let events =
                 index::ask(state, |history| runs.iter().map(|run| first(history, *run)).collect::<Result<Vec<_>>>())?;
             firsts.extend(events.into_iter().flatten().map(|event| (event.time, event.job, event.run)));
@@ -301,6 +300,12 @@ impl Tidying<'_> {
         }
         Ok(())
     }
+}
+
+/// The runs whose runner is at work, with their job.
+fn going(history: &History) -> Result<HashMap<RunId, Name>> {
+    let is_going = |start: &Event| matches!(start.what, What::Start { runner, .. } if runner.is_alive());
+    Ok(history.open_runs()?.into_iter().filter(is_going).map(|start| (start.run, start.job)).collect())
 }
 
 /// Returns the room that this has made.

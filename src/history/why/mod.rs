@@ -151,13 +151,14 @@ impl Inquiry<'_> {
         let Subject { name, now, plan, .. } = self.subject;
         // A slot that has only just come has no event yet.
         let settled = *now - plan.as_ref().map(|plan| plan.delay).unwrap_or_default() - SignedDuration::from_secs(2);
-        let slot = self.history.slot_until(name, *now)?.max(self.due_until(settled));
+        let recorded = self.history.slot_until(name, *now)?;
+        let slot = recorded.max(self.due_until(settled));
         let asked_for = self.history.last(self.events())?.filter(|event| event.slot.is_none());
-        if let Some(slot) = slot {
+        for slot in slot.into_iter().chain(recorded.filter(|_| recorded != slot)) {
             self.moment(Moment::lasting(slot, TICK))?;
         }
         match asked_for {
-            Some(event) if Some(event.time) > slot => self.run(event.run, None)?,
+            Some(event) if Some(event.time) > recorded => self.run(event.run, None)?,
             None if slot.is_none() => {
                 self.find(Cause::NotDue, format!("History has no run of {name}. {}", self.schedule()));
                 self.advise(format!("`solocron run {name}` runs it now."));
