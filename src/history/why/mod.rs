@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::{Class, History, Moment, Selection, Shift};
 use crate::model::text::printable;
 use crate::model::units::{count, show_age};
-use crate::model::{Event, Health, JobStatus, Name, RunId, What};
+use crate::model::{Event, Health, JobStatus, Name, Problem, RunId, What};
 use crate::schedule::{Schedule, Timetable, Zone};
 
 const TICK: SignedDuration = SignedDuration::from_nanos(1);
@@ -160,8 +160,10 @@ impl Inquiry<'_> {
         match asked_for {
             Some(event) if Some(event.time) > recorded => self.run(event.run, None)?,
             None if slot.is_none() => {
-                self.find(Cause::NotDue, format!("History has no run of {name}. {}", self.schedule()));
-                self.advise(format!("`solocron run {name}` runs it now."));
+                let is_broken = plan.is_none() && self.subject.daemon.problems.iter().any(Problem::is_error);
+                let cause = if is_broken { Cause::TableRejected } else { Cause::NotDue };
+                self.find(cause, format!("History has no run of {name}. {}", self.schedule()));
+                plan.iter().for_each(|_| self.advise(format!("`solocron run {name}` runs it now.")));
             }
             _ => {}
         }

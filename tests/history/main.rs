@@ -1,0 +1,14 @@
+//! The past and the present as people and monitors see them: `history`, `logs`, `why`, `status`, the limits on the
+//! state folder, and what `listen` serves.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod browser;
+mod commands;
+mod database;
+mod http;
+mod limits;
+mod page;
+mod past;
+mod why;
