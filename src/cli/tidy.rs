@@ -17,7 +17,7 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let Some(order) = args.for_daemon else {
-        return upkeep::tidy(&state, upkeep::retention(&state), Unread::Remove).map(|_| ExitCode::SUCCESS);
+        return upkeep::tidy(&state, upkeep::retention(&state), Unread::Delay).map(|_| ExitCode::SUCCESS);
     };
     let (state, retention, unread) = serde_json::from_str(&order)?;
     Ok(match upkeep::tidy(&state, retention, unread) {

@@ -84,7 +84,7 @@ fn subject(context: &Context, name: Name) -> Subject {
         },
     };
     let (zone, plan) = match (loaded.table.job(&name), &status) {
-        (Some(job), _) if !loaded.rejected || status.is_none() => {
+        (Some(job), _) if !loaded.rejected => {
             let plan =
                 Plan { schedules: job.schedules.to_vec(), enabled: job.enabled, delay: job.delay_on(hostname()) };
             (job.timezone.clone(), Some(plan))
@@ -95,7 +95,7 @@ fn subject(context: &Context, name: Name) -> Subject {
             let plan = Plan { schedules, enabled: status.state != JobState::Disabled, delay: Default::default() };
             (Zone::named(&status.timezone).unwrap_or_else(|_| print::zone()), Some(plan))
         }
-        _ => (print::zone(), None),
+        (job, None) => (job.map_or_else(print::zone, |job| job.timezone.clone()), None),
     };
     Subject { name, zone, plan, status, daemon, horizon: upkeep::horizon(&context.state), now: Timestamp::now() }
 }

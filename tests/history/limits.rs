@@ -93,9 +93,8 @@ fn todays_log_is_bounded_while_the_ledger_and_the_metrics_see_each_event_once() 
     let daemon = sandbox.daemon();
     let site = crate::http::Site::of(&sandbox);
     let skips = |text: &str| text.matches("skip   j7 ").count() as f64;
-    let today = format!("events.{}", jiff::Timestamp::now().strftime("%F"));
     let oldest_part =
-        || names_in(&sandbox, "log").into_iter().filter(|name| name.starts_with(&today) && name.len() > 30).min();
+        || names_in(&sandbox, "log").into_iter().filter(|name| name.starts_with("events.") && name.len() > 30).min();
     let first = until("today's log to be closed", oldest_part);
     eventually("its first part to be removed", || oldest_part().is_some_and(|part| part != first));
 
@@ -218,4 +217,32 @@ fn a_daemon_without_listen_never_opens_the_database_and_sleeps_after_tidying() {
         std::thread::sleep(std::time::Duration::from_secs(3));
         wakes() == before
     });
+}
+
+#[test]
+fn a_cursor_sees_each_event_once_while_todays_file_is_renamed_again_and_again() {
+    use solocron::journal::{self, Cursor};
+    use solocron::model::{Event, StateDir};
+    let sandbox = morning();
+    let model: Event = serde_json::from_value(sandbox.events().remove(0)).unwrap();
+    let state = StateDir::locate(Some(&sandbox.path("other"))).unwrap();
+    let (mut cursor, mut seen) = (Cursor::default(), Vec::new());
+    let mut read = || cursor.read(&state, |event: Event| seen.push(event.host.parse::<usize>().unwrap()));
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for number in 0..3000 {
+                journal::append(&state, &Event { host: number.to_string(), ..model.clone() }).unwrap();
+                if number % 20 == 0 {
+                    let today = state.log_dir().join(journal::files::<Event>(&state).pop_last().unwrap().0);
+                    fs::rename(&today, today.with_extension(format!("{number:012}.jsonl"))).unwrap();
+                }
+            }
+        });
+        while !writer.is_finished() {
+            read();
+        }
+    });
+    read();
+    seen.sort_unstable();
+    assert_eq!(seen, Vec::from_iter(0..3000));
 }

@@ -110,7 +110,7 @@ pub fn after_run(state: &StateDir) {
 /// Called after a run that no daemon started, and whose output is kept.
 pub fn after_output(state: &StateDir) {
     // The command's own status and output are all that its caller is to see.
-    let _ = tidy(state, retention(state), Unread::Remove);
+    let _ = tidy(state, retention(state), Unread::Delay);
 }
 
 pub(super) async fn serve(daemon: Rc<Daemon>) {

@@ -29,11 +29,15 @@ const UNREAD_GRACE: Duration = Duration::from_secs(30 * 86_400);
 /// A record's claim on a slot matters for the minute in which the slot may still start.
 const RECORD_GRACE: Duration = Duration::from_secs(120);
 
-/// What becomes of a file of the log that takes too much room, and that the daemon's saved ledger has not reached.
+/// What becomes of a file of the log that is due to go, and that the saved ledger or alerts have not reached.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Unread {
+    /// It stays, since a running daemon can save its place first.
     Spare,
+    /// It goes: the daemon has read it, and has just saved its ledger.
     Remove,
+    /// It waits for the next daemon, unless its room is needed.
+    Delay,
 }
 
 #[derive(PartialEq)]
@@ -186,7 +190,8 @@ impl Tidying<'_> {
         files.retain(|file| file.end <= Timestamp::now());
         let (mut expired, mut rest): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| {
             self.spared |= file.unread && file.end <= self.cutoff;
-            file.end <= if file.unread { self.cutoff - UNREAD_GRACE } else { self.cutoff }
+            file.end
+                <= if file.unread && self.unread != Unread::Remove { self.cutoff - UNREAD_GRACE } else { self.cutoff }
         });
         let mut before = self.cutoff;
         loop {

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::{Daemon, offload, upkeep};
+use super::{Daemon, fleet, offload, upkeep};
 use crate::history::{Class, History, Selection};
 use crate::journal::Cursor;
 use crate::model::{Event, Job, Level, Name, RunId, Status};
@@ -181,7 +181,8 @@ impl web::Site for Site {
 
     async fn metrics(&self) -> Result<String> {
         let (text, recalled) = in_turn(&self.metrics_turn, || {
-            let (status, state, table) = (self.daemon.status(|_| true), self.daemon.state.clone(), self.daemon.table());
+            let (mut status, state, table) =
+                (self.daemon.status(|_| true), self.daemon.state.clone(), self.daemon.table());
             self.count_log(|_| true);
             self.counters.borrow_mut().retain(|name, _| table.job(name).is_some());
             let mut counters = self.counters.borrow().clone();
@@ -196,6 +197,9 @@ impl web::Site for Site {
                     recalled.extend(found.unwrap_or_default());
                 }
                 metrics::recall(&mut counters, &recalled);
+                // A pause of the whole fleet is known only to the store. All else is counted for this host alone.
+                let with_stores = fleet::complete(&table.jobs, status.clone());
+                status.jobs.iter_mut().zip(with_stores.jobs).for_each(|(job, known)| job.pause = known.pause);
                 Ok((metrics::render(&status, &counters)?, recalled))
             }
         })
@@ -216,7 +220,7 @@ impl web::Site for Site {
             let (total, jobs) =
                 (matching().count(), matching().skip(view.skip).take(ROWS).cloned().collect::<Vec<_>>());
             let status = self.status_of(&jobs);
-            move || page::timeline(&state, status, total, &view)
+            move || page::timeline(&state, fleet::complete(&jobs, status), total, &view)
         })
         .await
     }

@@ -111,8 +111,9 @@ impl Inquiry<'_> {
         self.say(text);
     }
 
+    /// A quoted error may end in a question, which needs no full stop.
     fn say(&mut self, text: String) {
-        self.answer.explanation.push(printable(&text).into_owned());
+        self.answer.explanation.push(printable(&text).replace("?.", "?"));
     }
 
     fn advise(&mut self, text: impl Into<String>) {

@@ -194,7 +194,7 @@ impl Inquiry<'_> {
         };
         text.extend((exit.attempt > 1).then(|| format!(" That was attempt {}.", exit.attempt)));
         text.extend(exit.retry_in_ms.map(|delay| format!(" Another attempt was to follow after {}.", millis(delay))));
-        text.extend((exit.detached > 0).then(|| format!(" It left processes running: {}.", exit.detached)));
+        text.extend((exit.detached > 0).then(|| format!(" Processes that it left running: {}.", exit.detached)));
         if exit.outcome != Outcome::Success && exit.output_bytes > 0 && event.trigger != Trigger::Lock {
             self.advise(format!("`solocron logs {} --run {}` shows its output.", event.job, event.run));
         }
