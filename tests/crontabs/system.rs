@@ -1,0 +1,152 @@
+//! `--system`: the host's crontabs, run by root for several users.
+
+use crate::*;
+
+#[test]
+fn crontabs_are_picked_up_as_they_come_and_go() {
+    let Some(machine) = Machine::plain() else { return };
+    let _daemon = machine.daemon();
+    machine.write("/etc/cron.d/with.dot", "@every 1s bob id -un >>{dir}/out/bob\n");
+    machine.write("/var/spool/cron/root", "@daily true\n");
+    eventually("bob's job", || machine.out("bob").starts_with("bob\n"));
+    eventually("both jobs", || machine.jobs_of("root") == ["bob.id", "true"]);
+    machine.sh("rm /etc/cron.d/with.dot").expect(0);
+    eventually("one job", || machine.jobs_of("root") == ["true"]);
+}
+
+#[test]
+fn a_line_in_cron_d_and_in_a_spool_runs_once_a_slot() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.write("/etc/cron.d/a", "PATH=/bin\n@every 1s alice echo $SOLOCRON_SLOT >>{dir}/out/slots\n");
+    machine.spool("alice", "MAILTO=\"\"\n@every 1s echo $SOLOCRON_SLOT >>{dir}/out/slots\n");
+    let _daemon = machine.daemon();
+    let slots = until("three slots", || Some(machine.out("slots")).filter(|slots| slots.lines().count() >= 3));
+    assert!(slots.lines().zip(slots.lines().skip(1)).all(|(one, next)| one < next), "{slots}");
+    assert_eq!(machine.jobs_of("root"), ["alice.echo"]);
+}
+
+#[test]
+fn each_file_that_does_not_run_is_reported_with_its_reason() {
+    let Some(machine) = Machine::debian() else { return };
+    for name in ["good", "a.cron", "b.dpkg-old", "loose", "foreign", ".placeholder"] {
+        machine.write(&format!("/etc/cron.d/{name}"), "@daily root good\n");
+    }
+    machine.write("/etc/cron.d/unended", "@daily root a\n@daily root b");
+    machine.write("/etc/crontab", "CRON_TZ=UTC\n0 22-2 * * * root c\n");
+    machine.spool("orphan", "@daily d\n");
+    machine.spool("alice", &format!("@daily e\n{}", "# padding\n".repeat(120_000)));
+    machine.spool("bob", "@daily f\n");
+    machine
+        .sh("chmod 666 /etc/cron.d/loose; chown bob /etc/cron.d/foreign; chown alice /var/spool/cron/crontabs/bob")
+        .expect(0);
+    let checked = machine.check().expect(78);
+    let daemon = machine.daemon();
+    let status = machine.sh("solocron status");
+    let expected = [
+        ("a.cron:0 warning", "Debian's cron reads only names"),
+        ("b.dpkg-old:0 warning", "leftover"),
+        ("foreign:0 error", "it belongs to bob"),
+        ("loose:0 error", "others can write to it"),
+        ("unended:2 error", "a last line with no newline, so it is held"),
+        ("crontab:1 warning", "takes CRON_TZ for a plain variable"),
+        ("crontab:2 warning", "never runs a range that wraps round"),
+        ("alice:0 error", "limit of 1.0 MiB"),
+        ("bob:0 error", "it belongs to alice"),
+        ("orphan:0 warning", "no user of its name"),
+    ];
+    for (line, (place, reason)) in problems(&checked).lines().zip(expected) {
+        assert!(line.starts_with(place) && line.contains(reason), "{line}");
+        daemon.await_output(reason);
+        assert_has(&format!("{}{}", status.stdout, status.stderr), reason);
+    }
+    assert_eq!((problems(&checked).lines().count(), machine.jobs_of("root")), (expected.len(), vec!["good".into()]));
+    machine.sh("echo >>/etc/cron.d/unended; chmod 644 /etc/cron.d/loose").expect(0);
+    eventually("the mended file to run", || machine.jobs_of("root") == ["a", "b", "good"]);
+}
+
+#[test]
+fn a_bad_edit_on_debian_keeps_the_files_last_good_jobs() {
+    let Some(machine) = Machine::debian() else { return };
+    machine.write("/etc/cron.d/a", "@daily root old\n");
+    let _daemon = machine.daemon();
+    machine.write("/etc/cron.d/a", "@daily root new\nnonsense\n");
+    assert_has(&machine.sh("solocron reload").expect(78).stderr, "so it is held");
+    assert_eq!(machine.jobs_of("root"), ["old"]);
+}
+
+#[test]
+fn the_hosts_jobs_take_only_notify_from_the_table_and_nothing_from_the_daemon() {
+    let Some(machine) = Machine::plain() else { return };
+    let defaults = "[defaults]\nenv.A = 'default'\ndirectory = '/'\nnotify = { command = 'touch {dir}/out/told' }\n";
+    machine.write("/etc/solocron/solocron.toml", defaults);
+    machine.write("/etc/crontab", "@reboot root echo $A $SECRET $PWD >{dir}/out/root; false\n");
+    let _daemon = machine.daemon_from(
+        "env SECRET=hunter2 SOLOCRON_LOCK_STORE=redis+unix://{dir}/none SOLOCRON_FLEET=f solocron daemon --system",
+    );
+    eventually("the alert", || machine.sandbox.path("out/told").exists());
+    assert_eq!(machine.out("root"), "{dir}/home/root\n");
+}
+
+#[test]
+fn a_users_crontab_has_that_users_rights_and_no_more() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.sh("install -d -m 700 private; echo A=hunter2 >private/env").expect(0);
+    machine.spool(
+        "alice",
+        "MAILTO=\"\"\n# solocron: name = 'keys', user = 'root', nice = -5, env.A = { file = '{dir}/private/env' }\n\
+         @reboot echo $(id -un) $(nice) $A >{dir}/out/keys\n\
+         # solocron: name = 'env', env_file = '{dir}/private/env'\n@reboot echo $A >{dir}/out/env\n\
+         # solocron: name = 'lock', lock_file = '{dir}/private/made'\n@reboot true\n\
+         # solocron: name = 'folder', directory = '{dir}/private'\n@reboot cat env >{dir}/out/folder\n",
+    );
+    machine.spool("gone", "# solocron: name = 'job'\n@reboot touch {dir}/out/gone\n");
+    machine.spool("bob", "@daily secret-program\n");
+    let _daemon = machine.daemon();
+    let sandbox = &machine.sandbox;
+    sandbox.first("exit", "alice.keys");
+    assert_eq!(machine.out("keys"), format!("alice {}", machine.sh("nice").stdout));
+    for job in ["alice.env", "alice.folder", "gone.job"] {
+        assert_eq!(sandbox.first("exit", job)["outcome"], "spawn_failed", "{job}");
+    }
+    assert_eq!(sandbox.first("skip", "alice.lock")["reason"], "lock_error");
+    assert!(["private/made", "out/env", "out/folder", "out/gone"].iter().all(|path| !sandbox.path(path).exists()));
+    assert_eq!(machine.jobs_of("alice"), ["alice.env", "alice.folder", "alice.keys", "alice.lock"]);
+    assert_has(&machine.by("bob", "solocron run alice.keys").expect(1).stderr, "there is no job");
+}
+
+#[test]
+fn check_names_the_pam_rules_that_cron_would_apply() {
+    let Some(machine) = Machine::debian() else { return };
+    machine.write("/etc/cron.d/a", "@daily root a\n@daily alice b\n@daily bob c\n");
+    machine
+        .write("/etc/security/limits.conf", "# * soft core 0\n* soft nofile 4096\ncarol hard cpu 1\n* - maxlogins 2\n");
+    machine.write("/etc/security/limits.d/db.conf", "@staff hard nproc 50\n");
+    machine.write("/etc/security/access.conf", "-:alice:tty1\n+:root:ALL\n-:ALL EXCEPT (staff):cron\n");
+    machine.write("/etc/pam.d/cron", "# session required pam_limits.so\n");
+    assert_eq!(problems(&machine.check().expect(0)), "");
+    machine.write("/etc/pam.d/cron", "@include common\nsession required pam_limits.so\n");
+    machine.write("/etc/pam.d/common", "account required pam_access.so\n");
+    let told = problems(&machine.check().expect(0));
+    assert_has(&told, "limits.conf:2 warning: cron sets the limit `nofile 4096` for the jobs of alice, bob,");
+    assert_has(&told, "db.conf:1 warning: cron sets the limit `nproc 50` for the jobs of alice,");
+    assert_has(&told, "access.conf:3 warning: this rule keeps cron from running the jobs of bob,");
+    assert_eq!(told.lines().count(), 3, "{told}");
+}
+
+#[test]
+fn on_alpine_the_spool_is_read_as_busybox_reads_it() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.write("/etc/alpine-release", "3.22\n");
+    machine.write("/etc/crontabs/root", "@reboot echo $(id -un) $PWD $OUTSIDE 5% >{dir}/out/root\n");
+    machine.write("/etc/crontabs/alice", "@reboot echo $(id -un) $PWD $OUTSIDE $HOME >{dir}/out/alice\n");
+    machine.write("/etc/cron.d/a", "@daily root never\n");
+    machine.sh("mkdir /var/spool/cron; ln -s /etc/crontabs /var/spool/cron/crontabs").expect(0);
+    let daemon = machine.daemon_from("env OUTSIDE=yes solocron daemon --system");
+    eventually("both jobs", || machine.out("root").ends_with('\n') && machine.out("alice").ends_with('\n'));
+    assert_eq!(
+        [machine.out("root"), machine.out("alice")],
+        ["root {dir}/home/root yes 5%\n", "alice {dir}/home/alice yes {dir}/home/alice\n"]
+    );
+    assert_eq!(machine.jobs_of("root"), ["alice.echo", "echo"]);
+    daemon.await_output("busybox crond reads only its spool");
+}

@@ -1,0 +1,191 @@
+//! Leaving the crontabs to cron, and taking them over: with Debian's real cron, and a stand-in for systemctl.
+
+use crate::*;
+
+const SYSTEMCTL: &str = r#"#!/bin/sh
+echo "$(date -u +%H:%M) $*" >>{dir}/out/systemctl
+case "$*" in
+"enable --now solocron.service")
+    solocron daemon --system >>{dir}/out/daemon 2>&1 &
+    until solocron status --health; do sleep 0.05; done ;;
+"enable solocron.service") ;;
+"mask --now cron.service")
+    ln -s /dev/null /etc/systemd/system/cron.service
+    [ -e {dir}/stubborn ] || kill $(cat /run/crond.pid) ;;
+"unmask cron.service") rm /etc/systemd/system/cron.service ;;
+"start cron.service") cron >/dev/null 2>&1 || [ -e {dir}/stubborn ] ;;
+*) exit 1 ;;
+esac
+"#;
+
+const CRONTAB: &str = "* * * * * root echo $(cat {dir}/minute) ${SOLOCRON_JOB:+solo}cron >>{dir}/out/ticks
+@reboot root echo >>{dir}/out/boots
+# solocron: name = 'work'
+* * * * * root {dir}/work
+";
+
+/// A host on which systemd has cron enabled.
+fn host(now: &str) -> Option<Machine> {
+    let machine = Machine::with_cron(now)?;
+    machine.sandbox.script("root/usr/local/bin/systemctl", SYSTEMCTL);
+    machine.write("/etc/cron.d/jobs", CRONTAB);
+    let units = "mkdir -p /run/systemd/system /etc/systemd/system/multi-user.target.wants /usr/local/lib
+        mount -t tmpfs tmpfs /usr/local/lib; install -D /dev/null /usr/local/lib/systemd/system/cron.service
+        ln -s /usr/local/lib/systemd/system/cron.service /etc/systemd/system/multi-user.target.wants/";
+    machine.sh(units).expect(0);
+    Some(machine)
+}
+
+/// Moves the clock, and has whichever daemons there are look at it.
+fn reach(machine: &Machine, minute: &str) {
+    machine.sandbox.write("minute", minute);
+    machine.set_clock(format!("2031-05-05T{minute}:05Z").parse().unwrap());
+    if machine.cron().is_some() {
+        machine.wake_cron();
+    }
+    machine.sh("solocron reload");
+    eventually(minute, || machine.out("ticks").contains(minute));
+}
+
+#[test]
+fn takeover_and_undo_lose_and_repeat_nothing() {
+    let Some(machine) = host("2031-05-05T10:00:01Z") else { return };
+    let _cron = machine.start_cron();
+    reach(&machine, "10:01");
+    let crons_copy = machine.sandbox.entered(1);
+
+    let plan = machine.sh("solocron takeover --dry-run").expect(0).stdout;
+    for shown in [
+        "3 jobs",
+        "systemctl enable --now solocron.service",
+        "systemctl mask --now cron.service",
+        "/usr/local/bin/crontab",
+    ] {
+        assert_has(&plan, shown);
+    }
+    assert!(machine.out("systemctl").is_empty() && !machine.path("/var/lib/solocron").exists());
+
+    reach_second(&machine, "10:01:05");
+    machine.sh("solocron takeover").expect(0);
+    assert_eq!((machine.cron(), machine.sh("crontab -l").stderr), (None, "no crontab for root\n".into()));
+    reach(&machine, "10:02");
+    let skip = machine.sandbox.first("skip", "work");
+    assert!(skip["reason"] == "busy" && pid(&skip["holder"]["pid"]) <= crons_copy, "{skip}");
+    machine.sandbox.release();
+    eventually("cron's copy to end", || {
+        machine.sh("flock -n witness true").code == 0 && solocron_sees_no_copy(&machine)
+    });
+    reach(&machine, "10:03");
+    machine.sandbox.first("exit", "work");
+    machine.sh("solocron takeover").expect(0);
+
+    reach_second(&machine, "10:03:06");
+    machine.sh("solocron takeover --undo").expect(0);
+    assert!(machine.jobs_of("root").is_empty() && machine.path("/usr/local/bin/crontab").symlink_metadata().is_err());
+    reach(&machine, "10:04");
+    assert_eq!(machine.out("ticks"), "10:01 cron\n10:02 solocron\n10:03 solocron\n10:04 cron\n");
+    assert_eq!((machine.out("boots").len(), machine.sandbox.overlaps()), (1, 0));
+    assert_has(&machine.sh("solocron takeover --undo").expect(0).stdout, "nothing to undo");
+}
+
+fn reach_second(machine: &Machine, time: &str) {
+    machine.set_clock(format!("2031-05-05T{time}Z").parse().unwrap());
+}
+
+fn solocron_sees_no_copy(machine: &Machine) -> bool {
+    machine.sh("! grep -qs CRO[N] /proc/[0-9]*/cmdline").code == 0
+}
+
+#[test]
+fn late_in_a_minute_takeover_lets_cron_start_the_next_minutes_jobs() {
+    let Some(machine) = host("2031-05-05T10:00:57Z") else { return };
+    machine.sandbox.release();
+    let _cron = machine.start_cron();
+    let _daemon = machine.daemon();
+    machine.sandbox.write("minute", "10:05");
+    reach_second(&machine, "10:04:10");
+    machine.wake_cron();
+    eventually("cron to catch up", || solocron_sees_no_copy(&machine));
+    machine.sh(": >out/ticks").expect(0);
+    reach_second(&machine, "10:04:57");
+    machine.wake_cron();
+    machine.sh("solocron takeover").expect(0);
+    assert_has(&machine.out("systemctl"), "10:05 mask --now cron.service");
+    eventually("cron's jobs to end", || solocron_sees_no_copy(&machine));
+    machine.sh("solocron reload").expect(0);
+    assert_eq!(machine.out("ticks"), "10:05 cron\n");
+}
+
+#[test]
+fn takeover_changes_nothing_when_a_job_would_be_lost_and_goes_back_when_it_fails() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    let _cron = machine.start_cron();
+    machine
+        .sh(r"printf '@daily root ls /caf\351\n' >/etc/cron.d/latin; echo nonsense >/etc/cron.d/never-ran")
+        .expect(0);
+    assert_has(&machine.sh("solocron takeover").expect(78).stderr, "nothing is changed");
+    assert_has(&machine.by("alice", "solocron takeover").expect(1).stderr, "only root");
+    assert_eq!(machine.out("systemctl"), "");
+    reach_second(&machine, "10:00:05");
+    let failed = machine.sh("rm /etc/cron.d/latin; touch stubborn; solocron takeover").expect(1);
+    assert_has(&failed.stderr, "all the same\nsolocron: the takeover failed, and has been undone");
+    assert!(!machine.path("/etc/systemd/system/cron.service").is_symlink() && machine.jobs_of("root").is_empty());
+}
+
+#[test]
+fn undo_reads_a_version_1_record_and_copes_with_cron_being_gone() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    machine.write("/var/lib/solocron/takeover.json", include_str!("takeover-1.json"));
+    machine
+        .sh("rm /usr/local/lib/systemd/system/cron.service; ln -s /dev/null /etc/systemd/system/cron.service")
+        .expect(0);
+    assert_has(&machine.sh("solocron takeover --undo").expect(0).stdout, "no cron to start");
+    assert!(machine.out("systemctl").ends_with(" unmask cron.service\n"));
+}
+
+#[test]
+fn an_enabled_cron_keeps_the_crontabs_though_it_is_stopped() {
+    let Some(machine) = host("2031-05-05T10:00:01Z") else { return };
+    let daemon = machine.daemon();
+    daemon.await_output("cron.service is enabled, so the host's crontabs are left to it");
+    assert_eq!((machine.jobs_of("root").len(), job_stems(&machine.check().expect(0)).len()), (0, 3));
+    machine.sh("rm /etc/systemd/system/multi-user.target.wants/cron.service").expect(0);
+    eventually("the jobs", || machine.jobs_of("root").len() == 3);
+}
+
+#[test]
+fn the_crontabs_follow_a_cron_that_is_started_and_stopped_by_hand() {
+    let Some(machine) = Machine::with_cron(&jiff::Timestamp::now().to_string()) else { return };
+    machine.write("/etc/cron.d/jobs", "@reboot root echo >>{dir}/out/boots\n");
+    let stop = || signal(machine.cron().unwrap(), Signal::SIGTERM);
+    let mut cron = machine.start_cron();
+    eventually("@reboot", || machine.out("boots") == "\n");
+    assert_has(&machine.sh("solocron takeover").expect(1).stderr, "not under systemd");
+    stop();
+    cron.wait();
+    let _daemon = machine.daemon();
+    assert_eq!(machine.jobs_of("root"), ["echo"]);
+    let _cron = machine.start_cron();
+    eventually("the job to be left to cron", || machine.jobs_of("root").is_empty());
+    stop();
+    eventually("the job to be back", || machine.jobs_of("root") == ["echo"]);
+    assert!(machine.sandbox.events().is_empty() && machine.out("boots") == "\n");
+}
+
+#[test]
+fn neither_a_users_program_called_cron_nor_a_containers_cron_is_the_hosts() {
+    let Some(machine) = Machine::debian() else { return };
+    machine.write("/etc/cron.d/jobs", "@daily root job\n");
+    machine.sh("install /bin/sleep out/cron").expect(0);
+    let start = |user: &str, text: &str| {
+        let process = machine.sandbox.spawn(&mut machine.command(user, text));
+        let is_cron = |process: &solocron::sys::proc::Process| process.name == "cron";
+        eventually("the process", || solocron::sys::proc::Process::descendants(process.pid(), &[]).iter().any(is_cron));
+        process
+    };
+    let _users = start("alice", "exec out/cron 600");
+    let _containers = start("root", "exec unshare -m sh -c 'mount -t tmpfs tmpfs /etc; exec out/cron 600'");
+    assert_eq!(problems(&machine.check()), "");
+    let _hosts = start("root", "exec out/cron 600");
+    assert_has(&problems(&machine.check()), "cron is running (pid ");
+}
