@@ -157,7 +157,7 @@ fn jobs_get_the_same_command_input_variables_folder_and_ids() {
         &cron["before"],
         "SITE=north pole\n{dir}/home/alice\nuid=4001(alice) gid=4001(alice) groups=4001(alice),4010(staff)\n0022\n",
     );
-    assert_has(&cron["after"], "A=one  two\nB= padded \nC=$HOME\n");
+    assert_has(&cron["after"], "A=one  two\nB= padded\nC=$HOME\n");
     assert_has(&cron["input"], "input\none\ntwo % ");
 }
 
@@ -247,7 +247,7 @@ fn a_file_is_held_exactly_when_debians_crontab_refuses_it() {
     #[rustfmt::skip]
     let odd = [
         "0", "7", "12", "13", "24", "32", "60", "007", "mon", "JAN", "sunday", "*/5", "*/0", "5/5", "1-3", "3-1", "1-3/2", "1,2", "1,", "L",
-        "?", "1~2", "1#2", "5L", "*5", "1-", "-1", "mon-fri", "0-99", "99-1", "1.5", "\u{a0}*",
+        "?", "1~2", "1#2", "5L", "*5", "1-", "-1", "mon-fri", "0-99", "99-1", "3-0", "1-3/99", "1.5", "\u{a0}*",
     ];
     #[rustfmt::skip]
     let others = [

@@ -43,7 +43,7 @@ fn revise(keeper: &Keeper, draft: &Path, shown: &[u8], before: &Option<Vec<u8>>)
         if edited == normalize(shown) {
             print::complain("no changes made");
             return Ok(());
-        } else if super::is_sound(keeper, draft, &edited) {
+        } else if super::is_sound(keeper, draft, &edited, false) {
             ensure!(keeper.read()? == *before, "the crontab has been changed meanwhile, so nothing is installed");
             return keeper.install(&edited).inspect(|()| print::complain("the new crontab is installed"));
         }

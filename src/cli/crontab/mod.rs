@@ -76,7 +76,7 @@ fn install(keeper: &Keeper, file: Option<&Path>, only_check: bool) -> Result<Exi
     }
     let file = file.filter(|file| *file != Path::new("-"));
     let bytes = read(keeper, file)?;
-    if !is_sound(keeper, file.unwrap_or(Path::new("-")), &bytes) {
+    if !is_sound(keeper, file.unwrap_or(Path::new("-")), &bytes, only_check) {
         bail!(if only_check { "the crontab has errors" } else { "the crontab has errors, and is not installed" });
     } else if only_check {
         print::complain("the crontab has no errors");
@@ -98,11 +98,11 @@ fn read(keeper: &Keeper, file: Option<&Path>) -> Result<Vec<u8>> {
 }
 
 /// Shows what is wrong with a crontab, and says whether it can be installed.
-fn is_sound(keeper: &Keeper, label: &Path, bytes: &[u8]) -> bool {
+fn is_sound(keeper: &Keeper, label: &Path, bytes: &[u8], only_check: bool) -> bool {
     let problems = crontabs::vet(&keeper.sources, &keeper.user, label, bytes);
     let is_sound = !problems.iter().any(Problem::is_error);
     // Tools that install crontabs take any output for a failure, so warnings are for people only.
-    if !is_sound || io::stderr().is_terminal() {
+    if !is_sound || only_check || io::stderr().is_terminal() {
         print::problems(&problems);
     }
     is_sound

@@ -98,9 +98,10 @@ fn list(mut text: &str, field @ (_, least, most, _): Field) -> Option<String> {
         if skip(&mut text, '/') && (single || number(&mut text, ("", 0, 0, &[]))? == 0) {
             return None;
         }
-        if first <= last {
-            (least <= first && last <= most).then(|| items.push(&start[..start.len() - text.len()]))?;
+        if ![first, last].iter().all(|value| (least..=most).contains(value)) {
+            return None;
         }
+        items.extend((first <= last).then(|| &start[..start.len() - text.len()]));
         if !skip(&mut text, ',') {
             return Some(items.join(","));
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use toml::Value;
 
-use super::{Crontab, Merged, line, wrappers};
+use super::{Crontab, Merged, syntax, wrappers};
 use crate::model::text::printable;
 use crate::model::{Command, Dialect, Job, LockFile, Name, Notify, Secret, Settings};
 use crate::schedule::{Schedule, Timetable, Zone};
@@ -27,14 +27,14 @@ pub fn to_toml(crontabs: &[Crontab], mut jobs: Vec<Merged>, zone: &Zone) -> Stri
     for crontab in crontabs {
         comment(&mut out, &format!("From {}", crontab.path.display()));
         gap(&mut out);
-        for (text, number) in crontab.text.lines().map(line::tidy).zip(1..) {
+        for (text, number) in crontab.text.lines().map(syntax::tidy).zip(1..) {
             match by_line.get(&(&*crontab.path, number)) {
                 Some((job, true)) => section(&mut out, (*job).clone(), crontab.rules.dialect, &defaults),
                 Some((job, false)) => comment(&mut out, &format!("Line {number} is part of the job {}.", job.name)),
                 None if text.is_empty() => gap(&mut out),
-                None if !crontab.held && line::keys_of(text).is_some() => {}
+                None if !crontab.held && syntax::keys_of(text).is_some() => {}
                 None if text.starts_with('#') => out += &format!("{}\n", printable(text)),
-                None if !crontab.held && line::assignment(text).is_some() => {}
+                None if !crontab.held && syntax::assignment(text).is_some() => {}
                 None => comment(&mut out, &format!("Not imported: {text}")),
             }
         }

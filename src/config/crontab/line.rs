@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::command::{self, TYPOGRAPHIC_QUOTES};
+use super::syntax::{assignment, draw, keys_of, tidy, unquote, word, words};
 use super::{Crontab, Entry, MOST_PROBLEMS, Rules, Variables, debian};
-use crate::config::{Source, is_variable_name};
+use crate::config::Source;
 use crate::model::{Dialect, Job, Problem, Table};
 use crate::schedule::{Schedule, Syntax, Zone};
 use crate::sys::stable_hash;
@@ -31,40 +32,6 @@ pub struct Reader<'a> {
 
 /// The text at fault, which is part of the file's, and what is wrong with it.
 type Slip<'a> = (&'a str, String);
-
-/// The first word, and what follows it.
-fn word(text: &str) -> (&str, &str) {
-    let (word, rest) = text.split_at(text.find(char::is_whitespace).unwrap_or(text.len()));
-    (word, rest.trim_start())
-}
-
-/// The first few words as they stand, and what follows them.
-fn words(text: &str, count: usize) -> (&str, &str) {
-    let rest = (0..count).fold(text, |rest, _| word(rest).1);
-    (text[..text.len() - rest.len()].trim_end(), rest)
-}
-
-fn unquote(text: &str) -> Option<&str> {
-    ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote))
-}
-
-/// The name and the value as written.
-pub fn assignment(line: &str) -> Option<(&str, &str)> {
-    let (name, value) = line.split_once('=')?;
-    let name = name.trim_end();
-    Some((unquote(name).unwrap_or(name), value.trim())).filter(|(name, _)| is_variable_name(name))
-}
-
-/// What follows the label of a `# solocron:` comment.
-pub fn keys_of(line: &str) -> Option<&str> {
-    let (label, keys) = line.strip_prefix('#')?.split_once([':', '：'])?;
-    Some(keys.trim()).filter(|keys| label.trim().eq_ignore_ascii_case("solocron") && keys.contains('='))
-}
-
-pub fn tidy(line: &str) -> &str {
-    line.trim_start_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
-        .trim_end_matches(['\r', '\n'])
-}
 
 impl<'a> Reader<'a> {
     pub fn new(source: &'a Source<'a>, rules: Rules) -> Self {
@@ -200,7 +167,8 @@ impl<'a> Reader<'a> {
             let text = "the quotes do not enclose the whole value; close them, and put any comment on its own line";
             return Err((name, text.into()));
         }
-        let value = quoted.unwrap_or(written);
+        // Debian's cron drops blanks at the end even inside quotes.
+        let value = quoted.map_or(written, |inner| if self.rules.debian { inner.trim_end() } else { inner });
         let zone = (name == "CRON_TZ" && self.rules.reads_zone() && !value.is_empty()).then(|| Zone::named(value));
         let unusable = match zone {
             _ if !intact => Some("this value is not UTF-8; save the file as UTF-8".into()),
@@ -399,24 +367,4 @@ impl<'a> Reader<'a> {
         }
         Ok((command, stdin.unwrap_or_default()))
     }
-}
-
-/// Puts a value in place of each `a~b`, the same one for the same seed. What is no such range is left for the parser.
-fn draw(times: &str, seed: u64) -> String {
-    let bounds = [(0, 59), (0, 23), (1, 31), (1, 12), (0, 6)];
-    let mut count = 0;
-    let mut item = |item: &str, (least, most): (u64, u64)| {
-        let bound =
-            |text: &str, default| if text.is_empty() { Some(default) } else { text.parse::<u8>().ok().map(u64::from) };
-        let (first, last) = item.split_once('~')?;
-        let (first, last) = (bound(first, least)?, bound(last, most)?);
-        count += 1;
-        let drawn = stable_hash([seed, count].map(u64::to_le_bytes)) >> 16;
-        (least <= first && first <= last && last <= most.max(7))
-            .then(|| (first + drawn % (last - first + 1)).to_string())
-    };
-    let fields = times.split_whitespace().zip(bounds).map(|(field, bounds)| {
-        field.split(',').map(|text| item(text, bounds).unwrap_or_else(|| text.into())).collect::<Vec<_>>().join(",")
-    });
-    fields.collect::<Vec<_>>().join(" ")
 }

@@ -8,6 +8,7 @@ mod import;
 mod jobs;
 mod line;
 mod restrict;
+mod syntax;
 mod wrappers;
 
 use std::collections::BTreeMap;

@@ -15,7 +15,7 @@ use super::Loaded;
 use crate::config::crontab::{self, Crontab, Jobs, Merged, Rules};
 use crate::host::spool::Spool;
 use crate::host::{self, CrontabFile, Flavour, Layout};
-use crate::model::{Dialect, Problem, Sources};
+use crate::model::{Dialect, Problem, Sources, Table};
 
 const LEFT: &str = "so the host's crontabs are left to it";
 
@@ -47,6 +47,17 @@ pub(super) fn load(sources: &Sources, loaded: &mut Loaded) {
         None => {}
     }
     loaded.table.jobs.extend(jobs.into_iter().map(Arc::new));
+}
+
+/// The last good table with the crontabs as they are now. A slip in the main file must neither hold up users' edits,
+/// nor keep the host's crontabs from a cron that has been started.
+pub fn refreshed(sources: &Sources, last_good: &Table) -> Table {
+    let mut loaded = Loaded { table: last_good.clone(), ..Loaded::default() };
+    loaded.table.jobs.retain(|job| !job.origin.crontab);
+    load(sources, &mut loaded);
+    super::consistency::check(sources, &mut loaded);
+    loaded.keep_failed_from(last_good);
+    if loaded.rejected { last_good.clone() } else { loaded.table }
 }
 
 /// Whether this is the warning that another cron has the host's crontabs.
