@@ -57,6 +57,7 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run the table in the foreground
     Daemon(daemon::Args),

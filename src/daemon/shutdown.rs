@@ -2,11 +2,13 @@
 
 use std::io;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use nix::sys::signalfd::SignalFd;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::time::{Instant, sleep_until};
 
 use super::runners::Handle;
 use super::{Daemon, alerts, systemd};
@@ -54,12 +56,19 @@ pub async fn serve(daemon: &Rc<Daemon>, signals: AsyncFd<SignalFd>) -> Result<()
 async fn end_runs(daemon: &Rc<Daemon>, signals: &AsyncFd<SignalFd>) -> Result<()> {
     let mut stepped = daemon.stepped.subscribe();
     let (mut halt, mut told) = (Halt::Shutdown, std::collections::HashSet::<RunId>::new());
+    // A runner that hangs before its start, on a name service say, is not waited for long. It will start nothing.
+    let patience = Instant::now() + Duration::from_secs(5);
+    let is_awaited = |(run, handle): (&RunId, &Handle)| {
+        !matches!(handle, Handle::Runner { stuck: true, .. })
+            && (Instant::now() < patience || daemon.engine.borrow().is_running(*run))
+    };
     // A runner of an earlier daemon may still attach, so each look tells those not yet told.
-    while daemon.runs.borrow().values().any(|handle| !matches!(handle, Handle::Runner { stuck: true, .. })) {
+    while daemon.runs.borrow().iter().any(is_awaited) {
         let runs: Vec<RunId> = daemon.runs.borrow().keys().copied().filter(|run| told.insert(*run)).collect();
         runs.into_iter().for_each(|run| daemon.halt(run, halt));
         tokio::select! {
             _ = stepped.changed() => {}
+            () = sleep_until(patience), if Instant::now() < patience => {}
             signal = end_signal(daemon, signals) => {
                 signal?;
                 if std::mem::replace(&mut halt, Halt::Stop) == Halt::Stop {

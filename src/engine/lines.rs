@@ -295,6 +295,10 @@ impl Engine {
         self.stage == Stage::Running && !self.lines.contains_key(&job.lock) && !self.is_paused(&job.name)
     }
 
+    pub fn is_running(&self, run: RunId) -> bool {
+        self.runs.get(&run).is_some_and(|live| matches!(live.phase, Phase::Running(_)))
+    }
+
     /// Every run that is launched or waits to be.
     pub fn specs(&self) -> impl Iterator<Item = &RunSpec> {
         let waiting =

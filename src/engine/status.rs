@@ -39,8 +39,7 @@ impl Engine {
             *queued.entry(&spec.job).or_default() += 1;
         }
         for (run, open) in self.ledger.open_runs() {
-            let listed = self.runs.get(run).is_some_and(|live| matches!(live.phase, Phase::Running(_)));
-            if !listed && open.start.trigger != Trigger::Lock && is_alive(open.runner) {
+            if !self.is_running(*run) && open.start.trigger != Trigger::Lock && is_alive(open.runner) {
                 running.entry(&open.start.job).or_default().push(Running {
                     run: *run,
                     pid: open.pid,

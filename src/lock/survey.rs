@@ -20,7 +20,7 @@ pub fn lock_id(real_path: &Path) -> u64 {
 /// Every PID, and then those that appeared meanwhile, so that a process cannot slip by through forking and exiting.
 fn every_pid() -> impl Iterator<Item = i32> {
     let mut seen = HashSet::from([std::process::id() as i32]);
-    (0..3).flat_map(|_| proc::pids()).filter(move |pid| seen.insert(*pid))
+    (0..3).flat_map(|_| proc::pids()).filter(move |pid| seen.insert(*pid) && proc::is_neighbour(*pid))
 }
 
 fn markers(pid: i32) -> Vec<Marker> {

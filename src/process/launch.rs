@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -73,7 +74,7 @@ impl Launch<'_> {
             let missing = SpawnError { step: Step::Exec, cause: io::Error::from_raw_os_error(libc::ENOENT) };
             let program =
                 find(&argv[0], search.as_deref().unwrap_or(DEFAULT_PATH.as_ref()), directory).ok_or((missing, None))?;
-            Spawn { argv, ..base }.start(&program).map_err(|error| (error, Some(program)))
+            start_patiently(&Spawn { argv, ..base }, &program).map_err(|error| (error, Some(program)))
         };
         if let (Command::Shell(text), Some(_)) = (&job.command, &search)
             && let Some(words) = plain_words(&job.shell, text)
@@ -104,6 +105,17 @@ impl Launch<'_> {
             }
         })
     }
+}
+
+/// Tries again for a few seconds at a limit on processes, as a shell does. In a burst, other runs are about to end.
+fn start_patiently(spawn: &Spawn, program: &Path) -> Result<i32, SpawnError> {
+    for pause in (0..12).map(|tries| Duration::from_millis(1 << tries)) {
+        match spawn.start(program) {
+            Err(SpawnError { step: Step::Fork, .. }) => std::thread::sleep(pause),
+            started => return started,
+        }
+    }
+    spawn.start(program)
 }
 
 /// Sets `PWD` as a shell does: kept if it names the folder, else the folder's real path.

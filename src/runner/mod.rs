@@ -104,7 +104,11 @@ impl Prepared {
         };
         let account = account_for(&job).map_err(|error| format!("{error:#}"));
         let known = account.as_ref().ok().and_then(Option::as_ref);
-        let (locks, environment) = (Locks::of(&state, &job, known), Environment::base(&job, known));
+        let (locks, mut environment) = (Locks::of(&state, &job, known), Environment::base(&job, known));
+        if !state.is_default && known.is_none_or(|account| account.uid == sys::user::uid()) {
+            // So that `solocron lock` inside the run means the same locks.
+            environment.set("SOLOCRON_STATE_DIR", state.root());
+        }
         Ok(Self {
             program: job.program(),
             state,

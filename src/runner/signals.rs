@@ -37,6 +37,8 @@ impl Signals {
             let from_keyboard = self.on_terminal && info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
             match signal {
                 Signal::SIGCHLD => {}
+                // `pkill -USR1 -f script`, meant for the command, matches `solocron lock` too.
+                Signal::SIGUSR1 | Signal::SIGUSR2 if self.on_terminal => {}
                 _ if signal == Halt::Shutdown.signal() => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
                 _ if signal == Halt::Withdraw.signal() => self.withdrawn = true,
                 // The command got the same signal, and may well carry on, as an editor or a database client does.

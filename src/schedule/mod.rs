@@ -11,7 +11,7 @@ use std::sync::Arc;
 use calendar::Calendar;
 pub use parse::{Syntax, SyntaxError};
 pub use timetable::{Searches, Slots, Timetable};
-pub use zone::{Zone, tzdb_in_use};
+pub use zone::{TZDATA_VERSION_FILE, Zone, forget_zones, tzdb_in_use};
 
 /// One parsed expression. Cheap to clone.
 #[derive(Clone, Debug, PartialEq)]

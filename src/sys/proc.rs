@@ -152,6 +152,12 @@ pub fn pids() -> impl Iterator<Item = i32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// Whether a process is in this PID namespace. In a container, the same path names another file.
+pub fn is_neighbour(pid: i32) -> bool {
+    static OWN: LazyLock<Option<PathBuf>> = LazyLock::new(|| fs::read_link("/proc/self/ns/pid").ok());
+    fs::read_link(format!("/proc/{pid}/ns/pid")).ok() == *OWN
+}
+
 /// A variable from the environment that a process was started with.
 pub fn variable(pid: i32, name: &str) -> Option<String> {
     let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;

@@ -14,7 +14,7 @@ pub use watch::Watcher;
 
 use crate::config::{Included, Reader, Source};
 use crate::model::{Job, Overlap, Problem, Secret, Settings, Sources, Table, decode, passwd_home};
-use crate::schedule::Zone;
+use crate::schedule::{TZDATA_VERSION_FILE, Zone, forget_zones};
 use crate::sys;
 
 /// The result of reading every source.
@@ -58,11 +58,12 @@ pub fn load(sources: &Sources) -> Loaded {
     if sources.wait_forever {
         base.shutdown_wait = None;
     }
+    forget_zones();
     match Zone::host() {
         Ok(zone) => base.timezone = zone,
         Err(error) => loaded.problems.push(Problem::error(Path::new("the environment"), error)),
     }
-    loaded.watch.insert("/etc/localtime".into());
+    loaded.watch.extend(["/etc/localtime", TZDATA_VERSION_FILE].map(PathBuf::from));
     loaded.table.defaults = Arc::new(base.clone());
     let include = sources.config.as_ref().map(|path| loaded.main_file(path, sources, base)).unwrap_or_default();
     loaded.rejected = loaded.problems.iter().any(Problem::is_error);

@@ -161,7 +161,7 @@ fn a_slow_look_up_delays_no_other_job() {
         "{}[jobs.slow]\nschedule = '* * * * * *'\ncommand = 'true'\nuser = 'anyone'",
         every_second("true", "")
     ));
-    let daemon = sandbox.spawn(sandbox.program("unshare").args([
+    let mut daemon = sandbox.spawn(sandbox.program("unshare").args([
         "--mount",
         "sh",
         "-c",
@@ -170,4 +170,18 @@ fn a_slow_look_up_delays_no_other_job() {
     sandbox.nth(3, "exit", "job");
     daemon.await_output("skip   slow");
     assert!(sandbox.all("exit", "slow").is_empty());
+    assert_eq!(daemon.stop(), 0);
+}
+
+#[test]
+fn a_line_that_a_full_disk_cuts_short_leaves_the_log_valid() {
+    if !as_root() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let script = "mkdir state; mount -t tmpfs -o size=256k none state; solocron lock x -- true; head -c 1M /dev/zero >state/filler
+        for run in $(seq 15); do solocron lock x -- true; done; rm state/filler; solocron lock x -- true; cat state/log/events.*";
+    let ran = Ran::of(sandbox.program("unshare").args(["--mount", "sh", "-c", script]));
+    assert!(ran.stderr.contains("cannot write to the log") && ran.stdout.contains("\n "), "{ran:?}");
+    assert!((10..34).contains(&ran.json().len()));
 }

@@ -86,6 +86,7 @@ fn term_ends_the_whole_command_and_nohup_is_respected() {
     let mut guard = sandbox.spawn(&mut sandbox.shell("exec nohup solocron lock x -- sh -c './work & wait'"));
     let work = sandbox.entered(1);
     guard.signal(Signal::SIGHUP);
+    guard.signal(Signal::SIGUSR1);
     assert_eq!(guard.stop(), 143);
     assert!(!is_alive(work));
 }

@@ -128,3 +128,20 @@ fn a_second_daemon_exits_and_names_the_first_also_after_the_state_folder_was_del
         sandbox.run(&["status", "--health"]).expect(0);
     }
 }
+
+#[test]
+fn a_newer_tzdata_on_the_host_is_taken_up_without_a_restart() {
+    if !as_root() || !available("tzdata", fs::exists("/usr/share/zoneinfo/Asia/Tokyo").unwrap()) {
+        return;
+    }
+    let sandbox = Sandbox::with_table(&on_request("true", "schedule = '0 0 0 1 1 * 2099'\ntimezone = 'Europe/Berlin'"));
+    sandbox.write("zones/Europe/.keep", "");
+    fs::copy("/usr/share/zoneinfo/Asia/Tokyo", sandbox.path("zones/Europe/Berlin")).unwrap();
+    let script = "mount --bind zones /usr/share/zoneinfo; exec solocron daemon";
+    let daemon = sandbox.daemon_from(sandbox.program("unshare").args(["--mount", "sh", "-c", script]));
+    let next = || sandbox.run(&["status", "--json"]).json()[0]["next"].clone();
+    assert_eq!(next(), "2098-12-31T23:00:00Z");
+    sandbox.write("zones/tzdata.zi", "# version 2098a\n");
+    daemon.await_output("changed job");
+    assert_eq!(next(), "2098-12-31T15:00:00Z");
+}

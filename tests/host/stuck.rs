@@ -243,7 +243,8 @@ fn a_stale_pid_file_a_reused_pid_and_solocrons_own_command_line_never_count() {
 #[test]
 fn a_job_that_takes_its_own_lock_does_not_block_itself() {
     let sandbox = Sandbox::with_table(&on_request("solocron lock --held job && solocron lock job -- echo inside", ""));
-    assert_eq!(sandbox.run(&["run", "job"]).expect(0).stdout, "inside\n");
+    let mut run = sandbox.solocron(&["run", "job", "--state-dir", "state"]);
+    assert_eq!(Ran::of(run.env_remove("SOLOCRON_STATE_DIR")).expect(0).stdout, "inside\n");
     sandbox.table(&on_request("cd /; flock -n {dir}/job.lock true", "lock_file = 'job.lock'"));
     assert!(sandbox.run(&["check"]).expect(78).stderr.contains("flocks its own lock file"));
 }
