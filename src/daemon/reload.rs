@@ -27,6 +27,8 @@ const CONFIRM: Duration = Duration::from_secs(2);
 /// How long a writer may hold a file open, writing nothing, before the file is read as it is.
 const WRITER_PATIENCE: Duration = Duration::from_secs(30);
 
+const REJECTED: &str = "the table is rejected, and the last good one stays in force";
+
 /// Someone who has asked for a reload, and gets its summary.
 pub type Asker = oneshot::Sender<String>;
 
@@ -131,8 +133,16 @@ impl Reloader {
             self.watch();
             self.await_writers().await;
             let (sources, current) = (self.daemon.options.sources.clone(), self.daemon.table());
-            let mut loaded = offload(move || table::load(&sources)).await;
-            loaded.keep_failed_from(&current);
+            let last_good = current.clone();
+            let mut loaded = offload(move || {
+                let mut loaded = table::load(&sources);
+                match loaded.rejected {
+                    true => loaded.table = table::crontabs::refreshed(&sources, &last_good),
+                    false => loaded.keep_failed_from(&last_good),
+                }
+                loaded
+            })
+            .await;
             self.watched = std::mem::take(&mut loaded.watch);
             let moved = self.watch() | self.has_changed();
             let dropped: Vec<Name> = current
@@ -145,7 +155,7 @@ impl Reloader {
             // A folder that never stands still must not keep an edit out for ever.
             if moved && tries < 20 {
                 self.pause(SETTLE).await;
-            } else if !loaded.rejected && self.askers.is_empty() && !dropped.is_empty() && dropped != dropping {
+            } else if self.askers.is_empty() && !dropped.is_empty() && dropped != dropping {
                 dropping = dropped;
                 self.pause(CONFIRM).await;
             } else {
@@ -161,12 +171,8 @@ fn apply(daemon: &Rc<Daemon>, loaded: Loaded, asked: bool) -> String {
     let Loaded { table, problems, rejected, .. } = loaded;
     let (old, had_errors) = (daemon.table(), daemon.problems.borrow().iter().any(Problem::is_error));
     let new_problems = daemon.report_problems(problems);
-    if rejected {
-        let summary = "the table is rejected, and the last good one stays in force".to_owned();
-        if new_problems || asked {
-            daemon.notice(Level::Error, None, &summary);
-        }
-        return summary;
+    if rejected && (new_problems || asked) {
+        daemon.notice(Level::Error, None, REJECTED);
     }
     let changes = changes(&old, &table);
     let summary = format!(
@@ -175,7 +181,7 @@ fn apply(daemon: &Rc<Daemon>, loaded: Loaded, asked: bool) -> String {
         changes.as_deref().unwrap_or("none changed")
     );
     let mended = had_errors && !daemon.problems.borrow().iter().any(Problem::is_error);
-    if changes.is_some() || asked || mended {
+    if changes.is_some() || !rejected && (asked || mended) {
         daemon.milestone(Milestone::TableLoaded, summary.clone());
     }
     // The slots due up to now belong to the old table.
@@ -189,7 +195,7 @@ fn apply(daemon: &Rc<Daemon>, loaded: Loaded, asked: bool) -> String {
         daemon.input(Input::Table(table));
         premises::remember(daemon);
     }
-    summary
+    if rejected { REJECTED.into() } else { summary }
 }
 
 fn changes(old: &Table, new: &Table) -> Option<String> {
