@@ -145,9 +145,12 @@ impl Reloader {
             .await;
             self.watched = std::mem::take(&mut loaded.watch);
             let moved = self.watch() | self.has_changed();
+            // Jobs that a cron has just taken are let go at once, or both would run them.
+            let cron_is_back = loaded.problems.iter().any(table::crontabs::is_left_to_cron);
             let dropped: Vec<Name> = current
                 .jobs
                 .iter()
+                .filter(|job| !(cron_is_back && job.fresh_env))
                 .map(|job| &job.name)
                 .filter(|name| loaded.table.job(name).is_none())
                 .cloned()

@@ -24,7 +24,7 @@ pub struct Loaded {
     pub problems: Vec<Problem>,
     /// The main file is at fault, so none of the table can be used.
     pub rejected: bool,
-    /// Included files and crontabs that could not be used. Their jobs are not in the table.
+    /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
     pub failed: HashSet<Arc<Path>>,
     /// Files whose change, and folders in which any change, calls for a reload. They need not exist.
     pub watch: BTreeSet<PathBuf>,
@@ -83,10 +83,10 @@ impl Loaded {
 
     /// Carries over from the last good table the jobs of those files that cannot be used now.
     pub fn keep_failed_from(&mut self, last_good: &Table) {
-        let kept = last_good
-            .jobs
-            .iter()
-            .filter(|job| self.failed.contains(&job.origin.file) && self.table.job(&job.name).is_none());
+        let kept = last_good.jobs.iter().filter(|job| {
+            job.origin.file.ancestors().take(2).any(|path| self.failed.contains(path))
+                && self.table.job(&job.name).is_none()
+        });
         let kept: Vec<Arc<Job>> = kept.cloned().collect();
         self.table.jobs.extend(kept);
         self.table.jobs.sort_by(|a, b| a.name.cmp(&b.name));

@@ -179,7 +179,7 @@ fn a_line_that_a_full_disk_cuts_short_leaves_the_log_valid() {
         return;
     }
     let sandbox = Sandbox::new();
-    let script = "mkdir state; mount -t tmpfs -o size=256k none state; solocron lock x -- true; head -c 1M /dev/zero >state/filler
+    let script = "mkdir state; mount -t tmpfs -o size=64m none state; solocron lock x -- true; head -c 64M /dev/zero >state/filler
         for run in $(seq 15); do solocron lock x -- true; done; rm state/filler; solocron lock x -- true; cat state/log/events.*";
     let ran = Ran::of(sandbox.program("unshare").args(["--mount", "sh", "-c", script]));
     assert!(ran.stderr.contains("cannot write to the log") && ran.stdout.contains("\n "), "{ran:?}");
