@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 use super::context::{Context, TableArgs};
@@ -92,6 +92,11 @@ pub fn misused(error: &str) -> ExitCode {
     ExitCode::from(2)
 }
 
+/// Whether the table meant is root's, of which this user sees their own jobs.
+pub fn is_roots(context: &Context) -> Result<bool> {
+    Ok(context.daemon()?.is_some() && context.any_daemon()?.is_none())
+}
+
 /// Fails for a name that neither history nor the table has.
 pub fn check_known(context: &Context, name: &Name) -> Result<()> {
     let known = upkeep::ask(&context.state, |history| match history.last(Selection::of(Some(name), Class::ALL))? {
@@ -99,6 +104,10 @@ pub fn check_known(context: &Context, name: &Name) -> Result<()> {
         None => history.names().map(Some),
     })?;
     let Some(known) = known else { return Ok(()) };
+    ensure!(
+        !is_roots(context)?,
+        "your jobs run under root's daemon, whose history only root can read; use sudo, or `solocron status {name}`"
+    );
     let table = context.load().table;
     match table.job(name) {
         Some(_) => Ok(()),

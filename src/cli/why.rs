@@ -41,7 +41,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         Ok(moment) => moment,
         Err(error) => return Ok(history::misused(&error)),
     };
-    if subject.plan.is_none() && !subject.daemon.problems.iter().any(|problem| problem.is_error()) {
+    let is_broken = subject.daemon.problems.iter().any(|problem| problem.is_error());
+    if subject.plan.is_none() && !is_broken || history::is_roots(&context)? {
         history::check_known(&context, &subject.name)?;
     }
     let answer = upkeep::ask(&context.state, |history| why::explain(history, &subject, moment))?;
@@ -74,15 +75,15 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
 /// Makes do with what can be had: the question is asked most when the table is broken or the daemon hangs.
 fn subject(context: &Context, name: Name) -> Subject {
     let loaded = context.load();
-    let (daemon, status) = match status::snapshot(context, Some(&name)) {
-        Ok(mut status) => (status.daemon, status.jobs.pop()),
-        Err(_) => match status::ask(context, &Request::Health).ok().flatten() {
-            Some(status) => (status.daemon, None),
-            // Someone who only uses `lock` has no table, which is no error of theirs.
-            None if context.sources.config.as_ref().is_some_and(|path| !path.exists()) => (Health::default(), None),
-            None => (Health { problems: loaded.problems.clone(), ..Health::default() }, None),
-        },
+    let daemon = match status::ask(context, &Request::Health) {
+        Ok(Some(status)) => status.daemon,
+        // Someone who only uses `lock` has no table, which is no error of theirs.
+        Ok(None) if context.sources.config.as_ref().is_some_and(|path| !path.exists()) => Health::default(),
+        Ok(None) => Health { problems: loaded.problems.clone(), ..Health::default() },
+        Err(error) => Health { faults: vec![format!("{error:#}")], ..Health::default() },
     };
+    let hangs = daemon.pid.is_none() && !daemon.faults.is_empty();
+    let status = (!hangs).then(|| status::snapshot(context, Some(&name)).ok()?.jobs.pop()).flatten();
     let (zone, plan) = match (loaded.table.job(&name), &status) {
         (Some(job), _) if !loaded.rejected => {
             let plan =

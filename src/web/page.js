@@ -64,7 +64,7 @@ const across = time => (time - ms(data.from)) / (ms(data.until) - ms(data.from))
 function marksOf(job) {
   const marks = [], now = ms(data.now);
   const of = (run, test) => job.events.find(event => event.run === run && test(event));
-  const running = new Map(job.running.map(run => [run.run, ms(run.since)]));
+  const running = new Map(job.running.filter(run => !run.host).map(run => [run.run, ms(run.since)]));
   for (const event of job.events) {
     const { run, holder } = event, time = ms(event.time);
     const mark = (kind, from, to, text, more) => marks.push({ key: run + kind + from, run, kind, from, to, text, ...more });
@@ -107,7 +107,8 @@ function drawMark(button, mark, job) {
 function noteOf(job) {
   const now = ms(data.now), last = job.last_exit, words = [];
   const failed = last && last.outcome !== "success";
-  if (job.running.length) words.push(`running ${length(now - ms(job.running[0].since))}`);
+  const [run] = job.running;
+  if (run) words.push(`running ${length(now - ms(run.since))}${run.host ? " on " + run.host : ""}`);
   else if (last) words.push(`${last.outcome.replace("_", " ")} ${length(now - ms(last.time))} ago`);
   if (job.queued) words.push(`${job.queued} queued`);
   if (job.blocked) words.push(job.blocked.latest.reason === "lock_error" ? "lock error" : `${job.blocked.skips} skips in a row`);

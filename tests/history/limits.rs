@@ -246,3 +246,16 @@ fn a_cursor_sees_each_event_once_while_todays_file_is_renamed_again_and_again() 
     seen.sort_unstable();
     assert_eq!(seen, Vec::from_iter(0..3000));
 }
+
+#[test]
+fn neither_a_strangers_large_files_nor_a_log_from_the_future_cost_a_job_its_last_runs() {
+    let sandbox = with_limits("max_state_size = \"1MiB\"");
+    let monthly = log_runs(&sandbox, "monthly", days_ago(400), (10, 31 * 86_400), 100);
+    log_runs(&sandbox, "tick", days_ago(-900), (3000, 1), 0);
+    let strangers = ["state/dump.sql", "state/log/events.old.gz"].map(|name| sandbox.write(name, &"x".repeat(2 << 20)));
+    sandbox.run(&["tidy"]).expect(0);
+    assert_eq!(runs_in_history(&sandbox, "monthly"), monthly);
+    assert!(monthly.iter().all(|run| has_output(&sandbox, run)));
+    strangers.iter().for_each(|file| fs::remove_file(file).unwrap());
+    assert!(size_of(&sandbox.path("state")) <= MIB);
+}

@@ -140,3 +140,29 @@ fn a_job_is_explained_while_its_table_is_rejected_with_the_daemon_up_and_down() 
     let (cause, text) = ask(&sandbox, "added", &during);
     assert!(cause == "table_rejected" && text.contains("table.toml:4"), "{text}");
 }
+
+#[test]
+fn a_daemon_that_hangs_is_named_and_history_still_answers() {
+    let sandbox = Sandbox::with_table(EVERY_SECOND);
+    let daemon = sandbox.daemon();
+    let exit = sandbox.first("exit", "tick");
+    daemon.signal(Signal::SIGSTOP);
+    let (cause, text) = ask(&sandbox, "tick", slot(&exit));
+    assert!(cause == "ran" && text.contains("does not answer") && !text.contains("No daemon"), "{text}");
+}
+
+#[test]
+fn a_user_whose_job_roots_daemon_runs_is_told_where_its_history_is() {
+    if !as_root() {
+        return;
+    }
+    let sandbox = Sandbox::with_table(&format!("{EVERY_SECOND}user = \"nobody\""));
+    let script = "for folder in /run /var/lib /dev/shm; do mount -t tmpfs none $folder || exit; done
+                  cp $(command -v solocron) copy; unset SOLOCRON_STATE_DIR; solocron daemon >/dev/null & unset SOLOCRON_CONFIG
+                  as_nobody='setpriv --reuid nobody --regid nogroup --clear-groups ./copy'
+                  until $as_nobody status tick 2>&1 | grep -q success; do sleep 0.1; done
+                  for command in why history logs; do $as_nobody $command tick; done; kill $!; wait";
+    let mut shell = sandbox.spawn(sandbox.program("unshare").args(["--mount", "sh", "-c", script]));
+    shell.wait();
+    assert_eq!(shell.output().matches("only root can read").count(), 3, "{}", shell.output());
+}

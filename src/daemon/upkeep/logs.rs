@@ -11,6 +11,7 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
+use super::index::Kept;
 use super::space;
 use crate::journal::{self, Cursor, Entry};
 use crate::model::{Event, Notice, StateDir};
@@ -47,8 +48,14 @@ pub fn close_long(state: &StateDir, longest: u64) {
     }
 }
 
-/// Both logs' files, in the order of their ends.
-pub fn list(state: &StateDir) -> Vec<LogFile> {
+/// The room that the logs take.
+pub fn size(state: &StateDir) -> u64 {
+    let logs = [journal::files::<Event>(state), journal::files::<Notice>(state), journal::files::<Kept>(state)];
+    logs.iter().flatten().map(|(_, file)| space::taken(file)).sum()
+}
+
+/// The files that are no longer written to, in the order of their ends. After a clock error some end in the future.
+pub fn closed(state: &StateDir) -> Vec<LogFile> {
     #[derive(Deserialize)]
     struct Reader {
         cursor: Option<Cursor>,
@@ -57,6 +64,8 @@ pub fn list(state: &StateDir) -> Vec<LogFile> {
     let readers = READERS.iter().filter_map(|file| state.load::<Reader>(file).ok().flatten());
     let (events, notices): (Vec<_>, Vec<_>) = readers.map(|reader| (reader.cursor, reader.notices)).unzip();
     let mut files: Vec<_> = of::<Event>(state, &events).chain(of::<Notice>(state, &notices)).collect();
+    let now = Timestamp::now();
+    files.retain(|file| !file.path.ends_with(name::<Event>(now)) && !file.path.ends_with(name::<Notice>(now)));
     files.sort_by_key(|file| file.end);
     files
 }

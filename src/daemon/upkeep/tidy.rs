@@ -84,7 +84,8 @@ impl Tidying<'_> {
     fn fit(&mut self, limit: u64) -> Result<()> {
         // On a full disk this fails, and making room is what will mend that.
         let indexed = index::change(self.state, |_| Ok(()));
-        let room = limit.saturating_sub(self.sweep_the_rest(limit / 4));
+        // What someone else has put in the folder must not cost all history.
+        let room = limit.saturating_sub(self.sweep_the_rest(limit / 4)).max(limit / 4);
         let outputs = self.outputs();
         let outputs_left = self.trim_outputs(outputs, room.saturating_sub(self.events_size()).max(room / 2))?;
         self.trim_events(room.saturating_sub(outputs_left).max(room / 2))?;
@@ -181,14 +182,11 @@ impl Tidying<'_> {
 
     fn events_size(&self) -> u64 {
         let database = self.state.join(history::FILE).metadata().map_or(0, |file| space::taken(&file));
-        database + space::list(&self.state.log_dir()).map(|file| file.size).sum::<u64>()
+        database + logs::size(self.state)
     }
 
     fn trim_events(&mut self, room: u64) -> Result<()> {
-        let mut files = logs::list(self.state);
-        // What is still written to stays, and so does what a clock that was set back has put in the future.
-        files.retain(|file| file.end <= Timestamp::now());
-        let (mut expired, mut rest): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| {
+        let (mut expired, mut rest): (Vec<_>, Vec<_>) = logs::closed(self.state).into_iter().partition(|file| {
             self.spared |= file.unread && file.end <= self.cutoff;
             file.end
                 <= if file.unread && self.unread != Unread::Remove { self.cutoff - UNREAD_GRACE } else { self.cutoff }
@@ -201,7 +199,7 @@ impl Tidying<'_> {
                 return Ok(());
             }
             // The database shrinks in proportion to the log.
-            let logged: u64 = space::list(&self.state.log_dir()).map(|file| file.size).sum();
+            let logged = logs::size(self.state);
             let mut excess = ((size - room) as f64 * logged as f64 / size as f64) as i64;
             let count = rest.iter().take_while(|file| {
                 let goes = excess >= 0 && !(file.unread && self.unread == Unread::Spare);
@@ -227,7 +225,7 @@ impl Tidying<'_> {
         if let Some(newest) = files.last() {
             // A full disk must not keep room from being made. History still has these events.
             let _ = self.save_kept(newest.end.max(self.horizon.unwrap_or(Timestamp::MIN)));
-            self.horizon = self.horizon.max(Some(newest.end));
+            self.horizon = self.horizon.max(Some(newest.end.min(self.now)));
             files.iter().for_each(|file| drop(fs::remove_file(&file.path)));
         }
         let (state, kept) = (self.state, self.kept()?.keys().copied().collect::<HashSet<_>>());
@@ -251,7 +249,7 @@ impl Tidying<'_> {
                 std::thread::sleep(Duration::from_millis(5));
             }
         }
-        self.horizon = self.horizon.max(any.then_some(before));
+        self.horizon = self.horizon.max(any.then_some(before.min(self.now)));
         Ok(())
     }
 

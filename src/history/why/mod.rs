@@ -285,7 +285,7 @@ impl Inquiry<'_> {
     /// What stands in the job's way now, and when it runs next.
     fn present(&mut self) {
         let Subject { name, daemon, status, now, plan, .. } = self.subject;
-        let mut facts = Vec::new();
+        let mut facts = Vec::from_iter(daemon.faults.iter().map(|fault| format!("There is trouble now: {fault}.")));
         if let Some(error) = daemon.problems.iter().find(|problem| problem.is_error()) {
             let force = if daemon.pid.is_some() { ", so its last good version is in force" } else { "" };
             facts.push(format!("The table has an error now{force}: {error}."));
@@ -309,7 +309,10 @@ impl Inquiry<'_> {
         if plan.as_ref().is_some_and(|plan| !plan.enabled) {
             facts.push("It is disabled now.".into());
             self.advise("Take `enabled = false` out of the table to have it run on schedule.");
-        } else if daemon.pid.is_none() && plan.as_ref().is_some_and(|plan| !plan.schedules.is_empty()) {
+        } else if daemon.pid.is_none()
+            && daemon.faults.is_empty()
+            && plan.as_ref().is_some_and(|plan| !plan.schedules.is_empty())
+        {
             facts.push("No daemon is running now, so nothing starts on schedule.".into());
             self.advise("Start the daemon: `systemctl start solocron`, or `solocron daemon`.");
         } else if let Some(next) = status.as_ref().and_then(|status| status.next) {
