@@ -25,7 +25,7 @@ pub fn to_toml(crontabs: &[Crontab], mut jobs: Vec<Merged>, zone: &Zone) -> Stri
     let defaults = Settings { timezone: zone.clone(), ..Settings::default() };
     let mut out = String::new();
     for crontab in crontabs {
-        comment(&mut out, &format!("From {}", crontab.path.display()));
+        comment(&mut out, &format!("From {}. Remove these jobs there, or they run twice.", crontab.path.display()));
         gap(&mut out);
         for (text, number) in crontab.text.lines().map(syntax::tidy).zip(1..) {
             match by_line.get(&(&*crontab.path, number)) {
