@@ -20,6 +20,7 @@ use super::{INVALID_TABLE, check, print};
 use crate::control::{self, Request};
 use crate::daemon::remembered;
 use crate::host::{cron, systemctl};
+use crate::model::units::count;
 use crate::model::{Problem, Sources, StateDir};
 use crate::sys::{self, user};
 use crate::table::{self, Loaded, crontabs};
@@ -65,16 +66,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     ensure!(record.as_ref().is_none_or(|record| record.version == VERSION), "{RECORD} is from a newer solocron");
     match record {
         None if args.undo => say("No takeover is in effect, so there is nothing to undo."),
-        Some(record) if args.undo => {
-            // A daemon that cannot reload would keep the crontabs, and each job would run twice.
-            let last = daemon(&state)?.and(remembered(&state));
-            let is_stuck = last.is_some_and(|last| table::load(&last.sources).rejected);
-            ensure!(
-                !is_stuck,
-                "the daemon's table has errors, so it cannot let go of the crontabs; mend it, or stop the daemon"
-            );
-            undo(&state, &record.masked, args.dry_run)?
-        }
+        Some(record) if args.undo => undo(&state, &record.masked, args.dry_run)?,
         record => return take_over(&state, record.map(|record| record.masked).unwrap_or_default(), args.dry_run),
     }
     Ok(ExitCode::SUCCESS)
@@ -96,10 +88,10 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
         None => TableArgs { system: true, ..TableArgs::default() }.sources()?,
     };
     ensure!(sources.system, "the running daemon was started without --system; add that, and restart it");
-    if !show_jobs(sources) {
+    let Some(held) = show_jobs(sources) else {
         print::complain("nothing is changed, since jobs that cron runs would stop; mend the errors above first");
         return Ok(ExitCode::from(INVALID_TABLE));
-    }
+    };
     let (root, rivals) = (Path::new("/"), cron::rivals());
     let units: Vec<&str> =
         cron::units(root).filter(|unit| !rivals.is_empty() && !cron::is_masked(root, unit)).collect();
@@ -142,11 +134,14 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
         bail!("the takeover failed, and has been undone");
     }
     say("solocron runs the host's crontabs. `solocron takeover --undo` goes back.");
+    if held > 0 {
+        say(format_args!("It leaves out {}, as cron did; `solocron check` says why.", count(held as u64, "file")));
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Shows the table as it will be, and says whether it has all that cron runs.
-fn show_jobs(sources: Sources) -> bool {
+/// Shows the table as it will be. If it has all that cron runs, returns how many crontabs neither of them runs.
+fn show_jobs(sources: Sources) -> Option<usize> {
     let mut loaded = table::load(&Sources { preview: true, ..sources.clone() });
     loaded.problems.retain(|problem| !crontabs::is_left_to_cron(problem));
     let _ = check::show(&mut loaded, false);
@@ -156,7 +151,7 @@ fn show_jobs(sources: Sources) -> bool {
     let loses_jobs = |problem: &Problem| {
         places.iter().any(|place| problem.file.starts_with(place)) && !found.ignored_by_cron.contains(&problem.file)
     };
-    !loaded.rejected && !loaded.errors().any(loses_jobs)
+    (!loaded.rejected && !loaded.errors().any(loses_jobs)).then_some(found.ignored_by_cron.len())
 }
 
 fn undo(state: &StateDir, masked: &[String], dry_run: bool) -> Result<()> {
@@ -265,7 +260,5 @@ fn reload(state: &StateDir, cron_runs: bool) -> Result<()> {
         ensure!(cron_runs, "the daemon has stopped");
         return Ok(());
     };
-    let summary = daemon.ask(&Request::Reload, drop)?;
-    ensure!(summary.starts_with("reloaded"), "{summary}; `solocron check` says why");
-    Ok(())
+    daemon.ask(&Request::Reload, drop).map(drop)
 }

@@ -162,6 +162,22 @@ fn jobs_get_the_same_command_input_variables_folder_and_ids() {
 }
 
 #[test]
+fn a_missing_home_crlf_and_equal_lines_differ_as_documented() {
+    let prepare = |machine: &Machine| {
+        machine.sh("rmdir home/bob").expect(0);
+        machine.spool("bob", "* * * * * pwd >{dir}/out/homeless\n");
+        machine.spool("alice", "HOME=/missing\n* * * * * pwd >{dir}/out/elsewhere\n");
+        machine.spool("root", "MAILTO=\"\"\n* * * * * >{dir}/out/crlf echo a\r\n* * * * * echo >>{dir}/out/equal\n5 * * * * echo >>{dir}/out/equal\n");
+    };
+    let Some(((cron, _), (solocron, _))) = both(&minutes("2031-05-05T12:05Z", 1), prepare) else { return };
+    let gist = |files: &BTreeMap<String, String>| {
+        ["homeless", "elsewhere", "crlf", "equal"].map(|name| files.get(name).cloned().unwrap_or_default())
+    };
+    assert_eq!(gist(&cron), ["/var/spool/cron\n", "/var/spool/cron\n", "a\r\n", "\n\n"]);
+    assert_eq!(gist(&solocron), ["/\n", "", "a\n", "\n"]);
+}
+
+#[test]
 fn the_same_files_are_run_and_the_same_are_not() {
     let prepare = |machine: &Machine| {
         let job = |label: &str| format!("* * * * * root {{dir}}/seen {label}\n");

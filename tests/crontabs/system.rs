@@ -65,12 +65,15 @@ fn each_file_that_does_not_run_is_reported_with_its_reason() {
 }
 
 #[test]
-fn a_bad_edit_on_debian_keeps_the_files_last_good_jobs() {
+fn a_bad_edit_on_debian_or_an_unreadable_folder_keeps_the_last_good_jobs() {
     let Some(machine) = Machine::debian() else { return };
     machine.write("/etc/cron.d/a", "@daily root old\n");
     let _daemon = machine.daemon();
     machine.write("/etc/cron.d/a", "@daily root new\nnonsense\n");
     assert_has(&machine.sh("solocron reload").expect(78).stderr, "so it is held");
+    assert_eq!(machine.jobs_of("root"), ["old"]);
+    machine.sh("rm -r /etc/cron.d; touch /etc/cron.d").expect(0);
+    assert_has(&machine.sh("solocron reload").expect(78).stderr, "cannot list the crontabs");
     assert_eq!(machine.jobs_of("root"), ["old"]);
 }
 
@@ -149,4 +152,16 @@ fn on_alpine_the_spool_is_read_as_busybox_reads_it() {
     );
     assert_eq!(machine.jobs_of("root"), ["alice.echo", "echo"]);
     daemon.await_output("busybox crond reads only its spool");
+}
+
+#[test]
+fn crontabs_are_still_followed_while_the_main_table_is_rejected() {
+    let Some(machine) = Machine::debian() else { return };
+    machine.write("/etc/solocron/solocron.toml", "[jobs.kept]\ncommand = 'true'\n");
+    machine.write("/etc/cron.d/a", "@daily root old\n");
+    let _daemon = machine.daemon();
+    machine.write("/etc/solocron/solocron.toml", "[jobs.other]\ncommand = 'true'\nnonsense\n");
+    machine.write("/etc/cron.d/a", "@daily root new\n");
+    assert_has(&machine.sh("solocron reload").expect(78).stdout, "rejected");
+    assert_eq!(machine.jobs_of("root"), ["kept", "new"]);
 }

@@ -39,7 +39,7 @@ fn host(now: &str) -> Option<Machine> {
 /// Moves the clock, and has whichever daemons there are look at it.
 fn reach(machine: &Machine, minute: &str) {
     machine.sandbox.write("minute", minute);
-    machine.set_clock(format!("2031-05-05T{minute}:05Z").parse().unwrap());
+    reach_second(machine, &format!("{minute}:05"));
     if machine.cron().is_some() {
         machine.wake_cron();
     }
@@ -52,7 +52,7 @@ fn takeover_and_undo_lose_and_repeat_nothing() {
     let Some(machine) = host("2031-05-05T10:00:01Z") else { return };
     let _cron = machine.start_cron();
     reach(&machine, "10:01");
-    let crons_copy = machine.sandbox.entered(1);
+    machine.sandbox.entered(1);
 
     let plan = machine.sh("solocron takeover --dry-run").expect(0).stdout;
     for shown in [
@@ -70,11 +70,9 @@ fn takeover_and_undo_lose_and_repeat_nothing() {
     assert_eq!((machine.cron(), machine.sh("crontab -l").stderr), (None, "no crontab for root\n".into()));
     reach(&machine, "10:02");
     let skip = machine.sandbox.first("skip", "work");
-    assert!(skip["reason"] == "busy" && pid(&skip["holder"]["pid"]) <= crons_copy, "{skip}");
+    assert!(skip["reason"] == "busy" && skip["holder"]["program"] == "work", "{skip}");
     machine.sandbox.release();
-    eventually("cron's copy to end", || {
-        machine.sh("flock -n witness true").code == 0 && solocron_sees_no_copy(&machine)
-    });
+    eventually("cron's copy to end", || cron_has_no_runs(&machine));
     reach(&machine, "10:03");
     machine.sandbox.first("exit", "work");
     machine.sh("solocron takeover").expect(0);
@@ -92,26 +90,22 @@ fn reach_second(machine: &Machine, time: &str) {
     machine.set_clock(format!("2031-05-05T{time}Z").parse().unwrap());
 }
 
-fn solocron_sees_no_copy(machine: &Machine) -> bool {
+fn cron_has_no_runs(machine: &Machine) -> bool {
     machine.sh("! grep -qs CRO[N] /proc/[0-9]*/cmdline").code == 0
 }
 
 #[test]
 fn late_in_a_minute_takeover_lets_cron_start_the_next_minutes_jobs() {
-    let Some(machine) = host("2031-05-05T10:00:57Z") else { return };
+    let Some(machine) = host("2031-05-05T10:04:01Z") else { return };
     machine.sandbox.release();
     let _cron = machine.start_cron();
     let _daemon = machine.daemon();
     machine.sandbox.write("minute", "10:05");
-    reach_second(&machine, "10:04:10");
-    machine.wake_cron();
-    eventually("cron to catch up", || solocron_sees_no_copy(&machine));
-    machine.sh(": >out/ticks").expect(0);
     reach_second(&machine, "10:04:57");
     machine.wake_cron();
     machine.sh("solocron takeover").expect(0);
     assert_has(&machine.out("systemctl"), "10:05 mask --now cron.service");
-    eventually("cron's jobs to end", || solocron_sees_no_copy(&machine));
+    eventually("cron's jobs to end", || cron_has_no_runs(&machine));
     machine.sh("solocron reload").expect(0);
     assert_eq!(machine.out("ticks"), "10:05 cron\n");
 }

@@ -151,7 +151,7 @@ impl<'a> Gathering<'a> {
         self.loaded.watch.extend(layout.places().chain(settings::FILES.map(Into::into)));
         let (files, unreadable) = layout.files();
         for (folder, error) in unreadable {
-            self.loaded.problems.push(Problem::error(folder, format!("cannot list the crontabs here: {error}")));
+            self.fail(&folder, format!("cannot list the crontabs here: {error}"));
         }
         for CrontabFile { path, dialect, owner, ignored } in files {
             // A change of mode can mend it.
