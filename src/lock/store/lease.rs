@@ -165,6 +165,14 @@ impl Standby {
     }
 }
 
+impl Store {
+    /// Ends a run's lease and notes its exit. That does no harm however late it lands.
+    pub async fn give_back(&self, connection: &mut Connection, request: &Request, exit: &Event) -> Result<()> {
+        let until = uptime() + request.lease;
+        self.change(connection, request.subject(), until, |facts| facts.release(request, exit)).await.map(drop)
+    }
+}
+
 struct Keeper {
     store: Store,
     request: Request,
@@ -188,11 +196,7 @@ impl Keeper {
         let in_haste = matches!(&exit.what, What::Exit(exit) if exit.shutdown);
         let limit = self.shared.length.min(Duration::from_millis(if in_haste { 1500 } else { 10_000 }));
         let mut open = self.open.take();
-        let release = async |connection: &mut _, until| {
-            self.store
-                .change(connection, self.request.subject(), until, |facts| facts.release(&self.request, &exit))
-                .await
-        };
+        let release = async |connection: &mut _, _| self.store.give_back(connection, &self.request, &exit).await;
         let _ = timeout(limit, async {
             // The native lock goes first, or the next run would take it for a script's.
             self.store.let_go(&mut session, &self.request).await;
