@@ -12,8 +12,11 @@ use anyhow::{Result, ensure};
 use super::{BUSY, print};
 use crate::daemon::upkeep;
 use crate::lock::LocalLock;
+use crate::lock::store::Store;
 use crate::model::units::parse_duration;
-use crate::model::{Background, Command, Job, LockFile, Name, Origin, RunId, RunSpec, Settings, StateDir, Trigger};
+use crate::model::{
+    Background, Command, Job, LockFile, Marker, Name, Origin, RunId, RunSpec, Settings, StateDir, Trigger,
+};
 use crate::runner::{Caller, Prepared, Signals};
 use crate::sys::clock::uptime;
 use crate::{sys, table};
@@ -41,6 +44,9 @@ pub struct Args {
     /// What becomes of processes that the command leaves
     #[arg(long, value_name = "POLICY", default_value = "wait", ignore_case = true)]
     background: Background,
+    /// With SOLOCRON_LOCK_STORE, how long the lock outlasts a host that dies [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = lease)]
+    lease: Option<Duration>,
     /// Run nothing, and exit 0 only inside a run that holds this lock
     #[arg(long, conflicts_with = "command")]
     held: bool,
@@ -67,10 +73,13 @@ fn seconds_or_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+fn lease(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?).filter(|lease| lease.as_secs() >= 1).ok_or_else(|| "a lease must be at least 1s".into())
+}
+
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let job = job_for(&args);
-    let held = std::env::var_os(crate::model::Marker::VARIABLE).is_some()
-        && LocalLock::of(&state, &job, None).is_held_by_caller();
+    let held = is_held_by_caller(&state, &job);
     if args.held {
         return Ok(if held { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }
@@ -84,6 +93,15 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         print::complain(format_args!("{error:#}"));
         125
     })))
+}
+
+/// Whether this process is inside a run that holds the lock. A run with another state folder, as a job of another
+/// user has, shares only the lock in the store.
+fn is_held_by_caller(state: &StateDir, job: &Job) -> bool {
+    let Ok(markers) = std::env::var(Marker::VARIABLE) else { return false };
+    let in_store = || Store::of(job).ok()??.holder_of(&job.lock).ok()??.run;
+    LocalLock::of(state, job, None).is_held_by_caller()
+        || in_store().is_some_and(|run| Marker::parse_list(&markers).any(|marker| marker.run == run))
 }
 
 fn guard(state: StateDir, job: Job, args: &Args) -> Result<u8> {
@@ -109,7 +127,16 @@ fn job_for(args: &Args) -> Job {
     };
     // As with timeout(1), zero means no limit.
     let timeout = args.timeout.filter(|timeout| !timeout.is_zero());
-    let settings = Settings { lock_file, timeout, background: args.background, ..table::base_settings() };
+    let base = table::base_settings();
+    let lease = args.lease.unwrap_or(base.lease);
+    let settings = Settings { lock_file, timeout, lease, background: args.background, ..base };
     let command = Command::Argv(args.command.iter().map(|word| word.to_string_lossy().into_owned()).collect());
-    Job::new(name, command, Origin { file: Path::new("").into(), line: 0, crontab: false }, Arc::new(settings))
+    let mut job =
+        Job::new(name, command, Origin { file: Path::new("").into(), line: 0, crontab: false }, Arc::new(settings));
+    if let Target::File(path) = &args.target {
+        // A store tells `/a/x.lock` from `/b/x.lock` by this. Links stay unresolved, as they may differ between hosts.
+        let path = sys::stable_hash([path.components().collect::<PathBuf>().as_os_str().as_encoded_bytes()]);
+        job.lock = Name::from_lossy(&format!("{path:016x}-{}", job.name));
+    }
+    job
 }

@@ -44,7 +44,8 @@ impl Daemon {
         let wake = self.engine.borrow_mut().wake();
         // Setting an alarm clears its ring. A step of the clock that rang it unseen must not be lost with that.
         let stepped = self.wall_alarm.get_ref().take().is_ok();
-        self.wall_alarm.get_ref().set_wall(if stepped { Some(Timestamp::UNIX_EPOCH) } else { wake.wall });
+        let past = || Timestamp::now() - jiff::SignedDuration::from_hours(1);
+        self.wall_alarm.get_ref().set_wall(if stepped { Some(past()) } else { wake.wall });
         self.uptime_alarm.get_ref().set_uptime(wake.uptime);
     }
 

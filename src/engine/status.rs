@@ -28,6 +28,7 @@ impl Engine {
                         pid: pid.unwrap_or(0),
                         since: since.unwrap_or(now),
                         trigger: live.spec.trigger,
+                        host: None,
                     };
                     running.entry(&live.spec.job).or_default().push(run);
                 }
@@ -45,6 +46,7 @@ impl Engine {
                     pid: open.pid,
                     since: open.start.time,
                     trigger: open.start.trigger,
+                    host: None,
                 });
             }
         }

@@ -74,6 +74,9 @@ pub struct Running {
     pub pid: i32,
     pub since: Timestamp,
     pub trigger: Trigger,
+    /// Set for a run that only the store knows of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,11 +3,12 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use super::Runner;
 use super::locks::Holds;
+use super::{Prepared, Runner};
 use crate::control::Report;
 use crate::lock::Attempt;
-use crate::model::{Level, Outcome, Reason, Trigger, What};
+use crate::lock::store::Listener;
+use crate::model::{Level, Notice, Outcome, Reason, Trigger, What};
 use crate::sys::clock::uptime;
 
 impl Runner<'_> {
@@ -22,14 +23,19 @@ impl Runner<'_> {
             if self.ready.signals.wants_no_wait() {
                 return Break(Some(What::skip(Reason::Shutdown, None)));
             }
-            let mut warnings = Vec::new();
-            let tried =
-                self.ready.locks.try_acquire(&self.spec, self.ready.me, &self.holder(self.ready.me.pid), &mut |text| {
-                    warnings.push(text)
-                });
-            warnings.into_iter().for_each(|text| self.notice(Level::Warning, text));
+            let holder = self.holder(self.ready.me.pid);
+            let Self { ready: Prepared { locks, signals, me, .. }, link, spec, .. } = self;
+            let listener = Listener {
+                warn: &mut |text| link.report(Report::Notice(Notice::new(Level::Warning, Some(&spec.job), text))),
+                is_called_off: &mut || {
+                    signals.read();
+                    signals.wants_no_wait()
+                },
+            };
+            let tried = locks.try_acquire(spec, *me, &holder, listener);
             let obstacle = match tried {
                 Ok(Attempt::Granted(holds)) => return Continue(holds),
+                Ok(Attempt::Busy(_)) if self.ready.signals.wants_no_wait() => continue,
                 Ok(Attempt::Busy(obstacle)) => obstacle,
                 Ok(Attempt::Claimed(holder)) => return Break(Some(What::skip(Reason::Claimed, holder))),
                 Ok(Attempt::Paused) => return Break(Some(What::skip(Reason::Paused, None))),

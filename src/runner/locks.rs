@@ -4,35 +4,37 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
+use crate::lock::store::{Answer, Expiry, Lease, Listener, Store};
 use crate::lock::{Attempt, Held, LocalLock, Obstacle, unless};
-use crate::model::{Background, Event, Holder, Job, Marker, Overlap, RunSpec, StateDir};
+use crate::model::{Background, Event, Holder, Job, Marker, OnStoreDown, Overlap, RunSpec, StateDir};
+use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 use crate::sys::user::Account;
+
+/// The least and the most time between a waiting run's questions to the store, each of which is a new connection.
+const ASK_AGAIN: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
 
 pub struct Locks {
     job: Arc<Job>,
     account: Option<Account>,
     local: LocalLock,
+    /// The holder that the store last named, and the uptime until which that answer stands.
+    busy_in_store: Option<(Holder, Duration)>,
 }
 
 /// Everything that a run holds.
 pub struct Holds {
     local: Held,
+    lease: Option<Lease>,
     pub marker: Marker,
-}
-
-/// The uptimes at which a run must be told to end and be killed, unless its hold on the store is renewed first.
-#[derive(Clone, Copy)]
-pub struct Expiry {
-    pub term: Duration,
-    pub kill: Duration,
 }
 
 impl Locks {
     pub fn of(state: &StateDir, job: &Arc<Job>, account: Option<&Account>) -> Self {
-        Self { job: job.clone(), account: account.cloned(), local: LocalLock::of(state, job, account) }
+        let local = LocalLock::of(state, job, account);
+        Self { job: job.clone(), account: account.cloned(), local, busy_in_store: None }
     }
 
     /// Does ahead of time what would make the first try slow.
@@ -42,17 +44,20 @@ impl Locks {
         }
     }
 
-    /// One try at all of them. `warn` takes what the user should hear although the run goes ahead.
+    /// One try at all of them. With a store it can take seconds, and a run that is called off meanwhile finds it busy.
     pub fn try_acquire(
-        &self,
+        &mut self,
         spec: &RunSpec,
         runner: ProcessId,
         holder: &Holder,
-        _warn: &mut dyn FnMut(String),
+        listener: Listener,
     ) -> Result<Attempt<Holds, Obstacle>> {
-        let job = &self.job;
-        ensure!(job.lock_store.is_none(), "this build has no stores");
-        let (exclusive, detaches) = (job.overlap != Overlap::Allow, job.background == Background::Detach);
+        let now = uptime();
+        let is_last_try = spec.wait_until.is_none_or(|until| now >= until);
+        if let Some((holder, _)) = self.busy_in_store.as_ref().filter(|(_, until)| now < *until && !is_last_try) {
+            return Ok(Attempt::Busy(Obstacle::Known(holder.clone())));
+        }
+        let (exclusive, detaches) = (self.job.overlap != Overlap::Allow, self.job.background == Background::Detach);
         let marker = Marker { lock: self.local.id, run: spec.run, runner, exclusive, detaches };
         let local = match self.local.try_acquire(spec, marker, holder)? {
             Attempt::Granted(local) => local,
@@ -60,16 +65,51 @@ impl Locks {
             Attempt::Claimed(holder) => return Ok(Attempt::Claimed(holder)),
             Attempt::Paused => return Ok(Attempt::Paused),
         };
-        // Asked second, so that a run of our own is named as such and not as a stray copy.
-        if let Some(copy) = exclusive.then(|| unless::holder(job, self.account.as_ref()).transpose()).flatten() {
-            local.abandon();
-            return Ok(Attempt::Busy(Obstacle::Known(copy?)));
+        let refusal = match self.try_others(spec, holder, listener) {
+            Ok(Attempt::Granted(lease)) => {
+                if self.job.catch_up.is_some() {
+                    // Only a job that catches up could start the same slot again after a power cut.
+                    local.sync();
+                }
+                return Ok(Attempt::Granted(Holds { local, lease, marker }));
+            }
+            Ok(Attempt::Busy(holder)) => Ok(Attempt::Busy(Obstacle::Known(holder))),
+            Ok(Attempt::Claimed(holder)) => Ok(Attempt::Claimed(holder)),
+            Ok(Attempt::Paused) => Ok(Attempt::Paused),
+            Err(error) => Err(error),
+        };
+        local.abandon();
+        refusal
+    }
+
+    /// These come after the local lock, so that a run of our own is named as such and not as a stray copy. The store
+    /// comes last, because a slot claimed there is never given back.
+    fn try_others(&mut self, spec: &RunSpec, holder: &Holder, listener: Listener) -> Result<Attempt<Option<Lease>>> {
+        let job = &self.job;
+        if job.overlap != Overlap::Allow
+            && let Some(copy) = unless::holder(job, self.account.as_ref())?
+        {
+            return Ok(Attempt::Busy(copy));
         }
-        if job.catch_up.is_some() {
-            // Only a job that catches up could start the same slot again after a power cut.
-            local.sync();
-        }
-        Ok(Attempt::Granted(Holds { local, marker }))
+        let Some(store) = Store::of(job)? else { return Ok(Attempt::Granted(None)) };
+        let Listener { warn, is_called_off } = listener;
+        Ok(match store.acquire(job, spec, holder, Listener { warn, is_called_off })? {
+            Answer::Given(Attempt::Granted(lease)) => Attempt::Granted(Some(lease)),
+            Answer::Given(Attempt::Busy(holder)) => {
+                let now = uptime();
+                let pause = (now.saturating_sub(spec.due) / 4).clamp(ASK_AGAIN.0, ASK_AGAIN.1);
+                self.busy_in_store = Some((holder.clone(), now + pause));
+                Attempt::Busy(holder)
+            }
+            Answer::Given(Attempt::Claimed(holder)) => Attempt::Claimed(holder),
+            Answer::Given(Attempt::Paused) => Attempt::Paused,
+            Answer::CalledOff => Attempt::Busy(Holder::default()),
+            Answer::Down(error) if job.on_store_down == OnStoreDown::Run => {
+                warn(format!("running under this host's lock alone, as `on_store_down` allows: {error}"));
+                Attempt::Granted(None)
+            }
+            Answer::Down(error) => return Err(error),
+        })
     }
 
     pub fn holder(&self, obstacle: Obstacle) -> Holder {
@@ -83,23 +123,31 @@ impl Holds {
     }
 
     pub fn fence(&self) -> Option<u64> {
-        None
+        self.lease.as_ref().map(|lease| lease.fence)
     }
 
     /// Readable when [`Self::expiry`] has come nearer. Calling that clears it.
     pub fn news(&self) -> Option<BorrowedFd<'_>> {
-        None
+        self.lease.as_ref().map(Lease::news)
     }
 
     pub fn expiry(&self) -> Option<Expiry> {
-        None
+        self.lease.as_ref()?.expiry()
+    }
+
+    /// The cause to give for a `lock_lost`.
+    pub fn why_lost(&self) -> Option<String> {
+        self.lease.as_ref().map(Lease::why_lost)
     }
 
     pub fn describe(&self, holder: &Holder) {
         self.local.describe(holder);
+        self.lease.iter().for_each(|lease| lease.describe(holder));
     }
 
-    pub fn release(self, _exit: &Event) {
+    /// The store goes first, so that this host's next run does not find it busy.
+    pub fn release(self, exit: &Event) {
+        self.lease.into_iter().for_each(|lease| lease.release(exit));
         self.local.release();
     }
 }

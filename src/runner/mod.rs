@@ -151,7 +151,7 @@ impl Runner<'_> {
         let job = self.ready.job.clone();
         let mut delay = job.retry_delay;
         let mut number = 1;
-        let exit = loop {
+        let mut exit = loop {
             let mut exit = self.attempt(&holds, number);
             let failed = matches!(exit.outcome, Outcome::Failure | Outcome::Timeout | Outcome::SpawnFailed);
             if !failed || number > job.retries || self.ready.signals.wants_no_more() {
@@ -173,6 +173,9 @@ impl Runner<'_> {
             (number, delay) =
                 (number + 1, delay.saturating_mul(2).min(delay.max(std::time::Duration::from_secs(86_400))));
         };
+        if exit.outcome == Outcome::LockLost {
+            exit.error = holds.why_lost().into_iter().chain(exit.error).reduce(|why, more| format!("{why}; {more}"));
+        }
         // The exit is logged before the release, so that it precedes the next run's start; and reported after it, so
         // that the daemon's next run finds the lock free.
         let event = self.event(What::Exit(exit));

@@ -50,6 +50,12 @@ fn fault(job: &Job, namesake: &Job, lock_mate: &Job) -> Option<String> {
             "jobs `{name}` and `{}` share the lock `{}` but keep it in different places; give them the same `lock_file`, `lock_store` and `store_key`",
             lock_mate.name, job.lock
         )
+    } else if job.lock_store.is_some() && job.lease != lock_mate.lease {
+        // After a restart of Redis each waits out its own lease, which must cover the other's.
+        format!(
+            "jobs `{name}` and `{}` share the lock `{}` in a store; give them the same `lease`",
+            lock_mate.name, job.lock
+        )
     } else if job.lock_store.is_some() && job.fleet.is_none() {
         format!(
             "job `{name}` has a store but no fleet; add fleet = \"NAME\" at the top of the table, or set SOLOCRON_FLEET"

@@ -42,16 +42,22 @@ pub struct Redis(MultiplexedConnection);
 impl Redis {
     pub async fn open(address: &Address) -> Result<Self> {
         let info = address.url.clone().into_connection_info()?;
-        // A server's complaint about HELLO quotes the password. Under RESP2 there is no HELLO.
-        let settings =
-            info.redis_settings().clone().set_protocol(redis::ProtocolVersion::RESP2).set_skip_set_lib_name();
+        let settings = info.redis_settings().clone().set_skip_set_lib_name();
         let info = info.set_redis_settings(settings);
         let client = match address.url.scheme() {
             "rediss" => Client::build_with_tls(info, certificates(address)?)?,
             _ => Client::open(info)?,
         };
         let patient = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        Ok(Self(client.get_multiplexed_async_connection_with_config(&patient).await?))
+        client.get_multiplexed_async_connection_with_config(&patient).await.map(Self).map_err(|error| {
+            // A server that does not know the command to log in quotes its arguments.
+            match error.to_string() {
+                text if text.contains("unknown command") => {
+                    anyhow!("it does not know how to log in or select a database")
+                }
+                text => anyhow!(text),
+            }
+        })
     }
 
     pub async fn read(&mut self, names: &[String]) -> Result<Reading> {
