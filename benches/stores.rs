@@ -1,0 +1,87 @@
+//! Times taking a lock and claiming a slot in each store that is installed, on loopback and with the servers' default
+//! durability. The job's record is first filled with the thousand claims that it keeps.
+
+#[path = "../tests/stores/servers.rs"]
+mod servers;
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use servers::{Kind, Server};
+use solocron::lock::store::{Decision, Request, Store};
+use solocron::model::{Command, Holder, Job, Origin, RunId, RunSpec, Secret, Settings, Trigger};
+
+const ROUNDS: u32 = 1000;
+const TARGET: Duration = Duration::from_millis(10);
+
+fn main() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    println!("{:<10} {:<11} {:>9} {:>9} {:>9}", "store", "connection", "median", "99%", "most");
+    let mut slow = Vec::new();
+    for kind in [Kind::Redis, Kind::MariaDb, Kind::MySql, Kind::Postgres, Kind::PgBouncer] {
+        if !kind.is_available() {
+            continue;
+        }
+        let server = Server::with(kind, &[]);
+        for (connection, mut times) in ["open", "new"].into_iter().zip(runtime.block_on(measure(&server))?) {
+            times.sort();
+            let at = |percent: usize| times[(times.len() - 1) * percent / 100];
+            println!(
+                "{:<10} {connection:<11} {:>9.2?} {:>9.2?} {:>9.2?}",
+                format!("{kind:?}"),
+                at(50),
+                at(99),
+                at(100)
+            );
+            slow.extend((connection == "open" && at(50) >= TARGET).then_some(kind));
+        }
+    }
+    ensure!(slow.is_empty(), "the median on an open connection is over {TARGET:?} for {slow:?}");
+    Ok(())
+}
+
+/// The times on an open connection, and those that include connecting.
+async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
+    let lease = Duration::from_secs(5);
+    let settings = Settings {
+        lock_store: Some(Secret::Text(server.url())),
+        fleet: Some("bench".into()),
+        lease,
+        ..Settings::default()
+    };
+    let origin = Origin { file: Path::new("").into(), line: 0, crontab: false };
+    let name = "backup".parse().map_err(anyhow::Error::msg)?;
+    let job = Job::new(name, Command::Shell("true".into()), origin, Arc::new(settings));
+    let store = Store::of(&job)?.context("the job has a store")?;
+    let holder =
+        Holder { host: Some("web-1".into()), pid: Some(4711), since: Some(Timestamp::now()), ..Holder::default() };
+    // A new Redis grants nothing for a lease.
+    tokio::time::sleep(lease + Duration::from_secs(1)).await;
+
+    let (mut connection, mut random) = (store.connect().await?, RunId::generator());
+    let mut times = [Vec::new(), Vec::new()];
+    for round in 0..3 * ROUNDS {
+        let slot = Timestamp::from_second(1_700_000_000 + i64::from(round) * 60)?;
+        let spec =
+            RunSpec::on_request(RunId::draw(&mut random), job.name.clone(), Trigger::Schedule, Duration::ZERO, None);
+        let spec = RunSpec { slot: Some(slot), ..spec };
+        let (request, phase) = (Request::new(&job, &spec, &holder), round / ROUNDS);
+        let began = Instant::now();
+        if phase == 2 {
+            connection = store.connect().await?;
+        }
+        let decision = store.take(&mut connection, &request).await?;
+        if phase > 0 {
+            times[phase as usize - 1].push(began.elapsed());
+        }
+        ensure!(matches!(decision, Decision::Granted { .. }), "the store answered {decision:?}");
+        let exit = spec.event(Timestamp::now(), "web-1", solocron::model::What::Exit(Default::default()));
+        store.give_back(&mut connection, &request, &exit).await?;
+    }
+    Ok(times)
+}

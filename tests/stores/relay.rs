@@ -1,0 +1,94 @@
+//! A host's network path to its store, which a test can break.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread::spawn;
+
+use crate::new_address;
+
+pub struct Relay {
+    pub address: SocketAddr,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    is_cut: bool,
+    /// A connection works only until the next cut.
+    cuts: u32,
+    lose_answer_to: Option<&'static str>,
+    is_closed: bool,
+    /// Ends that were cut off, and are kept open so that nobody learns of it.
+    stranded: Vec<TcpStream>,
+}
+
+impl Relay {
+    pub fn to(server: SocketAddr) -> Self {
+        let relay = Self { address: new_address(), state: Arc::default() };
+        let (listener, state) = (TcpListener::bind(relay.address).unwrap(), relay.state.clone());
+        spawn(move || {
+            for near in listener.incoming().flatten() {
+                let mut now = state.lock().unwrap();
+                if now.is_closed {
+                    break;
+                } else if now.is_cut {
+                    now.stranded.push(near);
+                } else if let Ok(far) = TcpStream::connect(server) {
+                    for (from, to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+                        let (state, cuts) = (state.clone(), now.cuts);
+                        spawn(move || forward(from, to, &state, cuts));
+                    }
+                }
+            }
+        });
+        relay
+    }
+
+    /// Nothing passes, and neither side is told. The connections that are open now never recover.
+    pub fn cut(&self) {
+        let mut state = self.state.lock().unwrap();
+        (state.is_cut, state.cuts) = (true, state.cuts + 1);
+    }
+
+    pub fn mend(&self) {
+        self.state.lock().unwrap().is_cut = false;
+    }
+
+    /// The next request with this text reaches the server, and its sender's connection breaks.
+    pub fn lose_answer_to(&self, text: &'static str) {
+        self.state.lock().unwrap().lose_answer_to = Some(text);
+    }
+
+    pub fn has_lost_answer(&self) -> bool {
+        self.state.lock().unwrap().lose_answer_to.is_none()
+    }
+}
+
+fn forward(mut from: TcpStream, mut to: TcpStream, state: &Mutex<State>, cuts: u32) {
+    let mut buffer = vec![0; 1 << 16];
+    let _ = to.set_nodelay(true);
+    loop {
+        let length = from.read(&mut buffer).unwrap_or(0);
+        let mut state = state.lock().unwrap();
+        if state.cuts != cuts {
+            return state.stranded.extend([from, to]);
+        }
+        if state.lose_answer_to.take_if(|text| String::from_utf8_lossy(&buffer[..length]).contains(*text)).is_some() {
+            let _ = (from.shutdown(Shutdown::Write), to.write_all(&buffer[..length]));
+            return state.stranded.extend([from, to]);
+        }
+        drop(state);
+        if length == 0 || to.write_all(&buffer[..length]).is_err() {
+            let _ = to.shutdown(Shutdown::Write);
+            return;
+        }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.state.lock().unwrap().is_closed = true;
+        let _ = TcpStream::connect(self.address);
+    }
+}
