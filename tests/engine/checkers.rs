@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use solocron::model::{Event, Job, Name, Overlap, What};
+use solocron::model::{Event, Job, Name, Overlap, Table, What};
 use solocron::schedule::Zone;
 
 pub const HOST: &str = "simulated";
@@ -15,6 +15,7 @@ pub struct History {
     pub work: Vec<Work>,
     pub tenures: Vec<Tenure>,
     pub rewinds: Vec<Rewind>,
+    pub last_table: Arc<Table>,
     pub calm_from: Timestamp,
     pub end: Timestamp,
 }
@@ -156,40 +157,26 @@ fn every_start_exits(history: &History) {
     assert!(open.is_empty(), "no exit for {open:?}");
 }
 
-/// In the calm every slot starts, unless the job shares its lock. Then one of the lock's jobs does.
+/// In the calm every slot starts, unless it meets another job's run under a shared lock.
 fn progress(history: &History) {
-    let started: BTreeSet<_> = history
-        .log
-        .iter()
-        .filter(|event| matches!(event.what, What::Start { .. }))
-        .map(|event| (&event.job, event.slot))
-        .collect();
-    let latest =
-        |name: &Name| history.work.iter().rfind(|work| work.job.name == *name).map(|work| work.job.lock.as_str());
-    let mut shared = Vec::new();
-    for tenure in history.tenures.iter().filter(|tenure| tenure.until.is_none()) {
-        let name = &tenure.job.name;
-        for slot in tenure.job.timetable().after(history.calm_from).take_while(|slot| *slot < history.end) {
-            let ran = started.contains(&(name, Some(slot)));
-            let met_another = history
-                .log
-                .iter()
-                .rev()
-                .take_while(|_| !ran)
-                .find(|event| event.job == *name && event.slot == Some(slot))
-                .is_some_and(|event| matches!(&event.what, What::Skip(skip) if skip.reason.is_busy()));
-            if met_another && latest(name) != Some(name.as_str()) {
-                shared.push(slot)
-            } else {
-                assert!(ran, "no progress: {name} at {slot}")
-            }
+    let starts = history.log.iter().filter(|event| {
+        matches!(event.what, What::Start { .. }) && event.time >= history.calm_from - SignedDuration::from_mins(1)
+    });
+    let starts: Vec<&Event> = starts.collect();
+    for job in &history.last_table.jobs {
+        let mates: Vec<&Name> = history
+            .last_table
+            .jobs
+            .iter()
+            .filter(|other| other.lock == job.lock && other.name != job.name)
+            .map(|other| &other.name)
+            .collect();
+        for slot in job.timetable().after(history.calm_from).take_while(|slot| *slot < history.end) {
+            let due = slot + job.delay_on(HOST);
+            let is_own = |start: &Event| start.job == job.name && start.slot == Some(slot);
+            let is_rival =
+                |start: &Event| mates.contains(&&start.job) && start.time.duration_since(due).abs().as_secs() < 3;
+            assert!(starts.iter().any(|start| is_own(start) || is_rival(start)), "no progress: {} at {slot}", job.name);
         }
-    }
-    for slot in shared {
-        let near = |other: Timestamp| other.duration_since(slot).abs() <= SignedDuration::from_mins(1);
-        assert!(
-            started.iter().any(|(_, other)| other.is_some_and(near)),
-            "no progress under the shared lock at {slot}"
-        );
     }
 }

@@ -321,7 +321,7 @@ impl World {
         self.pass(self.highest.duration_since(self.now.wall).unsigned_abs().max(Duration::from_secs(900)));
         self.history.calm_from = self.now.wall;
         self.pass(Duration::from_secs(1800));
-        self.history.end = self.now.wall;
+        (self.history.end, self.history.last_table) = (self.now.wall, self.table.clone());
         self.pass(Duration::from_secs(60));
         self.history
     }

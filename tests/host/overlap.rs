@@ -292,3 +292,21 @@ fn a_copy_started_by_hand_is_found_by_its_pid_file_or_command_line() {
         });
     }
 }
+
+#[test]
+fn editing_its_crontab_line_starts_no_second_copy_of_a_running_job() {
+    for (keys, overlaps) in [("", false), ("# solocron: overlap = 'allow'", true)] {
+        let sandbox = Sandbox::new();
+        let save = |command: &str| sandbox.write("crontab", &format!("{keys}\n* * * * * * * {command}\n"));
+        save("exec {dir}/work");
+        let daemon =
+            sandbox.daemon_from(&mut sandbox.solocron(&["daemon", "--crontab", "crontab", "--dialect", "supercronic"]));
+        sandbox.entered(1);
+        save("cd / && nice {dir}/work >/dev/null");
+        daemon.await_output("removed work-");
+        let count = |kind: &str| sandbox.events().iter().filter(|event| event["event"] == kind).count();
+        let before = count("skip");
+        eventually("two more slots", || count("skip") >= before + 2 || sandbox.overlaps() > 0);
+        assert_eq!(sandbox.overlaps() > 0, overlaps);
+    }
+}
