@@ -32,6 +32,7 @@ fn every_setting_and_comment_comes_through() {
 SHELL=/bin/bash
 CRON_TZ=Asia/Tokyo
 RANDOM_DELAY=90
+it's\odd=1
 odd.name='a "b" \ $x'
 
 # The backup.

@@ -148,7 +148,8 @@ fn weekdays(field: &str) -> u64 {
 
 fn key(name: &str) -> String {
     let is_bare = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
-    if is_bare { name.into() } else { Value::from(name).to_string() }
+    // A TOML value may be put in triple quotes, which a key cannot have.
+    if is_bare { name.into() } else { format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\"")) }
 }
 
 /// Adds the keys in which a job differs from one that sets none.
