@@ -31,7 +31,7 @@ use crate::sys::{fd, hostname};
 
 const FILE: &str = "alerts.json";
 const VERSION: u32 = 1;
-/// Changes are gathered this long before they are saved.
+/// Changes are gathered this long before they are saved, and as long again for each 200 letters to be written.
 const SAVE_AFTER: Duration = Duration::from_millis(200);
 /// How many events that called for no letter may pass between saves.
 const SAVE_EVERY: usize = 2000;
@@ -129,7 +129,7 @@ pub async fn finish(daemon: &Rc<Daemon>) {
     };
     let _ = timeout(LAST_TRY, last_try).await;
     office.save();
-    let left = office.desk.borrow().outbox.letters().count() as u64;
+    let left = office.desk.borrow().outbox.size() as u64;
     if left > 0 {
         daemon.notice(Level::Warning, None, format!("{} left for the next start", count(left, "notification")));
     }
@@ -294,7 +294,7 @@ impl Desk {
     }
 
     fn changed(&mut self) {
-        self.save_at.get_or_insert_with(|| uptime() + SAVE_AFTER);
+        self.save_at.get_or_insert_with(|| uptime() + SAVE_AFTER + SAVE_AFTER * (self.outbox.size() / 200) as u32);
     }
 }
 

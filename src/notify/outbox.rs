@@ -51,6 +51,10 @@ impl Outbox {
         self.size == 0
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn is_sending(&self) -> bool {
         self.lanes.values().any(|lane| lane.sending.is_some())
     }

@@ -1,6 +1,6 @@
 //! Mail, through a sendmail that keeps what it gets and through a real one.
 
-use crate::receiver::{daemon, smtp};
+use crate::receiver::{daemon, daemon_command, smtp};
 use crate::support::*;
 
 /// Keeps each mail in a file that opens with its user and arguments.
@@ -53,4 +53,43 @@ fn a_real_sendmail_takes_the_mail_to_its_server() {
     for part in ["RCPT TO:<ops@example.com>\n", "\nSubject: [solocron] sync failed on ", "\n..\nafter\n.\n"] {
         assert!(seen.contains(part), "{seen}");
     }
+}
+
+fn with_crontab(sandbox: &Sandbox, dialect: &str, text: &str) -> Background {
+    sandbox.write("crontab", text);
+    sandbox.daemon_from(&mut daemon_command(sandbox, &["--crontab", "crontab", "--dialect", dialect]))
+}
+
+#[test]
+fn a_crontabs_output_is_mailed_as_cron_mails_it() {
+    let sandbox = post_office();
+    let crontab = "@reboot true\n@reboot -n echo quiet\n@reboot -n echo loud; false\n\
+        MAILTO=\"\"\n@reboot echo unwanted\n\
+        MAILTO=a@example.com,b\nMAILFROM=cron@example.com\nCONTENT_TYPE=text/html\nTOKEN=s3cret\n\
+        @reboot sleep 1; printf 'one\\n.\\n'; echo two >&2\n";
+    let _daemon = with_crontab(&sandbox, "user", crontab);
+    let (user, host) = (solocron::sys::user::name_of(solocron::sys::user::uid()), solocron::sys::hostname());
+    let mail = mail_with(&sandbox, "text/html");
+    let head = format!(
+        "{user}: -FCronDaemon -i -B8BITMIME -oem -f cron@example.com a@example.com b\nFrom: cron@example.com\n\
+        To: a@example.com,b\nSubject: Cron <{user}@{}> sleep 1; printf ",
+        host.split('.').next().unwrap()
+    );
+    assert!(mail.starts_with(&head) && mail.ends_with(">\n\none\n.\ntwo\n") && !mail.contains("s3cret"), "{mail}");
+    assert!(mail_with(&sandbox, "\n\nloud\n").contains(&format!("From: {user} (Cron Daemon)\nTo: {user}\n")));
+    assert_eq!(mails(&sandbox).len(), 2);
+}
+
+#[test]
+fn mailto_hears_of_a_job_that_keeps_being_skipped_and_sendmail_runs_as_the_jobs_user() {
+    if !as_root() {
+        return;
+    }
+    let sandbox = post_office();
+    let _daemon = with_crontab(&sandbox, "system", "# solocron: name = 'stuck'\n@every 1s nobody sleep 600\n");
+    let mail = mail_with(&sandbox, "Subject: [solocron] stuck keeps being skipped on ");
+    assert!(
+        mail.starts_with("nobody: ") && mail.contains("\nTo: nobody\n") && mail.contains("3 skips in a row"),
+        "{mail}"
+    );
 }

@@ -1,0 +1,80 @@
+//! Finds, in a job's recent history, the trouble that is on its way.
+
+use std::cell::LazyCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Finding, Kind, Place, live};
+use crate::history::Trend;
+use crate::model::units::{count, show_age, show_duration};
+use crate::model::{Exit, Job, Outcome, Overlap, Reason, Trigger, What};
+use crate::sys::proc::{self, Process};
+
+/// A job is slow when the middle of its last so many runs takes this share of its interval.
+const RUNS: usize = 5;
+const SLOW: f64 = 0.8;
+/// One run that leaves a daemon is a watchdog at work. The leftovers of this many are a pile.
+const PILE: usize = 3;
+
+pub fn find(trends: &[(Arc<Job>, Trend)], now: Timestamp) -> Vec<Finding> {
+    let by_run = LazyCell::new(|| {
+        let run_of = |process: Process| Some((proc::variable(process.id.pid, "SOLOCRON_RUN")?, process));
+        Process::all().filter_map(run_of).collect::<HashMap<String, Process>>()
+    });
+    let mut findings = Vec::new();
+    for (job, trend) in trends {
+        findings.extend(skipped(job, trend, now));
+        findings.extend(slow(job, trend, now));
+        let detaching = trend.exits.iter().filter(|event| matches!(event.what, What::Exit(Exit { detached: 1.., .. })));
+        findings.extend(piling(job, detaching.filter_map(|event| by_run.get(event.run.as_str())).collect()));
+    }
+    findings
+}
+
+fn skipped(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
+    let blocked = trend.blocked.as_ref().filter(|blocked| blocked.is_alarming() && job.enabled)?;
+    let (skips, age) = (count(blocked.skips, "slot"), show_age(blocked.since, now));
+    let message =
+        format!("{} has skipped {skips} in a row, for {age}: {}", job.name, blocked.latest.detail(&job.timezone));
+    let remedy = match &blocked.latest.what {
+        What::Skip(skip) if skip.reason == Reason::LockError => {
+            format!("mend the lock, and try `solocron verify {}`", job.name)
+        }
+        _ => format!("end the holder if it hangs (`solocron stop {}` ends a run), and set a `timeout`", job.name),
+    };
+    Some(Finding::new(Kind::Skipped, message, vec![Place::job(job)], remedy))
+}
+
+fn slow(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
+    let durations = trend.exits.iter().rev().filter_map(|event| match &event.what {
+        What::Exit(exit)
+            if event.trigger != Trigger::Manual && matches!(exit.outcome, Outcome::Success | Outcome::Timeout) =>
+        {
+            Some(Duration::from_millis(exit.duration_ms))
+        }
+        _ => None,
+    });
+    let mut durations: Vec<Duration> = durations.take(RUNS).collect();
+    durations.sort();
+    let usual =
+        *durations.get(durations.len() / 2).filter(|_| durations.len() > RUNS / 2 && job.overlap != Overlap::Allow)?;
+    let slots: Vec<Timestamp> = job.timetable().after(now).take(50).collect();
+    let interval = slots.windows(2).map(|pair| pair[1].duration_since(pair[0]).unsigned_abs()).min()?;
+    let (takes, every) = (show_duration(usual), show_duration(interval));
+    let outlook = if usual < interval { "it will soon run into its next slot" } else { "it runs into its next slot" };
+    let message = format!("{} takes about {takes} and is due every {every}, so {outlook}", job.name);
+    let remedy = "schedule it less often, or make it faster";
+    (usual >= interval.mul_f64(SLOW)).then(|| Finding::new(Kind::SlowJob, message, vec![Place::job(job)], remedy))
+}
+
+/// `leftovers` has a live process for each run that has left some, oldest run first.
+fn piling(job: &Job, leftovers: Vec<&Process>) -> Option<Finding> {
+    let oldest = leftovers.first().filter(|_| leftovers.len() >= PILE)?;
+    let message =
+        format!("{} recent runs of {} have each left processes that are still running", leftovers.len(), job.name);
+    let remedy = "set background = \"wait\" to keep the lock until they end, or \"kill\" to end them";
+    Some(Finding::new(Kind::DetachedPileUp, message, vec![Place::job(job), live::place(oldest, "left behind")], remedy))
+}

@@ -1,0 +1,165 @@
+//! Proves a job's lock by experiment, on a twin of the job.
+
+mod contender;
+mod twin;
+
+use std::fs::TryLockError;
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use contender::Contender;
+use nix::sys::signalfd::SignalFd;
+use serde::Serialize;
+use twin::Twin;
+
+use super::plan::Taker;
+use super::{Tree, access};
+use crate::model::units::show_duration;
+use crate::model::{Job, LockFile, Overlap, StateDir};
+use crate::process::account_for;
+use crate::sys::clock::uptime;
+use crate::sys::signal::{self, Signal};
+use crate::sys::user::{self, Account};
+use crate::sys::{self, fd};
+
+const CONTENDERS: usize = 20;
+/// How long a freed lock may take to be had, beyond any lease.
+const SLACK: Duration = Duration::from_secs(30);
+
+#[derive(Serialize)]
+pub struct Check {
+    pub check: &'static str,
+    pub passed: bool,
+    pub detail: String,
+}
+
+struct Trial<'a> {
+    real: &'a Job,
+    twin: Twin,
+    signals: SignalFd,
+}
+
+/// Passes on each check as it ends, up to the first that fails, and says whether all have passed.
+pub fn verify(state: &StateDir, job: &Job, mut report: impl FnMut(Check) -> io::Result<()>) -> Result<bool> {
+    let signals = signal::listen([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT])?;
+    sys::fd::hide_inherited();
+    let trial = Trial { real: job, twin: Twin::of(state, job, account_for(job)?)?, signals };
+    let (has_file, has_store) = (job.lock_file != LockFile::Off, job.lock_store.is_some());
+    let checks: [(_, _, &dyn Fn() -> Result<String>); 6] = [
+        ("settings", true, &|| trial.settings(state)),
+        ("one_winner", true, &|| trial.race(|_| 0, "contenders on this host")),
+        ("one_winner_across_hosts", has_store, &|| {
+            trial.race(|number| number + 1, "contenders sharing only the store")
+        }),
+        ("flock", has_file, &|| trial.flock()),
+        ("killed_command", true, &|| trial.killed_command()),
+        ("killed_runner", true, &|| trial.killed_runner()),
+    ];
+    for (check, _, run) in checks.into_iter().filter(|(_, applies, _)| *applies) {
+        match run() {
+            Ok(detail) => report(Check { check, passed: true, detail })?,
+            Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::Interrupted) => {
+                return Err(error);
+            }
+            Err(error) => {
+                return Ok(report(Check { check, passed: false, detail: format!("{error:#}") }).map(|()| false)?);
+            }
+        }
+    }
+    Ok(true)
+}
+
+impl Trial<'_> {
+    fn ready(&self, host: usize) -> Result<Contender<'_>> {
+        let (state, job) = self.twin.on_host(host)?;
+        Contender::ready(&state, job, &self.signals)
+    }
+
+    /// A run that has got the lock, if it could within `wait`.
+    fn enter(&self, wait: Option<Duration>) -> Result<Option<Contender<'_>>> {
+        let mut contender = self.ready(0)?;
+        contender.go(wait)?;
+        Ok(contender.got_in()?.then_some(contender))
+    }
+
+    fn await_lock(&self) -> Result<Option<Contender<'_>>> {
+        self.enter(Some(SLACK + self.twin.job.lease))
+    }
+
+    fn holder(&self) -> Result<Contender<'_>> {
+        self.await_lock()?.context("the lock is not granted although nobody holds it")
+    }
+
+    /// The real lock file is only looked at: to hold it for even a moment could cost a real run its slot.
+    fn settings(&self, state: &StateDir) -> Result<String> {
+        let job = self.real;
+        ensure!(
+            job.overlap != Overlap::Allow,
+            "overlap = \"allow\" takes no lock, so runs of {} can overlap",
+            job.name
+        );
+        let (path, account) = match &job.lock_file {
+            LockFile::Off => return Ok("the lock has no file, so flock(1) cannot share it".into()),
+            LockFile::InState => (state.lock_file(&job.lock), None),
+            LockFile::At(path) => (path.clone(), self.twin.account.clone()),
+        };
+        let (tree, account) = (Tree::at("/".as_ref())?, account.map_or_else(|| Account::find(None, None), Ok)?);
+        if let Some((cause, remedy)) = access::obstacle(&tree, &account, &tree.real(&path), Taker::Solocron, false) {
+            bail!("{} cannot open {}: {cause}; {remedy}", account.name, path.display());
+        }
+        let note = match &self.twin.job.lock_file {
+            LockFile::At(twin) if twin.parent() != path.parent() => {
+                format!(" but write nothing beside it, so the checks below lock {}", twin.display())
+            }
+            _ => String::new(),
+        };
+        Ok(format!("{} can open {}{note}", account.name, path.display()))
+    }
+
+    fn race(&self, host: impl Fn(usize) -> usize, who: &str) -> Result<String> {
+        // This waits out whatever a killed `verify`, or a store that has just restarted, leaves in the way.
+        drop(self.holder()?);
+        let mut contenders = (0..CONTENDERS).map(|number| self.ready(host(number))).collect::<Result<Vec<_>>>()?;
+        contenders.iter_mut().try_for_each(|contender| contender.go(None))?;
+        let winners: usize =
+            contenders.iter_mut().map(|contender| contender.got_in().map(usize::from)).sum::<Result<_>>()?;
+        let result = format!("of {CONTENDERS} {who}, {winners} got in");
+        ensure!(winners == 1, result);
+        Ok(result)
+    }
+
+    fn flock(&self) -> Result<String> {
+        let (_holder, path) = (self.holder()?, self.twin.lock_file()?.unwrap_or_default());
+        let account = self.twin.account.as_ref().filter(|_| self.real.lock_file != LockFile::InState);
+        match user::with_rights(account, || fd::open_read(&path))?.try_lock_shared() {
+            Err(TryLockError::WouldBlock) => Ok("flock(1) is kept out while a run holds the lock".into()),
+            Err(TryLockError::Error(error)) => bail!("flock does not work on {}: {error}", path.display()),
+            Ok(()) => bail!("flock(1) gets the lock while a run holds it: the file system does not honour locks"),
+        }
+    }
+
+    fn killed_command(&self) -> Result<String> {
+        let holder = self.holder()?;
+        holder.kill_command();
+        self.await_lock()?.context("the lock stays taken after its command was killed")?;
+        Ok("a killed command frees the lock".into())
+    }
+
+    fn killed_runner(&self) -> Result<String> {
+        let holder = self.holder()?;
+        holder.kill_runner()?;
+        ensure!(self.enter(None)?.is_none(), "a second run got in beside a command whose runner was killed");
+        let killed = uptime();
+        holder.kill_command();
+        self.await_lock()?.context("the lock stays taken after its runner and its command were killed")?;
+        let lease = self.real.lock_store.as_ref().map(|_| {
+            let [waited, tried, real] = [uptime() - killed, self.twin.job.lease, self.real.lease].map(show_duration);
+            format!(", here after {waited} with a lease of {tried} (the job's is {real})")
+        });
+        Ok(format!(
+            "with its runner killed a command keeps the lock, and its death frees it{}",
+            lease.unwrap_or_default()
+        ))
+    }
+}

@@ -1,0 +1,101 @@
+//! A job's twin: the same kind of lock in the same place, for the same user, under another name and with a stand-in
+//! command. It has a state folder of its own, so it can neither meet a real run nor appear in history.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::unistd::AccessFlags;
+
+use super::contender::stand_in;
+use crate::model::{Job, LockFile, Name, Settings, StateDir};
+use crate::sys::user::{self, Account};
+use crate::sys::{hostname, stable_hash};
+
+/// A dead holder is waited out, so the twin's lease is no longer than this.
+const LONGEST_LEASE: Duration = Duration::from_secs(10);
+
+pub struct Twin {
+    pub job: Arc<Job>,
+    pub account: Option<Account>,
+    scratch: StateDir,
+    /// Folders that were missing for the lock file, deepest first.
+    missing: Vec<PathBuf>,
+    _turn: File,
+}
+
+impl Twin {
+    pub fn of(state: &StateDir, job: &Job, account: Option<Account>) -> Result<Self> {
+        // The name is the same each time, so a store gains one record, and what a killed `verify` left is reused.
+        let identity =
+            [hostname().as_bytes(), state.root().as_os_str().as_encoded_bytes(), job.name.as_str().as_bytes()];
+        let name = Name::from_lossy(&format!("solocron-verify-{:08x}", stable_hash(identity) as u32));
+        let scratch = StateDir::locate(Some(&state.join("verify").join(name.as_str())))?;
+        let turn = state.open(&scratch.root().with_extension("lock"));
+        let turn = turn.with_context(|| format!("cannot use the state folder {}", state.root().display()))?;
+        turn.try_lock().ok().with_context(|| format!("{} is already being verified", job.name))?;
+        let mut missing = Vec::new();
+        let lock_file = match &job.lock_file {
+            LockFile::At(real) => {
+                let folder = real.parent().unwrap_or(real);
+                missing.extend(folder.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned));
+                // A lock file that was made for the job may stand where its user can make no other.
+                let is_closed = real.exists() && !can_write(account.as_ref(), folder);
+                LockFile::At(if is_closed { std::env::temp_dir() } else { folder.into() }.join(format!(".{name}.lock")))
+            }
+            own => own.clone(),
+        };
+        let settings = Settings {
+            user: job.user.clone(),
+            group: job.group.clone(),
+            directory: Some("/".into()),
+            env: [("PATH".into(), crate::model::Secret::Text("/usr/bin:/bin".into()))].into(),
+            lock_file,
+            lock_store: job.lock_store.clone(),
+            fleet: job.fleet.clone(),
+            lease: job.lease.min(LONGEST_LEASE),
+            store_key: job.store_key.as_ref().map(|_| name.to_string()),
+            ..Settings::default()
+        };
+        let job = Arc::new(Job::new(name, stand_in(), job.origin.clone(), settings.into()));
+        Ok(Self { job, account, scratch, missing, _turn: turn })
+    }
+
+    /// The twin as the host of this number has it. Hosts but the first, which is this one, share only the store.
+    pub fn on_host(&self, number: usize) -> Result<(StateDir, Arc<Job>)> {
+        let mut job = Job::clone(&self.job);
+        if number > 0 {
+            job.settings_mut().lock_file = LockFile::InState;
+        }
+        Ok((StateDir::locate(Some(&self.scratch.join(number.to_string())))?, job.into()))
+    }
+
+    pub fn lock_file(&self) -> Result<Option<PathBuf>> {
+        Ok(match &self.job.lock_file {
+            LockFile::At(path) => Some(path.clone()),
+            LockFile::InState => Some(self.on_host(0)?.0.lock_file(&self.job.lock)),
+            LockFile::Off => None,
+        })
+    }
+}
+
+fn can_write(account: Option<&Account>, folder: &Path) -> bool {
+    user::with_rights(account, || {
+        Ok(nix::unistd::faccessat(nix::fcntl::AT_FDCWD, folder, AccessFlags::W_OK, nix::fcntl::AtFlags::AT_EACCESS)?)
+    })
+    .is_ok()
+}
+
+impl Drop for Twin {
+    fn drop(&mut self) {
+        if let LockFile::At(path) = &self.job.lock_file {
+            let _ = user::with_rights(self.account.as_ref(), || {
+                fs::remove_file(path)?;
+                self.missing.iter().try_for_each(fs::remove_dir)
+            });
+        }
+        let _ = fs::remove_dir_all(self.scratch.root());
+    }
+}
