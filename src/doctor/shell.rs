@@ -162,8 +162,8 @@ impl Reader<'_> {
     /// Takes in the variables and functions of a file of settings.
     fn source(&mut self, file: &str) {
         self.sourced += 1;
-        let text =
-            (self.sourced <= MOST_SOURCED).then(|| self.tree.bytes(&self.scope.directory.join(file), LARGEST_SCRIPT));
+        let text = (self.sourced <= MOST_SOURCED && !file.contains('$'))
+            .then(|| self.tree.bytes(&self.scope.directory.join(file), LARGEST_SCRIPT));
         let Some(text) = text.flatten() else { return self.doubts.all = true };
         let depth = self.blocks.len();
         self.open("{");

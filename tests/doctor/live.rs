@@ -1,8 +1,6 @@
 //! What only a running host shows: holders, waiters, daemons, stores and history.
 
-use std::net::TcpListener;
-use std::process::Command;
-
+use crate::servers::{Kind, Server};
 use crate::support::*;
 
 /// The findings about this sandbox. The machine may have faults of its own.
@@ -15,30 +13,6 @@ fn findings(sandbox: &Sandbox, kind: &str) -> Vec<Value> {
 #[track_caller]
 fn message(sandbox: &Sandbox, kind: &str) -> String {
     until(kind, || findings(sandbox, kind).pop())["message"].as_str().unwrap().to_owned()
-}
-
-pub struct Redis {
-    pub port: u16,
-    _server: Background,
-}
-
-impl Redis {
-    pub fn start(sandbox: &Sandbox) -> Option<Self> {
-        if !available("redis-server", Command::new("redis-server").arg("--version").output().is_ok()) {
-            return None;
-        }
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let server =
-            sandbox.spawn(&mut sandbox.shell(&format!("exec redis-server --bind 127.0.0.1 --port {port} --save ''")));
-        server.await_output("Ready to accept");
-        Some(Self { port, _server: server })
-    }
-
-    pub fn ask(&self, command: &str) -> String {
-        Ran::of(Command::new("redis-cli").args(["-p", &self.port.to_string()]).args(command.split(' ')))
-            .expect(0)
-            .stdout
-    }
 }
 
 #[test]
@@ -125,9 +99,11 @@ fn one_long_run_or_two_skips_are_no_trend() {
 
 #[test]
 fn a_store_that_is_unsafe_or_unreachable_and_a_foreign_lock_with_no_expiry_are_found() {
-    let sandbox = Sandbox::new();
-    let Some(redis) = Redis::start(&sandbox) else { return };
-    let store = format!("lock_store = 'redis://127.0.0.1:{}'", redis.port);
+    if !Kind::Redis.is_available() {
+        return;
+    }
+    let (sandbox, mut server) = (Sandbox::new(), Server::start(Kind::Redis));
+    let (store, mut redis) = (format!("lock_store = '{}'", server.url()), server.admin());
     sandbox.table(&format!("fleet = 'f'\n[jobs.sync]\ncommand = 'true'\n{store}\nstore_key = 'legacy'"));
     redis.ask("SET legacy x EX 600");
     assert_eq!(findings(&sandbox, "store"), [] as [Value; 0]);
@@ -136,6 +112,7 @@ fn a_store_that_is_unsafe_or_unreachable_and_a_foreign_lock_with_no_expiry_are_f
     redis.ask("DEL legacy");
     redis.ask("CONFIG SET maxmemory-policy allkeys-lru maxmemory 100mb");
     assert!(message(&sandbox, "store").contains("allkeys-lru"));
-    drop(redis);
-    assert!(message(&sandbox, "store").contains("refused"));
+    server.crash();
+    let said = message(&sandbox, "store");
+    assert!(said.contains("refused") && !said.contains("hunter"), "{said}");
 }

@@ -4,6 +4,8 @@ mod duplicates;
 mod host;
 mod live;
 mod locks;
+#[path = "../stores/servers.rs"]
+mod servers;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,6 +1,6 @@
 //! `verify`: that it passes where the lock holds, fails where it does not, and leaves real runs alone.
 
-use crate::live::Redis;
+use crate::servers::{Kind, Server};
 use crate::support::*;
 
 fn job(keys: &str) -> String {
@@ -80,17 +80,34 @@ fn an_interrupt_cleans_up() {
     eventually("no process to be left", || sandbox.processes().is_empty());
 }
 
-#[test]
-fn with_a_store_it_races_hosts_and_fails_when_the_store_is_down() {
-    let sandbox = Sandbox::new();
-    let Some(redis) = Redis::start(&sandbox) else { return };
-    let table =
-        |port: u16| job(&format!("lock_store = 'redis://127.0.0.1:{port}'\nlease = '8s'\nstore_key = 'legacy'"));
-    sandbox.table(&table(redis.port));
-    redis.ask("SET legacy real-run");
+/// A script holds the job's real `store_key` throughout, by `take`, and `check` shows that it still does.
+fn races_hosts_and_fails_when_the_store_is_down(kind: Kind, take: &str, check: &str) {
+    if !kind.is_available() {
+        return;
+    }
+    let mut server = Server::start(kind);
+    let sandbox = Sandbox::with_table(&job(&format!("lock_store = '{}'\nstore_key = '7'", server.url())));
+    let mut script = server.admin();
+    script.ask(take);
     assert!(passed(&sandbox.run(&["verify", "sync", "--json"]).expect(0)).contains(&"one_winner_across_hosts".into()));
-    assert_eq!(redis.ask("GET legacy"), "real-run\n");
-    assert!(!redis.ask("KEYS *").contains("sync"));
-    drop(redis);
+    assert_eq!(script.ask(check), ["1"]);
+    server.crash();
     assert_eq!(passed(&sandbox.run(&["verify", "sync", "--json"]).expect(1)), ["settings"]);
+}
+
+#[test]
+fn with_redis_it_races_hosts() {
+    races_hosts_and_fails_when_the_store_is_down(Kind::Redis, "SET 7 1", "GET 7");
+}
+
+#[test]
+fn with_mariadb_it_races_hosts() {
+    let check = "SELECT CAST(IS_USED_LOCK('7') = CONNECTION_ID() AS CHAR)";
+    races_hosts_and_fails_when_the_store_is_down(Kind::MariaDb, "DO GET_LOCK('7', 0)", check);
+}
+
+#[test]
+fn with_postgres_it_races_hosts() {
+    let check = "SELECT pg_advisory_unlock(7)::int::text";
+    races_hosts_and_fails_when_the_store_is_down(Kind::Postgres, "SELECT pg_advisory_lock(7)::text", check);
 }
