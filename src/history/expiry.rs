@@ -32,13 +32,12 @@ impl History {
 
     /// Removes every event of these runs.
     pub fn forget_runs(&self, runs: impl IntoIterator<Item = RunId>) -> Result<()> {
-        let transaction = self.db.unchecked_transaction()?;
         for run in runs {
             for sql in ["DELETE FROM events WHERE run = ?", "DELETE FROM open WHERE run = ?"] {
-                transaction.prepare_cached(sql)?.execute([run.as_str()])?;
+                self.db.prepare_cached(sql)?.execute([run.as_str()])?;
             }
         }
-        Ok(transaction.commit()?)
+        Ok(())
     }
 
     /// Removes the notices before an instant, but for the last of each kind, which says how things stood then.

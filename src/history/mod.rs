@@ -116,7 +116,9 @@ impl History {
     }
 
     pub fn commit(&self, place: &impl Serialize) -> Result<()> {
-        self.db.execute("REPLACE INTO place VALUES (1, ?)", [serde_json::to_string(place)?])?;
+        // With nothing new, nothing is written or synced.
+        let sql = "REPLACE INTO place SELECT 1, ?1 WHERE NOT EXISTS (SELECT 1 FROM place WHERE place = ?1)";
+        self.db.execute(sql, [serde_json::to_string(place)?])?;
         Ok(self.db.execute_batch("COMMIT")?)
     }
 

@@ -147,14 +147,17 @@ fn a_question_reads_a_small_part_of_a_large_history() {
     assert!(size_of(&sandbox.path("state/history.db")) > 10_000_000);
     let middle = format!("why tick --at @{}", days_ago(10).as_second() + events / 4);
     let by_id = format!("logs tick --run {}", runs[7]);
+    let bytes_read = |question: &str| {
+        // A shell's counters include those of the children that it has waited for.
+        let io = Ran::of(&mut sandbox.shell(&format!("solocron {question} >/dev/null; grep rchar /proc/$$/io"))).stdout;
+        io.trim().strip_prefix("rchar: ").unwrap().parse::<i64>().unwrap()
+    };
     for question in ["history", "history monthly", "history --failed --skipped", "history tick --skipped --since 30d"]
         .into_iter()
         .chain(["history nothing", "logs monthly", "logs tick", "why monthly", "why tick", &middle, &by_id])
     {
-        // A shell's counters include those of the children that it has waited for.
-        let io = Ran::of(&mut sandbox.shell(&format!("solocron {question} >/dev/null; grep rchar /proc/$$/io"))).stdout;
-        // `why` also reads the last megabyte of the log, for the job's present state.
-        let most = if question.starts_with("why") { 1_700_000 } else { 400_000 };
-        assert!(io.trim().strip_prefix("rchar: ").unwrap().parse::<u64>().unwrap() < most, "{question}: {io}");
+        // `why` also reads what `status` does: the recent log, and /proc, whose size varies from one look to the next.
+        let most = if question.starts_with("why") { bytes_read("status") + 1_500_000 } else { 400_000 };
+        assert!(bytes_read(question) < most, "{question}");
     }
 }

@@ -89,6 +89,7 @@ fn todays_log_is_bounded_while_the_ledger_and_the_metrics_see_each_event_once() 
         format!("max_state_size = \"1280KiB\"\nlisten = \"127.0.0.1:0\"\n{}", (0..100).map(job).collect::<String>());
     let sandbox = Sandbox::with_table(&table);
     let monthly = log_runs(&sandbox, "monthly", days_ago(400), (10, 31 * 86_400), 0);
+    log_runs(&sandbox, "earlier", days_ago(0), (750, 0), 0);
     sandbox.run(&["pause", "--all"]).expect(0);
     let daemon = sandbox.daemon();
     let site = crate::http::Site::of(&sandbox);

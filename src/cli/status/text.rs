@@ -6,14 +6,15 @@ use clap::builder::styling::Style;
 use jiff::Timestamp;
 use unicode_width::UnicodeWidthStr;
 
-use crate::cli::layout::{BAD, ODD, Screen, style_of};
+use crate::cli::layout::{BAD, ODD, Screen, fold, style_of};
 use crate::cli::print;
 use crate::history::Class;
 use crate::model::text::printable;
 use crate::model::units::show_age;
-use crate::model::{Health, JobState, JobStatus, Status, What};
+use crate::model::{Health, JobState, JobStatus, Running, Status, What};
 use crate::schedule::Zone;
 
+const WIDEST_STATE: usize = 36;
 const PLAIN: (&str, Style) = ("", Style::new());
 
 pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Result<()> {
@@ -97,7 +98,10 @@ fn table(screen: &mut Screen, jobs: &[JobStatus], now: Timestamp) -> io::Result<
 fn row(job: &JobStatus, now: Timestamp) -> Row {
     let mut states = match &job.running[..] {
         [] => Vec::new(),
-        [run] => vec![format!("running {}, pid {}", show_age(run.since, now), run.pid)],
+        [run] => {
+            let state = format!("running {}, pid {}{}", show_age(run.since, now), run.pid, elsewhere(run));
+            fold(&state, WIDEST_STATE, 0).lines().map(str::to_owned).collect()
+        }
         runs => vec![format!("{} running", runs.len())],
     };
     states.extend((job.queued > 0).then(|| format!("{} queued", job.queued)));
@@ -121,6 +125,11 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
     }
 }
 
+/// Names the host of a run that only the store knows of.
+fn elsewhere(run: &Running) -> String {
+    run.host.as_ref().map(|host| format!(" on {}", printable(host))).unwrap_or_default()
+}
+
 fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> {
     let schedule = match job.schedule.is_empty() {
         true => "none; it runs only when it is asked to".into(),
@@ -131,7 +140,14 @@ fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> 
     for run in &job.running {
         facts.push((
             "running",
-            format!("{} pid={} run={} trigger={}", zone.wall_time(run.since), run.pid, run.run, run.trigger),
+            format!(
+                "{} pid={}{} run={} trigger={}",
+                zone.wall_time(run.since),
+                run.pid,
+                elsewhere(run),
+                run.run,
+                run.trigger
+            ),
         ));
     }
     facts.extend(job.pause.map(|pause| ("paused", format!("since {}", zone.wall_time(pause.since)))));

@@ -12,8 +12,8 @@ use crate::journal::{Cursor, Entry};
 use crate::model::{Event, Notice, StateDir};
 use crate::sys::user;
 
-/// Less of the log than this is read again sooner than the database is synced.
-const WORTH_SAVING: u64 = 32 << 10;
+/// Less of the log than this is indexed again sooner than a busy disk syncs, and is left for the next tidying to save.
+const WORTH_SAVING: u64 = 2 * super::BACKLOG;
 
 /// An event of a run that never expires, from a file of the event log that has been removed.
 #[derive(Serialize, Deserialize)]
@@ -66,17 +66,11 @@ fn answer<T>(state: &StateDir, saving: Saving, question: &impl Fn(&History) -> R
     {
         return Ok(answer);
     }
-    let history = History::in_memory()?;
-    feed(state, &history, Saving::Never)?;
-    question(&history)
+    fed(state, &History::in_memory()?, Saving::Never, question)
 }
 
 fn stored<T>(state: &StateDir, turn: &Turn, saving: Saving, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
-    let attempt = || {
-        let history = turn.open()?;
-        feed(state, &history, saving)?;
-        work(&history)
-    };
+    let attempt = || fed(state, &turn.open()?, saving, work);
     match attempt() {
         Err(error) if history::is_damage(&error) && saving != Saving::Never => turn.discard()?,
         result => return result,
@@ -84,14 +78,12 @@ fn stored<T>(state: &StateDir, turn: &Turn, saving: Saving, work: &impl Fn(&Hist
     attempt()
 }
 
-fn feed(state: &StateDir, history: &History, saving: Saving) -> Result<()> {
+/// Adds what is new in the logs and does the work, in one transaction.
+fn fed<T>(state: &StateDir, history: &History, saving: Saving, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
     let place = history.place::<Place>()?;
     let is_new = place.is_none();
     let mut place = place.unwrap_or_default();
     let unread = place.events.unread::<Event>(state) + place.notices.unread::<Notice>(state);
-    if unread == 0 && !is_new {
-        return Ok(());
-    }
     let save = saving == Saving::Always || saving == Saving::IfWorthIt && (is_new || unread >= WORTH_SAVING);
     if save { history.begin() } else { history.begin_unsaved() }?;
     if is_new {
@@ -99,7 +91,11 @@ fn feed(state: &StateDir, history: &History, saving: Saving) -> Result<()> {
     }
     read(state, &mut place.events, |event| history.add_event(&event))?;
     read(state, &mut place.notices, |notice| history.add_notice(&notice))?;
-    if save { history.commit(&place) } else { Ok(()) }
+    let result = work(history)?;
+    if save {
+        history.commit(&place)?;
+    }
+    Ok(result)
 }
 
 fn read<E: Entry>(state: &StateDir, cursor: &mut Cursor, add: impl Fn(E) -> Result<()>) -> Result<()> {
