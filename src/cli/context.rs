@@ -129,7 +129,7 @@ fn is_part_of(named: &Sources, running: &Sources) -> bool {
         && (named.crontabs.is_empty() || crontabs(named) == crontabs(running))
 }
 
-/// A job, or all of them.
+// A doc comment here would replace the help of the commands that take it.
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Which {

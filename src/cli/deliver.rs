@@ -20,7 +20,7 @@ use crate::journal::output::{Piece, Reader};
 use crate::model::{Command, Event, Exit, Job, StateDir, What};
 use crate::notify::{Failure, Order, Parcel, http, mail};
 use crate::process::{Environment, Launch, account_for};
-use crate::sys::user::Account;
+use crate::sys::user::{self, Account};
 use crate::sys::{fd, signal};
 
 /// How long sendmail or a notify command may take.
@@ -43,7 +43,17 @@ fn deliver(order: &Order) -> Result<(), Failure> {
     let setting = || setting.as_ref().map_err(Failure::clone);
     match order.pack(|event, most| output(&order.state, event, most), variable)? {
         None => Ok(()),
-        Some(Parcel::Post { url, content_type, body }) => http::post(&url, content_type, &body),
+        Some(Parcel::Post { url, content_type, body }) => {
+            if order.job.origin.crontab && user::uid() == 0 {
+                // A user's crontab can name a URL, and must not reach through it what a firewall leaves open to root alone.
+                let account =
+                    Account::find(order.job.user.as_deref(), None).or_else(|_| Account::find(Some("65534"), None));
+                account
+                    .and_then(|account| Ok(account.assume()?))
+                    .map_err(|error| Failure::for_now(format!("{error:#}")))?;
+            }
+            http::post(&url, content_type, &body)
+        }
         Some(Parcel::Sendmail { argv, input }) => setting()?.call(argv, &input, Vec::new(), mail::is_refusal),
         Some(Parcel::Command { argv, input, variables }) => setting()?.call(argv, &input, variables, |_| false),
     }
@@ -87,7 +97,7 @@ impl Setting {
         settings.nice = None;
         settings
             .directory
-            .take_if(|folder| crate::sys::user::with_rights(account.as_ref(), || folder.join(".").metadata()).is_err());
+            .take_if(|folder| user::with_rights(account.as_ref(), || folder.join(".").metadata()).is_err());
         Ok(Self { job, account, environment })
     }
 

@@ -3,7 +3,7 @@
 //! The place in the log, the policy's memory and the outbox are saved as one file, so after a crash they agree: the
 //! events since the save are judged again, and at worst a letter is sent twice.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::{BufReader, Seek};
 use std::os::fd::AsFd;
@@ -44,10 +44,6 @@ const LAST_TRY: Duration = Duration::from_secs(1);
 /// A command that fails may have done its work all the same, so it is not repeated for a day.
 const COMMAND_TRIES: u32 = 6;
 
-thread_local! {
-    static OFFICE: OnceCell<Rc<Office>> = const { OnceCell::new() };
-}
-
 #[derive(Serialize, Deserialize)]
 struct Saved<C, P, L> {
     version: u32,
@@ -56,7 +52,7 @@ struct Saved<C, P, L> {
     outbox: Vec<L>,
 }
 
-struct Office {
+pub struct Office {
     daemon: Rc<Daemon>,
     desk: RefCell<Desk>,
     /// Changes whenever a delivery ends.
@@ -137,7 +133,7 @@ pub async fn finish(daemon: &Rc<Daemon>) {
 
 impl Office {
     fn of(daemon: &Rc<Daemon>) -> Rc<Self> {
-        OFFICE.with(|office| office.get_or_init(|| Rc::new(Self::open(daemon))).clone())
+        daemon.alerts.get_or_init(|| Rc::new(Self::open(daemon))).clone()
     }
 
     fn open(daemon: &Rc<Daemon>) -> Self {

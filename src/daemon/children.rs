@@ -54,7 +54,6 @@ impl Children {
     }
 
     /// The status of a child. Call it before the next `await` after starting that child.
-    #[allow(dead_code)]
     pub fn exit_of(&self, pid: i32) -> oneshot::Receiver<ExitStatus> {
         let (sender, status) = oneshot::channel();
         self.awaited.borrow_mut().insert(pid, sender);

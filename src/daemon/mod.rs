@@ -22,7 +22,7 @@ mod systemd;
 pub mod upkeep;
 mod web;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -94,6 +94,7 @@ struct Daemon {
     problems: RefCell<Vec<Problem>>,
     /// The link to the status page, while it is served.
     page: RefCell<Option<String>>,
+    alerts: OnceCell<Rc<alerts::Office>>,
     reloads: mpsc::UnboundedSender<reload::Asker>,
     /// The table in force.
     table: watch::Sender<Arc<Table>>,
@@ -149,6 +150,7 @@ async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<D
         faults: RefCell::default(),
         problems: RefCell::default(),
         page: RefCell::default(),
+        alerts: OnceCell::new(),
         reloads,
         table: watch::Sender::new(table.clone()),
         log_grew: watch::Sender::new(0),

@@ -32,8 +32,7 @@ pub fn post(url: &Url, content_type: &str, body: &[u8]) -> Result<(), Failure> {
 
 /// Trusts the host's certificate authorities or, in an image that has none, the bundled ones.
 fn tls() -> TlsConfig {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the provider that the stores use")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    crate::sys::choose_tls_provider();
     let found = rustls_native_certs::load_native_certs().certs;
     let roots: Vec<_> = found.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
     let roots = if roots.is_empty() { RootCerts::WebPki } else { RootCerts::Specific(roots.into()) };

@@ -60,6 +60,12 @@ pub fn use_builtin_name_services() {
     }
 }
 
+/// Names the cryptography for every TLS client in this process. Left to guess, rustls panics if it has two.
+pub fn choose_tls_provider() {
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is small and links statically")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
 /// Keeps short-lived threads from each growing a heap of their own.
 pub fn use_one_heap() {
     #[cfg(target_env = "gnu")]

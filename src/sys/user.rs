@@ -69,6 +69,16 @@ impl Account {
             && i128::from(jiff::Timestamp::now().as_second() / 86_400) >= expiry_day.into()
     }
 
+    /// Makes this process the account's, for good.
+    pub fn assume(&self) -> io::Result<()> {
+        if self.is_other() {
+            nix::unistd::setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+            nix::unistd::setgid(self.gid.into())?;
+            nix::unistd::setuid(self.uid.into())?;
+        }
+        Ok(())
+    }
+
     /// Whether running as this account means changing ids.
     pub fn is_other(&self) -> bool {
         self.uid != uid() || self.gid != Gid::effective().as_raw()

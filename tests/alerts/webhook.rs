@@ -258,3 +258,20 @@ fn a_command_runs_as_the_jobs_user_even_when_the_jobs_folder_is_the_trouble() {
     sandbox.run(&["run", "sync"]).expect(126);
     eventually("the command", || sandbox.read("open/who") == "nobody\n");
 }
+
+#[test]
+fn a_url_in_a_crontab_is_called_as_the_jobs_user() {
+    if !as_root() {
+        return;
+    }
+    let (server, sandbox) = (Http::start(HANG), Sandbox::new());
+    sandbox.write("crontab", &format!("# solocron: ping = '{}'\n@reboot nobody true\n", server.url()));
+    let _daemon = sandbox.daemon_from(daemon_command(&sandbox).args(["--crontab", "crontab", "--dialect", "system"]));
+    let owner = until("the connection", || {
+        let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let mut rows = sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        rows.find(|row| row[2].ends_with(&format!(":{:04X}", server.port)) && row[3] == "01")
+            .map(|row| row[7].to_owned())
+    });
+    assert_eq!(owner, "65534");
+}

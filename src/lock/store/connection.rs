@@ -59,9 +59,7 @@ macro_rules! on_backend {
 
 impl Connection {
     pub(super) async fn open(address: &Address) -> Result<Self> {
-        // This fails only if a provider is installed already.
-        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is small and links statically")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        crate::sys::choose_tls_provider();
         Ok(Self(match address.kind {
             Kind::Redis => Backend::Redis(Redis::open(address).await?),
             Kind::MySql => Backend::MySql(Sql::open(&address.url).await?),
