@@ -4,7 +4,7 @@ use std::os::unix::fs::{fchown, symlink};
 
 use solocron::sys::proc::Process;
 
-use crate::host::can_unshare;
+use crate::host::{Host, can_unshare};
 use crate::support::*;
 
 const UID: u32 = 54321;
@@ -175,4 +175,21 @@ fn by_default_the_last_kill_comes_before_dockers_own() {
     let sources = solocron::model::Sources { config: Some(sandbox.path("table.toml")), ..Default::default() };
     let job = &solocron::table::load(&sources).table.jobs[0];
     assert!((job.shutdown_wait.unwrap() + job.grace(true)).as_secs() < 10);
+}
+
+#[test]
+fn a_containers_run_is_not_taken_for_one_of_its_hosts() {
+    let Some(host) = Host::with_table("[jobs.job]\ncommand = 'sleep ${PAUSE-0}'") else { return };
+    // The container has a state folder of its own, at the same path as the host's.
+    let inside = "mount -n -t tmpfs state /var/lib/ && PAUSE=1000 solocron run job";
+    let mut container = host
+        .spawn(&mut host.command("root", &format!("exec unshare --pid --kill-child --mount-proc sh -c '{inside}'")));
+    let work = until("the container's run", || {
+        Process::descendants(container.pid(), &[]).into_iter().find(|process| process.name == "sleep")
+    });
+    let mut daemon = host.boot();
+    host.ok("root", "solocron run job");
+    assert_eq!(host.ok("root", "solocron stop --all"), "nothing was running\n");
+    assert_eq!(daemon.stop(), 0);
+    assert!(work.id.is_alive() && container.child.try_wait().unwrap().is_none());
 }
