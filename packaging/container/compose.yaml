@@ -1,4 +1,5 @@
 # docker compose -f packaging/container/compose.yaml up
+name: solocron
 services:
   solocron:
     build: ../..
