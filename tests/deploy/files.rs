@@ -15,7 +15,7 @@ fn the_default_table_must_belong_to_root_and_be_writable_by_nobody_else() {
         ("rm $table; mkfifo $table", "not a regular file"),
     ] {
         host.ok("root", &format!("set -e; table=/{TABLE}; {spoil}"));
-        for command in ["solocron daemon", "solocron run job"] {
+        for command in ["timeout 60 solocron daemon", "solocron run job"] {
             let refused = host.sh("root", command).expect(78);
             assert!(refused.stderr.contains(cause), "{spoil}: {refused:?}");
         }
