@@ -48,6 +48,11 @@ pub struct Launch<'a> {
 }
 
 impl Launch<'_> {
+    /// The folder and `PATH` can be a user's choice, so they are looked at with that user's rights.
+    fn as_user<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
+        user::with_rights(self.account, || Ok(look())).ok()
+    }
+
     /// Returns the command's PID.
     pub fn start(&self, mut environment: Environment) -> Result<i32, Failure> {
         let job = self.job;
@@ -57,7 +62,7 @@ impl Launch<'_> {
         let directory = job.directory.as_deref().or(home);
         let search = environment.get("PATH").map(OsStr::to_owned);
         if self.foreground.is_none() {
-            set_pwd(&mut environment, directory);
+            self.as_user(|| set_pwd(&mut environment, directory));
         }
         let base = Spawn {
             env: &environment.entries(),
@@ -72,8 +77,13 @@ impl Launch<'_> {
         };
         let start = |argv: &[OsString]| {
             let missing = SpawnError { step: Step::Exec, cause: io::Error::from_raw_os_error(libc::ENOENT) };
-            let program =
-                find(&argv[0], search.as_deref().unwrap_or(DEFAULT_PATH.as_ref()), directory).ok_or((missing, None))?;
+            let program = match argv[0].as_encoded_bytes().contains(&b'/') {
+                true => Some(PathBuf::from(&argv[0])),
+                false => self
+                    .as_user(|| find(&argv[0], search.as_deref().unwrap_or(DEFAULT_PATH.as_ref()), directory))
+                    .flatten(),
+            };
+            let program = program.ok_or((missing, None))?;
             start_patiently(&Spawn { argv, ..base }, &program).map_err(|error| (error, Some(program)))
         };
         if let (Command::Shell(text), Some(_)) = (&job.command, &search)
@@ -94,7 +104,7 @@ impl Launch<'_> {
             let not_found = error.step == Step::Exec && error.cause.kind() == io::ErrorKind::NotFound;
             let detail = match (error.step, directory) {
                 (Step::Directory, Some(directory)) => format!(" ({})", directory.display()),
-                _ if not_found && program.is_some_and(|program| program.exists()) => {
+                _ if not_found && program.is_some_and(|program| self.as_user(|| program.exists()) == Some(true)) => {
                     " (its #! line names no interpreter, or ends in CRLF)".into()
                 }
                 _ => String::new(),
@@ -132,9 +142,6 @@ fn set_pwd(environment: &mut Environment, directory: Option<&Path>) {
 
 /// Looks for a program as a shell does, from the folder that it will start in.
 fn find(program: &OsStr, search: &OsStr, directory: Option<&Path>) -> Option<PathBuf> {
-    if program.as_encoded_bytes().contains(&b'/') {
-        return Some(program.into());
-    }
     let mode = |path: &Path| {
         directory
             .unwrap_or(Path::new(""))

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -82,7 +83,7 @@ pub struct Process {
 
 impl Process {
     pub fn of(pid: i32) -> Option<Self> {
-        let stat = Stat::from_read(&fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()?;
+        let stat = stat(pid)?;
         // A leader that has exited shows as a zombie while its other threads work on.
         let dead = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
         (!dead).then(|| Self {
@@ -141,6 +142,13 @@ impl Process {
     }
 }
 
+fn stat(pid: i32) -> Option<Stat> {
+    // One read takes it all, where `fs::read` would feel its way in six.
+    let mut text = [0; 1024];
+    let length = fs::File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut text).ok()?;
+    Stat::from_read(&text[..length]).ok()
+}
+
 fn children(pid: i32) -> Vec<i32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
@@ -160,10 +168,25 @@ pub fn is_neighbour(pid: i32) -> bool {
 
 /// A variable from the environment that a process was started with.
 pub fn variable(pid: i32, name: &str) -> Option<String> {
-    let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let read = || fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut environment = read();
+    if environment.is_empty() {
+        for _ in (0..500).take_while(|_| is_between_programs(pid)) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        environment = read();
+    }
     let mut entries = environment.split(|byte| *byte == 0);
     let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
     Some(String::from_utf8_lossy(value).into_owned())
+}
+
+/// Whether a process is part way through an exec or its exit, when it has neither arguments nor an environment.
+fn is_between_programs(pid: i32) -> bool {
+    const KERNEL_THREAD: u32 = 0x0020_0000;
+    let is_users = |stat: Stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & KERNEL_THREAD == 0;
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|arguments| arguments.is_empty())
+        && stat(pid).is_some_and(is_users)
 }
 
 /// A file on which a process holds a flock.

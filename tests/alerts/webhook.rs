@@ -266,7 +266,7 @@ fn a_url_in_a_crontab_is_called_as_the_jobs_user() {
     }
     let (server, sandbox) = (Http::start(HANG), Sandbox::new());
     sandbox.write("crontab", &format!("# solocron: ping = '{}'\n@reboot nobody true\n", server.url()));
-    let _daemon = sandbox.daemon_from(daemon_command(&sandbox).args(["--crontab", "crontab", "--dialect", "system"]));
+    let _daemon = sandbox.daemon_from(&mut daemon_command(&sandbox, &["--crontab", "crontab", "--dialect", "system"]));
     let owner = until("the connection", || {
         let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
         let mut rows = sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());

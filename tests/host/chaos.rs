@@ -13,9 +13,23 @@ use crate::*;
 
 const JOBS: usize = 20;
 
-/// Each job has a witness of its own. A copy that is killed takes its children along, so that no `sleep` is left
-/// holding the witness for work that has ended.
-const WORK: &str = "#!/bin/sh\nexec 9>>{dir}/witness.$1\nflock -n 9 || echo $1 $SOLOCRON_RUN >>{dir}/overlaps\necho $1 $SOLOCRON_SLOT >>{dir}/entered\nexec sleep $2\n";
+/// Each job has a witness of its own: a flock, which a second copy finds taken. The kernel closes a dying process's
+/// files one by one, so the job's lock can come free just before the witness does. A holder that has already lost its
+/// memory, and so its command line, is counted apart for that reason.
+const WORK: &str = r#"#!/bin/sh
+cd {dir}
+exec 9>>witness.$1
+echo $$ >&9
+if ! flock -n 9; then
+    verdict=dying
+    for other in $(tail -n 4 witness.$1); do
+        [ $other != $$ ] && grep -qs . /proc/$other/cmdline && verdict=overlaps
+    done
+    echo $1 $SOLOCRON_RUN >>$verdict
+fi
+echo $1 $SOLOCRON_SLOT >>entered
+exec sleep $2
+"#;
 
 fn table(random: &mut fastrand::Rng) -> String {
     let job = |index| {
@@ -120,6 +134,17 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
         (sandbox.read("overlaps"), repeated, unaccounted, without_exit),
         (String::new(), vec![], vec![], vec![])
     );
+    println!("entered while the last copy was dying: {:?}", sandbox.lines("dying"));
     assert_eq!(exited.len(), of_kind("exit").count(), "a run has two exits");
     assert!(peak(late).0 < peak(early).0 + 1024 && peak(late).1 < 40 + 4 * JOBS);
+}
+
+#[test]
+fn the_witness_of_the_chaos_run_sees_an_overlap() {
+    let sandbox = Sandbox::new();
+    sandbox.script("job", WORK);
+    let _first = sandbox.spawn(&mut sandbox.shell("exec ./job 1 600"));
+    eventually("the first copy", || sandbox.processes().iter().any(|process| process.name == "sleep"));
+    Ran::of(&mut sandbox.shell("./job 1 0")).expect(0);
+    assert_eq!(sandbox.overlaps(), 1);
 }
