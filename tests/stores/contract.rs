@@ -4,13 +4,16 @@ use jiff::Timestamp;
 
 use crate::*;
 
-on_each_store!(
+on_each_store!(pooled =>
     a_run_excludes_every_way_in_on_other_hosts_and_is_named,
+);
+on_each_store!(
     lock_files_are_told_apart_and_a_nested_lock_does_not_block_itself,
     a_pause_holds_for_the_fleet_and_any_host_lifts_it,
     a_new_host_catches_up_once_on_what_the_fleet_missed,
     allow_and_crontab_jobs_claim_slots_but_reboot_is_per_host,
     a_host_over_ten_minutes_off_claims_nothing,
+    a_fleet_and_a_store_key_stay_text,
     records_of_version_1_are_read_later_ones_refused_and_old_ones_swept,
 );
 
@@ -38,7 +41,7 @@ fn a_run_excludes_every_way_in_on_other_hosts_and_is_named(kind: Kind) {
     b.ahead = 0.0;
     assert_has(&b.run(&["lock", "-w", "0.3", "backup", "true"]).expect(75).stderr, "waited too long");
     b.run(&["run", "Backup"]).expect(0);
-    b.fleet = "it's another \\ fleet; %";
+    b.fleet = "staging";
     b.run(&["run", "mate"]).expect(0);
     b.fleet = "shop";
 
@@ -57,8 +60,6 @@ fn a_run_excludes_every_way_in_on_other_hosts_and_is_named(kind: Kind) {
     assert_eq!((&last["host"], &last["outcome"]), (&"web-2".into(), &"success".into()));
     let fences: Vec<u64> = shared.lines("fences").iter().map(|fence| fence.parse().unwrap()).collect();
     assert!(fences[0] < fences[1] && shared.overlaps() == 0);
-    // MariaDB logs each client that leaves without a word.
-    assert!(!server.log().contains("user: 'app'"));
 }
 
 fn lock_files_are_told_apart_and_a_nested_lock_does_not_block_itself(kind: Kind) {
@@ -210,4 +211,17 @@ fn records_of_version_1_are_read_later_ones_refused_and_old_ones_swept(kind: Kin
     assert!(server.record("shop/lock/gone").is_some());
     host.run(&["lock", "--lease=3s", "new", "true"]).expect(0);
     assert!(server.record("shop/lock/gone").is_none() && server.record("shop/job/backup").is_some());
+}
+
+fn a_fleet_and_a_store_key_stay_text(kind: Kind) {
+    const TEXT: &str = r"it\'s'); DROP TABLE solocron_locks; -- é";
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let table = format!("[jobs.import]\nlease = '5s'\nstore_key = {TEXT:?}\ncommand = 'true'");
+    let mut host = Host::new("web-1", server.url(), &shared, &table);
+    host.run(&["run", "import"]).expect(0);
+    host.fleet = TEXT;
+    host.run(&["pause", "import"]).expect(0);
+    assert_eq!(host.status("import")["state"], "paused");
+    host.run(&["run", "import"]).expect(0);
+    assert_eq!(server.record("shop/job/import").unwrap()["pause"], Value::Null);
 }

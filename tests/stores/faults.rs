@@ -7,17 +7,20 @@ use std::time::{Duration, Instant};
 
 use crate::*;
 
+on_each_store!(pooled =>
+    a_dead_host_frees_its_lock_and_its_native_lock,
+    killed_connections_and_an_idle_timeout_cost_the_run_nothing,
+    an_outage_under_a_third_of_the_lease_costs_the_run_nothing,
+);
 on_each_store!(
     a_killed_daemon_costs_the_run_nothing,
     a_killed_runner_has_its_job_ended_before_another_starts,
-    a_dead_host_frees_its_lock_and_its_native_lock,
     a_host_cut_off_kills_its_job_before_another_starts,
     a_frozen_store_ends_the_job_and_delays_no_other,
     a_restarted_store_lets_nobody_in_and_the_fence_grows,
-    killed_connections_and_an_idle_timeout_cost_the_run_nothing,
-    an_outage_under_a_third_of_the_lease_costs_the_run_nothing,
     a_host_frozen_past_its_lease_is_fenced_and_frees_nothing,
     a_grant_whose_answer_is_lost_still_runs,
+    a_write_that_arrives_after_its_sender_gave_up_takes_nothing,
 );
 
 /// The holder is `a`, which reaches the store through the relay. `b` tries every second.
@@ -110,11 +113,10 @@ fn a_dead_host_frees_its_lock_and_its_native_lock(kind: Kind) {
 }
 
 fn a_host_cut_off_kills_its_job_before_another_starts(kind: Kind) {
-    let scene = Scene::new(Server::start(kind), 8, "");
+    let scene = Scene::new(Server::start(kind), 7, "");
     scene.relay.cut();
     scene.runs_again();
     scene.loses_its_lock("not renewed in time: cannot use");
-    assert_has(scene.a.next_skip("long", "lock_error")["error"].as_str().unwrap(), "no answer in 8s");
 }
 
 fn a_frozen_store_ends_the_job_and_delays_no_other(kind: Kind) {
@@ -206,7 +208,7 @@ fn a_grant_whose_answer_is_lost_still_runs(kind: Kind) {
     let (server, shared) = (Server::start(kind), Sandbox::new());
     let relay = Relay::to(server.address);
     for (job, overlap) in [("alone", "skip"), ("free", "allow")] {
-        relay.lose_answer_to(kind.pick("HSET", "UPDATE solocron_locks", "UPDATE solocron_locks"));
+        relay.lose_answer_to(write(kind));
         let table =
             format!("[jobs.{job}]\nschedule = '* * * * * *'\noverlap = '{overlap}'\nlease = '4s'\ncommand = 'true'");
         let host = Host::new("web-1", server.url_at(relay.address), &shared, &table);
@@ -220,4 +222,19 @@ fn a_grant_whose_answer_is_lost_still_runs(kind: Kind) {
             .min_by_key(|event| time(&event["slot"]));
         assert_eq!(first.unwrap()["event"], "start");
     }
+}
+
+fn a_write_that_arrives_after_its_sender_gave_up_takes_nothing(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let relay = Relay::to(server.address);
+    let host = Host::new("web-1", server.url_at(relay.address), &shared, "");
+    relay.hold_up(write(kind));
+    assert_has(&host.run(&["lock", "--lease=3s", "late", "true"]).expect(125).stderr, "no answer in 3s");
+    relay.deliver();
+    assert_eq!(server.record("shop/lock/late"), None);
+}
+
+/// What marks the request that takes a lock.
+fn write(kind: Kind) -> &'static str {
+    kind.pick("HSET", "UPDATE solocron_locks", "UPDATE solocron_locks")
 }

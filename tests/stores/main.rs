@@ -3,14 +3,20 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-/// Makes a test of each function for each server, or for those listed.
+/// Makes a test of each function for each server, or for those listed. Only the tests marked `pooled`, in which
+/// sessions matter, go through PgBouncer unless `--include-ignored` is given.
 macro_rules! on_each_store {
     ($($test:ident),* $(,)?) => {
+        $(on_each_store!($test: redis Redis, mariadb MariaDb, mysql MySql, postgres Postgres,
+            #[ignore = "the pool makes no difference here"] pgbouncer PgBouncer);)*
+    };
+    (pooled => $($test:ident),* $(,)?) => {
         $(on_each_store!($test: redis Redis, mariadb MariaDb, mysql MySql, postgres Postgres, pgbouncer PgBouncer);)*
     };
-    ($test:ident: $($name:ident $kind:ident),*) => {
+    ($test:ident: $($(#[$attribute:meta])* $name:ident $kind:ident),*) => {
         mod $test {
             $(#[test]
+            $(#[$attribute])*
             fn $name() {
                 if crate::Kind::$kind.is_available() && crate::hosts_are_available() {
                     super::$test(crate::Kind::$kind);

@@ -5,7 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread::spawn;
 
-use crate::new_address;
+use crate::{eventually, new_address};
 
 pub struct Relay {
     pub address: SocketAddr,
@@ -18,6 +18,10 @@ struct State {
     /// A connection works only until the next cut.
     cuts: u32,
     lose_answer_to: Option<&'static str>,
+    hold_up: Option<&'static str>,
+    /// The request that was held up, and the way to the server.
+    held_up: Option<(Vec<u8>, TcpStream)>,
+    reads: u64,
     is_closed: bool,
     /// Ends that were cut off, and are kept open so that nobody learns of it.
     stranded: Vec<TcpStream>,
@@ -60,6 +64,20 @@ impl Relay {
         self.state.lock().unwrap().lose_answer_to = Some(text);
     }
 
+    /// The next request with this text goes no further for now, as if the server had frozen just then.
+    pub fn hold_up(&self, text: &'static str) {
+        self.state.lock().unwrap().hold_up = Some(text);
+    }
+
+    /// Passes that request on, and waits until the server is done with it.
+    pub fn deliver(&self) {
+        let reads = || self.state.lock().unwrap().reads;
+        let (request, mut server) = self.state.lock().unwrap().held_up.take().expect("a request was held up");
+        let before = reads();
+        server.write_all(&request).unwrap();
+        eventually("the server's answer", || reads() > before);
+    }
+
     pub fn has_lost_answer(&self) -> bool {
         self.state.lock().unwrap().lose_answer_to.is_none()
     }
@@ -71,10 +89,16 @@ fn forward(mut from: TcpStream, mut to: TcpStream, state: &Mutex<State>, cuts: u
     loop {
         let length = from.read(&mut buffer).unwrap_or(0);
         let mut state = state.lock().unwrap();
+        state.reads += u64::from(length > 0);
         if state.cuts != cuts {
             return state.stranded.extend([from, to]);
         }
-        if state.lose_answer_to.take_if(|text| String::from_utf8_lossy(&buffer[..length]).contains(*text)).is_some() {
+        let is_meant = |text: &mut &str| String::from_utf8_lossy(&buffer[..length]).contains(*text);
+        if state.hold_up.take_if(is_meant).is_some() {
+            state.held_up = Some((buffer[..length].to_vec(), to));
+            return state.stranded.push(from);
+        }
+        if state.lose_answer_to.take_if(is_meant).is_some() {
             let _ = (from.shutdown(Shutdown::Write), to.write_all(&buffer[..length]));
             return state.stranded.extend([from, to]);
         }

@@ -2,7 +2,7 @@
 
 use crate::*;
 
-on_each_store!(a_script_and_a_run_exclude_each_other, a_native_lock_that_is_lost_is_retaken_or_ends_the_run);
+on_each_store!(pooled => a_script_and_a_run_exclude_each_other, a_native_lock_that_is_lost_is_retaken_or_ends_the_run);
 
 /// A script's try at its lock, where `key` is as the script writes it.
 fn take(kind: Kind, script: &mut Client, key: &str) -> bool {

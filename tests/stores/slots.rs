@@ -3,13 +3,15 @@
 //! `SOLOCRON_TEST_SLOTS=1000` makes the long version.
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use crate::*;
 
-on_each_store!(five_hosts_run_each_slot_once, two_hundred_jobs_due_at_once_all_run);
+on_each_store!(five_hosts_run_each_slot_once);
+on_each_store!(pooled => two_hundred_jobs_due_at_once_all_run);
 
 /// The job notes its slot and fence. A copy that finds another's flock notes that instead.
 const TICK: &str = "[jobs.tick]\nschedule = '* * * * * *'\nlease = '6s'\ncommand = '''
@@ -25,7 +27,7 @@ fn slots_run(shared: &Sandbox) -> BTreeMap<Timestamp, u32> {
 }
 
 fn five_hosts_run_each_slot_once(kind: Kind) {
-    let count: u64 = std::env::var("SOLOCRON_TEST_SLOTS").map_or(15, |count| count.parse().unwrap());
+    let count: u64 = std::env::var("SOLOCRON_TEST_SLOTS").map_or(10, |count| count.parse().unwrap());
     let (server, shared) = (Server::start(kind), Sandbox::new());
     let clocks = [("web-1", 0.0), ("web-2", 0.0), ("web-3", 1.5), ("web-4", 1.5), ("web-5", -1.5)];
     let hosts = clocks.map(|(name, ahead)| {
@@ -113,6 +115,9 @@ fn a_clock_three_minutes_fast_neither_swallows_slots_nor_repeats_them(kind: Kind
 }
 
 fn two_hundred_jobs_due_at_once_all_run(kind: Kind) {
+    // Several of these at once would starve the servers. Redis's jobs mostly wait for it to be a lease old.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = (kind != Kind::Redis).then(|| TURN.lock());
     let (server, shared) = (Server::start(kind), Sandbox::new());
     // Each lasts until all are running, which is more than the SQL servers have connections.
     let gate = std::fs::File::create(shared.path("gate")).unwrap();

@@ -15,7 +15,7 @@ use crate::model::{Holder, Job, RunSpec, Trigger};
 use crate::sys::clock::uptime;
 
 /// The longest wait for a store that does not answer, unless the lease is shorter.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(20);
 /// Another solocron takes the native lock a moment before it writes its lease. Until it has, it looks like a script.
 const LOOKS_AT_STRANGER: u32 = 4;
 

@@ -20,7 +20,7 @@ use super::acquire::Progress;
 use super::connection::{Connection, NativeLock};
 use super::rules::Request;
 use super::{Driver, Store};
-use crate::model::{Event, Holder, Job, OnStoreDown, What};
+use crate::model::{Event, Holder, OnStoreDown, Outcome, Settings, What};
 use crate::sys::clock::uptime;
 
 /// How often the native lock is looked at, and so how long its loss can go unnoticed.
@@ -97,7 +97,7 @@ impl Shared {
 }
 
 impl Lease {
-    pub(super) fn prepare(job: &Job) -> Result<Standby> {
+    pub(super) fn prepare(job: &Settings) -> Result<Standby> {
         const FAILED: &str = "cannot prepare to renew the lease";
         let shared = Arc::new(Shared {
             length: job.lease,
@@ -192,8 +192,8 @@ impl Keeper {
         };
         let ended = tokio::select! { exit = exit => exit, never = keep => never };
         let Ok(exit) = ended else { return };
-        // A stopping daemon has only seconds, and the lease would run out by itself.
-        let in_haste = matches!(&exit.what, What::Exit(exit) if exit.shutdown);
+        // A stopping daemon has only seconds, and a lease that could not be renewed is about to run out by itself.
+        let in_haste = matches!(&exit.what, What::Exit(exit) if exit.shutdown || exit.outcome == Outcome::LockLost);
         let limit = self.shared.length.min(Duration::from_millis(if in_haste { 1500 } else { 10_000 }));
         let mut open = self.open.take();
         let release = async |connection: &mut _, _| self.store.give_back(connection, &self.request, &exit).await;
@@ -285,6 +285,20 @@ impl Keeper {
         tokio::select! {
             done = tries(open, length / 2, Duration::MAX) => done,
             done = short_tries => done,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kill_comes_at_nine_tenths_of_the_lease_and_term_earlier_by_the_lesser_grace() {
+        for (kill_after, term) in [(None, 117), (Some(2), 125), (Some(60), 117)] {
+            let settings = Settings { kill_after: kill_after.map(Duration::from_secs), ..Settings::default() };
+            let expiry = Lease::prepare(&settings).unwrap().shared.expiry_from(Duration::from_secs(100));
+            assert_eq!((expiry.term, expiry.kill), (Duration::from_secs(term), Duration::from_secs(127)));
         }
     }
 }

@@ -22,7 +22,7 @@ pub struct Request {
     trigger: Trigger,
     /// None under `overlap = "allow"`.
     lock: Option<Name>,
-    /// None for `solocron lock`, which is no run of a job.
+    /// None for `solocron lock`, which is no run of a job. One of the two is always set.
     job: Option<Name>,
     slot: Option<i64>,
     key: Option<String>,
@@ -193,4 +193,86 @@ fn shift(time: Timestamp, by: SignedDuration) -> Timestamp {
 
 fn shifted(pause: Pause, by: SignedDuration) -> Pause {
     Pause { since: shift(pause.since, by), until: pause.until.map(|until| shift(until, by)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Exit, What};
+
+    const LEASE: Duration = Duration::from_secs(30);
+    const NOON: i64 = 1_800_000_000;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(NOON + second).unwrap()
+    }
+
+    fn request(slot: i64) -> Request {
+        let (run, name) = (RunId::draw(&mut RunId::generator()), "backup".parse().ok());
+        let (trigger, slot, holder) = (Trigger::Schedule, Some(NOON + slot), Holder::default());
+        Request { run, trigger, lock: name.clone(), job: name, slot, key: None, lease: LEASE, holder }
+    }
+
+    fn granted(facts: &mut Facts, request: &Request) -> u64 {
+        match facts.take(request) {
+            Decision::Granted { fence } => fence,
+            refusal => panic!("{refusal:?}"),
+        }
+    }
+
+    fn release(facts: &mut Facts, request: &Request) {
+        let spec = RunSpec::on_request(request.run, request.job.clone().unwrap(), request.trigger, LEASE, None);
+        facts.release(request, &spec.event(facts.now, "web-1", What::Exit(Exit::default())));
+    }
+
+    #[test]
+    fn only_its_owner_renews_or_releases_a_lease() {
+        let (mut facts, old, new) = (Facts { now: at(0), ..Facts::default() }, request(0), request(30));
+        let stale = granted(&mut facts, &old);
+        facts.now = at(29);
+        assert!(matches!(facts.take(&new), Decision::Busy(_)));
+        facts.now = at(30);
+        assert!(granted(&mut facts, &new) > stale);
+        assert!(facts.renew(&old, stale).is_err());
+        release(&mut facts, &old);
+        assert_eq!(facts.tenancy().unwrap().run, new.run);
+        release(&mut facts, &new);
+        assert!(facts.renew(&old, stale).is_err(), "another has run meanwhile");
+    }
+
+    #[test]
+    fn after_a_restart_the_holder_restores_its_lease_and_claim_and_others_wait() {
+        let holder = request(0);
+        let fence = granted(&mut Facts { now: at(0), ..Facts::default() }, &holder);
+        let mut facts = Facts { now: at(11), remembers_from: Some(at(10)), ..Facts::default() };
+        assert_eq!(facts.take(&request(11)), Decision::TooSoon(Duration::from_secs(29)));
+        assert_eq!(facts.renew(&holder, fence), Ok(()));
+        assert!(matches!(facts.take(&request(11)), Decision::Busy(_)));
+        release(&mut facts, &holder);
+        facts.now = at(40);
+        assert!(matches!(facts.take(&request(0)), Decision::Claimed(_)));
+        assert!(granted(&mut facts, &request(11)) > fence);
+    }
+
+    #[test]
+    fn claims_made_while_every_clock_was_a_year_ahead_do_not_stop_the_job() {
+        let mut facts = Facts::default();
+        for second in (0..1100).map(|n| 365 * 86_400 + n).chain([0]) {
+            let (request, before) = (request(second), facts.lock.fence);
+            facts.now = at(second);
+            assert!(granted(&mut facts, &request) > before);
+            release(&mut facts, &request);
+        }
+    }
+
+    #[test]
+    fn slots_in_a_pause_are_not_owed() {
+        let mut facts = Facts { now: at(0), ..Facts::default() };
+        granted(&mut facts, &request(0));
+        facts.set_pause(Some(Pause::starting(at(0), None)));
+        facts.now = at(500);
+        facts.set_pause(None);
+        facts.now = at(900);
+        assert_eq!((facts.pause(), facts.settled_through()), (None, Some(at(500))));
+    }
 }

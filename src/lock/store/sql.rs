@@ -94,12 +94,21 @@ impl<D: Dialect> Sql<D> {
 
     /// Adds an empty row for an update to find. The table grows only here, so this is also where it is swept.
     async fn add_row(&mut self, change: &Change) -> sqlx::Result<()> {
-        let sweep = format!("DELETE FROM solocron_locks WHERE keep_until < ({0} - {0} % 1000000) / 1000000", D::CLOCK);
-        match self.session.run(sweep).await {
+        let expired = format!("keep_until < ({0} - {0} % 1000000) / 1000000", D::CLOCK);
+        // A DELETE by that condition alone would lock a range of the index, and hold up other runs.
+        let look = format!("SELECT keep_until, keep_until, name, name FROM solocron_locks WHERE {expired} LIMIT 100");
+        let names: Vec<String> = match self.session.rows(look).await {
             // Of two hosts that do this at once, one may fail. Its next try finds the table.
-            Err(error) if has_code(&error, D::NO_TABLE) => self.session.run(D::CREATE.into()).await?,
-            swept => swept?,
+            Err(error) if has_code(&error, D::NO_TABLE) => {
+                self.session.run(D::CREATE.into()).await.map(|_| Vec::new())?
+            }
+            rows => rows?.into_iter().filter_map(|(.., name)| name).map(D::literal).collect(),
         };
+        if !names.is_empty() {
+            self.session
+                .run(format!("DELETE FROM solocron_locks WHERE name IN ({}) AND {expired}", names.join(", ")))
+                .await?;
+        }
         let insert = format!(
             "INSERT INTO solocron_locks (name, value, keep_until) VALUES ({}, '', {}) {}",
             D::literal(&change.name),
