@@ -88,7 +88,10 @@ pub struct Server {
 impl Server {
     /// A server that does not wait for the disk, so that a busy disk cannot fail a test.
     pub fn start(kind: Kind) -> Self {
-        Self::with(kind, kind.pick(&[][..], &["--innodb-flush-log-at-trx-commit=2"], &["--fsync=off"]))
+        Self::with(
+            kind,
+            kind.pick(&[][..], &["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0"], &["--fsync=off"]),
+        )
     }
 
     /// A server with the database `app` and the user `app`, who may make tables in it.

@@ -122,7 +122,13 @@ fn two_hundred_jobs_due_at_once_all_run(kind: Kind) {
     // Each lasts until all are running, which is more than the SQL servers have connections.
     let gate = std::fs::File::create(shared.path("gate")).unwrap();
     gate.lock().unwrap();
-    let job = |n| format!("[jobs.j{n}]\nschedule = '@reboot'\ncommand = ['flock', '-s', '{{dir}}/gate', 'true']\n");
+    // On a loaded machine, a debug build cannot make the forty connections a second that 30 s leases would need.
+    let lease = kind.pick("20s", "2m", "2m");
+    let job = |n| {
+        format!(
+            "[jobs.j{n}]\nlease = '{lease}'\nschedule = '@reboot'\ncommand = ['flock', '-s', '{{dir}}/gate', 'true']\n"
+        )
+    };
     let host = Host::new("web-1", server.url(), &shared, &(0..200).map(job).collect::<String>());
     let _daemon = host.daemon();
     let count = |kind: &str| {
