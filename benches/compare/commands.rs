@@ -105,7 +105,7 @@ fn get(address: &str, path: &str) -> f64 {
 
 pub fn others() {
     let sizes = [(10, 1000), (100, 1_000_000), (1000, 1_000_000), (10_000, 1_000_000)];
-    println!("Other commands with the daemon up, ms, for these numbers of jobs and events: {sizes:?}");
+    println!("Other commands, ms, for these numbers of jobs and events: {sizes:?}");
     let measure = |(count, events): (usize, usize)| {
         let (folder, mut jobs) = (Folder::new(), jobs(count));
         jobs[0].command = format!("seq {}", count * 10);
@@ -141,6 +141,12 @@ pub fn others() {
             "the page's data".into(),
             timed(|| get(&address, &format!("/api/timeline?token={}", token.as_deref().unwrap()))),
         ));
+        assert!(Command::new("kill").arg(running.child.id().to_string()).status().unwrap().success());
+        assert!(within(15.0, || !solocron(folder).args(["status", "--health"]).output().unwrap().status.success()));
+        for command in ["status", "why job-0"] {
+            let time = timed(|| once(solocron(folder).args(command.split(' ')).args(["-c", "table.toml"])));
+            times.push((format!("{command}, daemon down"), time));
+        }
         times.push(("history, rebuilt from the log".into(), indexing));
         times
     };
