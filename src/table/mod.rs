@@ -26,6 +26,8 @@ pub struct Loaded {
     pub rejected: bool,
     /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
     pub failed: HashSet<Arc<Path>>,
+    /// Something at fault may mend itself with no file changing, as when a name service is down.
+    pub retry: bool,
     /// Files whose change, and folders in which any change, calls for a reload. They need not exist.
     pub watch: BTreeSet<PathBuf>,
 }
