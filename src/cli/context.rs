@@ -3,7 +3,7 @@
 use std::path::{PathBuf, absolute};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::client::Client;
 use crate::control::{self, Frame, PUBLIC_SOCKET, Reply, Request};
@@ -99,6 +99,17 @@ impl Context {
     /// A connection to the state folder's daemon, whichever table it runs.
     pub fn any_daemon(&self) -> Result<Option<Client>> {
         Client::connect(&control::socket_path(&self.state))
+    }
+
+    /// Refuses to act on the daemon's jobs without the store that its environment gave them.
+    pub fn require_daemons_store(&self) -> Result<()> {
+        let had_store =
+            remembered(&self.state).is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
+        ensure!(
+            !had_store || std::env::var_os("SOLOCRON_LOCK_STORE").is_some(),
+            "the daemon had SOLOCRON_LOCK_STORE and this shell does not; set it and SOLOCRON_FLEET as the daemon had them, or set it empty to act on this host alone"
+        );
+        Ok(())
     }
 
     pub fn load(&self) -> Loaded {

@@ -1,5 +1,6 @@
 //! `solocron stop`
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,9 +12,8 @@ use super::context::{Context, TableArgs, Which};
 use super::print;
 use crate::control::{Frame, Reply, Request};
 use crate::daemon::{books, survivors};
-use crate::engine::OpenRun;
 use crate::model::units::count;
-use crate::model::{Halt, Name, StateDir, Trigger, unknown_job};
+use crate::model::{Halt, Name, RunId, StateDir, Trigger, unknown_job};
 use crate::process::Ending;
 use crate::sys::clock::uptime;
 use crate::sys::signal::Signal;
@@ -51,23 +51,33 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Works from the event log, so a broken table stops nothing from being stopped.
+/// Works from the event log as well as the table, so neither a broken table nor a lost log hides a run.
 fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<usize> {
     let (table, meant) = (Arc::new(context.load().table), |job: &Name| name.is_none_or(|name| name == job));
     let open_runs = || books::open(&context.state, table.clone()).1.ledger.open_runs().clone();
-    let (mut runs, asked) = (open_runs(), uptime());
-    runs.retain(|_, open| {
-        open.start.trigger != Trigger::Lock && meant(&open.start.job) && open.runner.signal(halt.signal())
-    });
-    let mut orphans = survivors::of_table(&context.state, &table);
-    orphans.retain(|_, (_, job, _)| meant(&job.name));
+    let (logged, asked) = (open_runs(), uptime());
+    let is_guard = |run: &RunId| logged.get(run).is_some_and(|open| open.start.trigger == Trigger::Lock);
+    let mut orphans = survivors::going(&context.state, &table);
+    orphans.retain(|run, (_, job, _)| meant(&job.name) && !is_guard(run));
+    let found = orphans.iter().map(|(run, (marker, job, _))| (*run, (job.name.clone(), marker.runner)));
+    let mut runs: BTreeMap<_, _> =
+        logged.iter().map(|(run, open)| (*run, (open.start.job.clone(), open.runner))).chain(found).collect();
+    runs.retain(|run, (job, runner)| meant(job) && !is_guard(run) && runner.signal(halt.signal()));
+    orphans.retain(|run, _| !runs.contains_key(run));
     let stopped = runs.len() + orphans.len();
     if let Some(name) = name.filter(|name| stopped == 0 && table.job(name).is_none()) {
         return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
     }
     for (run, (_, job, _)) in orphans {
-        let left = || survivors::find(run, Some(&job));
-        let ending = Ending::begin(&left(), Signal::SIGTERM, uptime() + job.grace(halt == Halt::Shutdown));
+        let first = survivors::find(&context.state, run, Some(&job));
+        let left = || {
+            first
+                .iter()
+                .filter_map(|process| process.id.find())
+                .chain(survivors::find(&context.state, run, Some(&job)))
+                .collect::<Vec<_>>()
+        };
+        let ending = Ending::begin(&first, Signal::SIGTERM, uptime() + job.grace(halt == Halt::Shutdown));
         while let Some(process) = left().first() {
             if ending.is_stuck(uptime()) {
                 print::complain(format_args!("pid {} of job {} cannot be ended", process.id.pid, job.name));
@@ -84,7 +94,7 @@ fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<
     };
     while !runs.is_empty() {
         let waited = uptime() - asked;
-        let overdue = |open: &OpenRun| allowed(&open.start.job).is_some_and(|allowed| waited > allowed);
+        let overdue = |(job, _): &(Name, _)| allowed(job).is_some_and(|allowed| waited > allowed);
         ensure!(
             !runs.values().all(overdue),
             "{} cannot be ended; `solocron status` names the processes",
@@ -92,7 +102,7 @@ fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<
         );
         std::thread::sleep(LOOK);
         let open = open_runs();
-        runs.retain(|run, was| open.contains_key(run) && was.runner.is_alive());
+        runs.retain(|run, (_, runner)| runner.is_alive() && (open.contains_key(run) || !logged.contains_key(run)));
     }
     Ok(stopped)
 }

@@ -131,7 +131,7 @@ pub fn run(state: StateDir, options: Options) -> Result<()> {
 }
 
 async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<Daemon>> {
-    let Loaded { table, problems, watch: watched, .. } = loaded;
+    let Loaded { table, problems, watch: watched, retry, .. } = loaded;
     let table = Arc::new(table);
     let premises = premises::Premises::claim(&state).await?;
     let (books, engine) = books::open(&state, table.clone());
@@ -171,6 +171,7 @@ async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<D
     // With its pauses unreadable the daemon would run what somebody has stopped for a reason.
     daemon.input(Input::Pauses(pauses::load(&daemon.state)?));
     let premises = premises.open(&daemon)?;
+    web::start(&daemon)?;
     runners::await_earlier(&daemon).await;
     daemon.read_log();
     survivors::adopt_all(&daemon).await;
@@ -179,11 +180,10 @@ async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<D
     spawn_local(act::tick(daemon.clone()));
     spawn_local(books::follow(daemon.clone()));
     spawn_local(arming::serve(daemon.clone()));
-    spawn_local(reload::serve(daemon.clone(), premises, watched, askers));
+    spawn_local(reload::serve(daemon.clone(), premises, watched, retry, askers));
     spawn_local(fleet::serve(daemon.clone()));
     spawn_local(upkeep::serve(daemon.clone()));
     spawn_local(alerts::serve(daemon.clone()));
-    web::start(&daemon)?;
     spawn_local(systemd::serve(daemon.clone()));
     sys::trim_heap();
     Ok(daemon)

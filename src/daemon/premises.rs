@@ -25,6 +25,9 @@ const NOTE: &str = "table.json";
 pub struct Remembered {
     pub sources: Sources,
     pub retention: Retention,
+    /// Its environment named a store.
+    #[serde(default)]
+    pub store_in_env: bool,
 }
 
 pub fn remembered(state: &StateDir) -> Option<Remembered> {
@@ -130,7 +133,12 @@ impl Premises {
 
 pub(super) fn remember(daemon: &Daemon) {
     // Without the note, commands need `-c`. A full disk is reported by the event log.
-    let _ = daemon
-        .state
-        .save(NOTE, &Remembered { sources: daemon.options.sources.clone(), retention: daemon.table().retention });
+    let _ = daemon.state.save(
+        NOTE,
+        &Remembered {
+            sources: daemon.options.sources.clone(),
+            retention: daemon.table().retention,
+            store_in_env: crate::table::base_settings().lock_store.is_some(),
+        },
+    );
 }

@@ -27,6 +27,9 @@ const CONFIRM: Duration = Duration::from_secs(2);
 /// How long a writer may hold a file open, writing nothing, before the file is read as it is.
 const WRITER_PATIENCE: Duration = Duration::from_secs(30);
 
+/// How often the table is read while a name service may be what is at fault.
+const RETRY: Duration = Duration::from_secs(60);
+
 const REJECTED: &str = "the table is rejected, and the last good one stays in force";
 
 /// Someone who has asked for a reload, and gets its summary.
@@ -44,6 +47,7 @@ pub async fn serve(
     daemon: Rc<Daemon>,
     mut premises: Premises,
     watched: BTreeSet<PathBuf>,
+    mut retry: bool,
     requests: mpsc::UnboundedReceiver<Asker>,
 ) {
     let watcher = Watcher::new().and_then(sys::fd::watched).inspect_err(|error| cannot_watch(&daemon, error)).ok();
@@ -57,10 +61,14 @@ pub async fn serve(
     };
     let mut due = reloader.watched.iter().any(saved_since);
     loop {
-        while !std::mem::take(&mut due) && reloader.askers.is_empty() && !reloader.wait(None).await {}
+        let again = retry.then(|| Instant::now() + RETRY);
+        while !due && reloader.askers.is_empty() {
+            due = reloader.wait(again).await || again.is_some_and(|again| Instant::now() >= again);
+        }
         reloader.pause(SETTLE).await;
         premises.restore(&daemon).await;
         let loaded = reloader.load_settled().await;
+        retry = loaded.retry;
         let summary = apply(&daemon, loaded, !reloader.askers.is_empty());
         systemd::status(&daemon);
         reloader.askers.drain(..).for_each(|asker| drop(asker.send(summary.clone())));

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use nix::sys::signalfd::SignalFd;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::runners::Handle;
 use super::{Daemon, alerts, systemd};
@@ -34,6 +34,13 @@ pub async fn serve(daemon: &Rc<Daemon>, signals: AsyncFd<SignalFd>) -> Result<()
         );
         end_runs(daemon, &signals).await?;
     }
+    // The next daemon would count as missed a slot whose runner has not logged its start yet.
+    let mut stepped = daemon.stepped.subscribe();
+    let _ = timeout(
+        Duration::from_secs(2),
+        stepped.wait_for(|()| !daemon.options.detach_runs || !daemon.engine.borrow().is_launching()),
+    )
+    .await;
     daemon.read_log();
     daemon.checkpoint();
     let left = daemon.runs.borrow().len() as u64;

@@ -11,8 +11,8 @@ use tokio::task::spawn_local;
 use super::runners::Handle;
 use super::{Daemon, offload};
 use crate::engine::Input;
-use crate::lock::{LocalLock, survey};
-use crate::model::{Halt, Holder, Job, Level, Marker, Name, RunId, RunSpec, StateDir, Table, Trigger};
+use crate::lock::{self, LocalLock, survey};
+use crate::model::{Background, Halt, Holder, Job, Level, Marker, Name, RunId, RunSpec, StateDir, Table, Trigger};
 use crate::process::{Ending, account_for};
 use crate::sys::clock::uptime;
 use crate::sys::proc::{self, Process};
@@ -23,15 +23,32 @@ use crate::sys::user;
 const LOOK: Duration = Duration::from_millis(100);
 
 /// The processes that keep a run alive, oldest first, and all below them.
-pub fn find(run: RunId, job: Option<&Job>) -> Vec<Process> {
-    let mut found: Vec<Process> = survey::marked()
-        .filter(|(process, marker)| marker.run == run && is_trusted(process, job))
-        .map(|(process, _)| process)
+pub fn find(state: &StateDir, run: RunId, job: Option<&Job>) -> Vec<Process> {
+    let tenant = job.and_then(|job| LocalLock::of(state, job, None).tenant());
+    let named = tenant.and_then(|tenant| Some((tenant.process?.find()?, tenant.marker)));
+    let marked = survey::marked().filter(|(process, marker)| marker.run == run && is_trusted(process, job));
+    let known: Vec<(Process, Marker)> =
+        named.into_iter().filter(|(_, marker)| marker.run == run).chain(marked).collect();
+    // While one known process is in the runner's session, that session's number cannot have gone to another.
+    let session = known.iter().find(|(process, marker)| !marker.detaches && process.session == marker.runner.pid);
+    let mut found: Vec<Process> = session
+        .into_iter()
+        .flat_map(|(known, marker)| {
+            Process::all().filter(move |process| {
+                process.session == known.session && process.id != marker.runner && process.started >= known.started
+            })
+        })
         .collect();
+    found.extend(known.into_iter().map(|(process, _)| process));
     let ids: Vec<_> = found.iter().map(|process| process.id).collect();
     found.extend(ids.iter().flat_map(|id| Process::descendants(id.pid, &ids)));
-    found.sort_by_key(|process| process.started);
-    found
+    in_order(found)
+}
+
+fn in_order(mut processes: Vec<Process>) -> Vec<Process> {
+    processes.sort_by_key(|process| (process.started, process.id.pid));
+    processes.dedup_by_key(|process| process.id);
+    processes
 }
 
 fn is_trusted(process: &Process, job: Option<&Job>) -> bool {
@@ -39,18 +56,28 @@ fn is_trusted(process: &Process, job: Option<&Job>) -> bool {
     process.uid().is_some_and(|uid| uid == 0 || uid == user::uid() || Some(uid) == of_job())
 }
 
-/// The runs of this table's jobs that have outlived their runner, each with its oldest process.
-pub fn of_table(state: &StateDir, table: &Table) -> BTreeMap<RunId, (Marker, Arc<Job>, Process)> {
+/// The runs of this table's jobs that have processes now, each with one of them.
+pub fn going(state: &StateDir, table: &Table) -> BTreeMap<RunId, (Marker, Arc<Job>, Process)> {
+    let recorded = lock::tenants(state)
+        .filter_map(|tenant| Some((tenant.process?.find()?, tenant.marker, tenant.holder.job?, true)));
+    let marked = survey::marked().filter_map(|(process, marker)| {
+        let name: Name = proc::variable(process.id.pid, "SOLOCRON_JOB")?.parse().ok()?;
+        Some((process, marker, name, false))
+    });
     let mut runs = BTreeMap::new();
-    for (process, marker) in survey::marked().filter(|(_, marker)| !marker.runner.is_alive()) {
-        let name = proc::variable(process.id.pid, "SOLOCRON_JOB").and_then(|name| name.parse::<Name>().ok());
-        let job =
-            name.and_then(|name| table.job(&name)).filter(|job| LocalLock::of(state, job, None).id == marker.lock);
-        if let Some(job) = job.filter(|job| is_trusted(&process, Some(job))) {
-            runs.entry(marker.run).or_insert((marker, job.clone(), process));
+    for (process, marker, name, is_recorded) in recorded.chain(marked) {
+        let Some(job) = table.job(&name).filter(|_| !runs.contains_key(&marker.run)) else { continue };
+        let lock = LocalLock::of(state, job, None);
+        if lock.id == marker.lock && (is_recorded || !lock.has_released(marker) && is_trusted(&process, Some(job))) {
+            runs.insert(marker.run, (marker, job.clone(), process));
         }
     }
     runs
+}
+
+/// Those of them that have outlived their runner.
+pub fn of_table(state: &StateDir, table: &Table) -> BTreeMap<RunId, (Marker, Arc<Job>, Process)> {
+    going(state, table).into_iter().filter(|(_, (marker, ..))| !marker.runner.is_alive()).collect()
 }
 
 pub(super) fn adopt_soon(daemon: &Rc<Daemon>) {
@@ -90,11 +117,12 @@ fn register(daemon: &Daemon, run: RunId) -> mpsc::UnboundedReceiver<Halt> {
 
 async fn follow(daemon: &Rc<Daemon>, run: RunId, job: Option<Arc<Job>>, mut halts: mpsc::UnboundedReceiver<Halt>) {
     let settings = job.as_ref().map(|job| job.settings.clone()).unwrap_or_default();
-    let look = async || {
-        let job = job.clone();
-        offload(move || find(run, job.as_deref())).await
+    // What was found once stays part of the run, even when the process through which it was found has gone.
+    let look = async |known: Vec<Process>| {
+        let (state, job) = (daemon.state.clone(), job.clone());
+        in_order([known, offload(move || find(&state, run, job.as_deref())).await].concat())
     };
-    let mut left = look().await;
+    let mut left = look(Vec::new()).await;
     let Some(oldest) = left.first() else { return };
     let (mut end_at, mut grace) = (settings.timeout.map(|timeout| oldest.started + timeout), settings.grace(false));
     if settings.lock_store.is_some() {
@@ -109,11 +137,12 @@ async fn follow(daemon: &Rc<Daemon>, run: RunId, job: Option<Arc<Job>>, mut halt
         let now = uptime();
         if ending.is_none() && end_at.is_some_and(|at| now >= at) {
             daemon.notice(Level::Warning, name, format!("ending what is left of run {run}, whose runner was killed"));
-            ending = Some(Ending::begin(&look().await, Signal::SIGTERM, now + grace));
+            left = look(left).await;
+            ending = Some(Ending::begin(&left, Signal::SIGTERM, now + grace));
         }
         if let Some(ending) = &ending {
-            let left = look().await;
-            ending.advance(uptime(), || left);
+            left = look(left).await;
+            ending.advance(uptime(), || left.clone());
         }
         let wait = match tokio::time::timeout(LOOK, halts.recv()).await {
             Ok(Some(Halt::Stop)) => Some(Duration::ZERO),
@@ -126,8 +155,11 @@ async fn follow(daemon: &Rc<Daemon>, run: RunId, job: Option<Arc<Job>>, mut halt
         };
         end_at = end_at.into_iter().chain(wait.map(|wait| uptime() + wait)).min();
         left.retain(|process| process.id.is_alive());
-        if left.is_empty() {
-            left = look().await;
+        let has_detached = settings.background == Background::Detach
+            && ending.is_none()
+            && !named.is_some_and(|command| command.is_alive());
+        if left.is_empty() || has_detached {
+            left = look(Vec::new()).await;
         }
     }
 }

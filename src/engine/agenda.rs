@@ -58,7 +58,7 @@ impl Engine {
         for (job, slot) in std::mem::take(&mut self.ledger.unsettled) {
             self.missed(&job, Slots { count: 1, first: slot, last: slot });
         }
-        self.open_accounts();
+        self.open_accounts(&table);
         self.rewind();
         self.ledger.clock = self.now.wall;
         let logs = std::mem::take(&mut self.actions);
@@ -103,11 +103,19 @@ impl Engine {
     }
 
     /// Gives each job in the table an account, and drops the others. A new job owes no earlier slots.
-    fn open_accounts(&mut self) {
+    ///
+    /// A job that has been absent since the daemon started keeps its account while some file cannot be read, since it
+    /// may be in that file. One of the host's crontabs does not come back with it: cron may have run it meanwhile.
+    fn open_accounts(&mut self, earlier: &Table) {
         let (table, now) = (&self.table, self.now.wall);
-        self.ledger.accounts.retain(|name, _| table.position(name).is_some());
+        self.ledger
+            .accounts
+            .retain(|name, _| table.position(name).is_some() || table.incomplete && earlier.position(name).is_none());
         for job in &table.jobs {
             let slots = &mut self.ledger.accounts.entry(job.name.clone()).or_default().slots;
+            slots.take_if(|slots| {
+                (job.fresh_env || slots.schedule != schedule_hash(job)) && earlier.position(&job.name).is_none()
+            });
             slots.get_or_insert(SlotAccount { since: now, through: now, schedule: 0, rewound: None }).schedule =
                 schedule_hash(job);
         }
@@ -126,9 +134,9 @@ impl Engine {
     pub(super) fn change_table(&mut self, table: Arc<Table>) {
         self.fire();
         self.seal();
-        self.table = table;
+        let earlier = std::mem::replace(&mut self.table, table);
         if self.stage == Stage::Running {
-            self.open_accounts();
+            self.open_accounts(&earlier);
             self.replan();
             self.actions.push(Action::Checkpoint);
         }
@@ -189,6 +197,10 @@ impl Engine {
     fn fall_due(&mut self, job: &Arc<Job>, after_downtime: bool) {
         let horizon = self.horizon(job, self.now.wall);
         let account = self.slots_mut(&job.name);
+        // A clock that was wrong for a while and has been put right owes nothing for the time that it had passed before.
+        if let Some(rewound) = account.rewound.take_if(|rewound| rewound.high <= horizon) {
+            account.through = account.through.max(rewound.high);
+        }
         let (timetable, after) = (timetable(job, account), account.through);
         let Some(slots) =
             Some(after).filter(|after| *after < horizon).and_then(|after| timetable.between(after, horizon))

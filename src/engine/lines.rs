@@ -295,6 +295,11 @@ impl Engine {
         self.stage == Stage::Running && !self.lines.contains_key(&job.lock) && !self.is_paused(&job.name)
     }
 
+    /// Whether some runner has yet to say if its run starts.
+    pub fn is_launching(&self) -> bool {
+        self.runs.values().any(|live| !matches!(live.phase, Phase::Running(_)))
+    }
+
     pub fn is_running(&self, run: RunId) -> bool {
         self.runs.get(&run).is_some_and(|live| matches!(live.phase, Phase::Running(_)))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,8 @@ struct Stored {
 }
 
 pub fn load(state: &StateDir) -> Result<BTreeMap<Name, Pause>> {
-    let Some(Stored { version, pauses }) = state.load(FILE)? else { return Ok(BTreeMap::new()) };
+    let stored = state.load(FILE).map_err(|error| anyhow!("{error:#}; removing the file resumes every job"))?;
+    let Some(Stored { version, pauses }) = stored else { return Ok(BTreeMap::new()) };
     ensure!(version == VERSION, "{} was written by a later version of solocron", state.join(FILE).display());
     Ok(pauses)
 }
@@ -44,6 +45,6 @@ pub fn change<'a>(
 
 pub fn store(state: &StateDir, pauses: BTreeMap<Name, Pause>) -> Result<BTreeMap<Name, Pause>> {
     let stored = Stored { version: VERSION, pauses };
-    state.save(FILE, &stored)?;
+    state.save_durably(FILE, &stored)?;
     Ok(stored.pauses)
 }

@@ -12,9 +12,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::file::{self, Flock};
-use super::record::{Record, RecordFile};
+use super::record::{self, Record, RecordFile, Tenant};
 use super::{Attempt, survey};
 use crate::model::{Holder, Job, LockFile, Marker, RunSpec, StateDir};
+use crate::sys::proc::Process;
 use crate::sys::user::{self, Account};
 use crate::sys::{self, proc};
 
@@ -79,7 +80,7 @@ impl LocalLock {
                     Ok(taken) => file = taken,
                     Err(obstacle) => return Ok(Attempt::Busy(obstacle)),
                 }
-                record.tenant = Some((marker, holder.clone()));
+                record.tenant = Some(Tenant { marker, holder: holder.clone(), process: None });
             }
             record.claims.extend(claim);
             record.claims.drain(..record.claims.len().saturating_sub(CLAIMS_KEPT));
@@ -107,12 +108,26 @@ impl LocalLock {
         }
     }
 
+    /// The run that the record names as holder.
+    pub fn tenant(&self) -> Option<Tenant> {
+        Record::peek(&record::path(&self.state, self.id))?.tenant
+    }
+
+    /// Whether the record vouches that a run is over, so that whatever still carries its marker was handed elsewhere.
+    pub fn has_released(&self, marker: Marker) -> bool {
+        let record = Record::peek(&record::path(&self.state, self.id));
+        let is_over = |record: Record| {
+            record.boot == Some(proc::boot_id()) && record.tenant.is_none_or(|tenant| tenant.marker != marker)
+        };
+        marker.exclusive && record.is_some_and(is_over)
+    }
+
     /// Whether this process is inside a run that holds the lock now.
     pub fn is_held_by_caller(&self) -> bool {
         let list = std::env::var(Marker::VARIABLE).unwrap_or_default();
         let is_tenant = |marker: Marker| {
             let tenant = RecordFile::open(&self.state, self.id)
-                .update(|record| record.tenant.as_ref().map(|(tenant, _)| *tenant));
+                .update(|record| record.tenant.as_ref().map(|tenant| tenant.marker));
             tenant.is_ok_and(|tenant| tenant == Some(marker))
         };
         // The runner of a run that detaches outlives its hold on the lock.
@@ -121,8 +136,8 @@ impl LocalLock {
     }
 
     fn take(&self, record: &mut Record) -> io::Result<Result<Option<File>, Obstacle>> {
-        if let Some((_, holder)) = record.tenant.as_ref().filter(|(tenant, _)| tenant.runner.is_alive()) {
-            return Ok(Err(Obstacle::Known(holder.clone())));
+        if let Some(tenant) = record.tenant.as_ref().filter(|tenant| tenant.is_alive()) {
+            return Ok(Err(Obstacle::Known(tenant.holder.clone())));
         }
         let file = match self.with_file(|| file::try_lock(&self.path))? {
             Some(Flock::Busy(file)) => return Ok(Err(Obstacle::Flock(file))),
@@ -166,7 +181,8 @@ impl Held {
     }
 
     pub fn describe(&self, holder: &Holder) {
-        self.if_tenant(|record| record.tenant = Some((self.marker, holder.clone())));
+        let process = holder.pid.and_then(Process::of).map(|process| process.id);
+        self.if_tenant(|record| record.tenant = Some(Tenant { marker: self.marker, holder: holder.clone(), process }));
     }
 
     /// Makes the claim outlast a power cut.
@@ -192,7 +208,7 @@ impl Held {
     fn if_tenant(&self, change: impl FnOnce(&mut Record)) {
         if self.marker.exclusive {
             let _ = self.record.update(|record| {
-                record.tenant.as_ref().is_some_and(|(tenant, _)| *tenant == self.marker).then(|| change(record))
+                record.tenant.as_ref().is_some_and(|tenant| tenant.marker == self.marker).then(|| change(record))
             });
         }
     }

@@ -8,7 +8,7 @@ pub mod survey;
 pub mod unless;
 
 pub use local::{Held, LocalLock, Obstacle};
-pub use record::forget_record;
+pub use record::{Tenant, forget_record, tenants};
 
 use crate::model::Holder;
 

@@ -6,13 +6,14 @@
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Holder, Marker, StateDir};
 use crate::sys::clock::uptime;
+use crate::sys::proc::ProcessId;
 
 const SIZE: usize = 2048;
 
@@ -22,9 +23,41 @@ pub struct Record {
     pub boot: Option<u32>,
     pub inode: Option<(u64, u64)>,
     /// Set from before the command starts until the run has ended cleanly.
-    pub tenant: Option<(Marker, Holder)>,
+    pub tenant: Option<Tenant>,
     /// Hashes of job and slot, the newest last.
     pub claims: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Tenant {
+    pub marker: Marker,
+    pub holder: Holder,
+    /// The process that `holder` names. It identifies the run where `/proc` does not show an environment, as it does
+    /// not to a root that lacks CAP_SYS_PTRACE.
+    pub process: Option<ProcessId>,
+}
+
+impl Tenant {
+    pub fn is_alive(&self) -> bool {
+        self.marker.runner.is_alive() || self.process.is_some_and(ProcessId::is_alive)
+    }
+}
+
+impl Record {
+    /// Reads a record without taking a turn or making a file.
+    pub fn peek(path: &Path) -> Option<Self> {
+        serde_json::from_slice(std::fs::read(path).ok()?.trim_ascii_end()).ok()
+    }
+}
+
+pub fn path(state: &StateDir, lock: u64) -> PathBuf {
+    state.join(format!("records/{lock:016x}"))
+}
+
+/// The runs that the state folder's records name as holders, dead or alive.
+pub fn tenants(state: &StateDir) -> impl Iterator<Item = Tenant> + use<> {
+    let records = std::fs::read_dir(state.join("records")).into_iter().flatten().flatten();
+    records.filter_map(|entry| Record::peek(&entry.path())?.tenant)
 }
 
 /// With no file, as in a state folder that cannot be written, records are empty and writes are dropped.
@@ -32,7 +65,7 @@ pub struct RecordFile(Option<File>);
 
 impl RecordFile {
     pub fn open(state: &StateDir, lock: u64) -> Self {
-        Self(state.open(&state.join(format!("records/{lock:016x}"))).ok())
+        Self(state.open(&path(state, lock)).ok())
     }
 
     /// Reads the record, lets `change` decide on it and writes it back, with no other runner in between.
@@ -61,7 +94,7 @@ impl RecordFile {
 /// Removes a record that names no live holder, and says whether it did.
 pub fn forget_record(path: &Path) -> bool {
     let Ok(file) = File::options().read(true).write(true).open(path) else { return false };
-    let is_free = |record: Record| record.tenant.is_none_or(|(tenant, _)| !tenant.runner.is_alive());
+    let is_free = |record: Record| record.tenant.is_none_or(|tenant| !tenant.is_alive());
     file.try_lock().is_ok()
         && serde_json::from_reader(io::BufReader::new(&file)).ok().is_none_or(is_free)
         && std::fs::remove_file(path).is_ok()

@@ -24,23 +24,18 @@ fn every_pid() -> impl Iterator<Item = i32> {
 }
 
 fn markers(pid: i32) -> Vec<Marker> {
-    proc::variable(pid, Marker::VARIABLE).map(|list| Marker::parse_list(&list).collect()).unwrap_or_default()
+    proc::variable(pid, Marker::VARIABLE).map(|list| Marker::kept_alive_by(pid, &list).collect()).unwrap_or_default()
 }
 
 /// Each process that keeps some run alive, with that run's marker. Anyone can forge a marker, so check the user.
 pub fn marked() -> impl Iterator<Item = (Process, Marker)> {
-    every_pid()
-        .flat_map(|pid| markers(pid).into_iter().filter_map(move |marker| Some((Process::of(pid)?, marker))))
-        .filter(|(process, marker)| marker.counts_for(process))
+    every_pid().flat_map(|pid| markers(pid).into_iter().filter_map(move |marker| Some((Process::of(pid)?, marker))))
 }
 
 /// The locks that a process holds by marker or by a deleted file.
-fn unseen_holds(pid: i32) -> impl Iterator<Item = (u64, Option<Marker>)> {
-    let by_marker =
-        markers(pid).into_iter().filter(|marker| marker.exclusive).map(|marker| (marker.lock, Some(marker)));
-    by_marker.chain(
-        proc::flocks(pid).into_iter().filter(|file| file.deleted).map(|file| (lock_id(file.path.as_ref()), None)),
-    )
+fn unseen_holds(pid: i32) -> impl Iterator<Item = u64> {
+    let by_marker = markers(pid).into_iter().filter(|marker| marker.exclusive).map(|marker| marker.lock);
+    by_marker.chain(proc::flocks(pid).into_iter().filter(|file| file.deleted).map(|file| lock_id(file.path.as_ref())))
 }
 
 /// The oldest process of a trusted user that holds a lock where its file does not show it.
@@ -48,16 +43,8 @@ pub fn unseen_holder(state: &StateDir, lock: u64, trusted: &[u32]) -> Option<Hol
     if !suspects(state).contains(&lock) {
         return None;
     }
-    let holds = every_pid().flat_map(|pid| {
-        unseen_holds(pid)
-            .filter(|(held, _)| *held == lock)
-            .filter_map(move |(_, marker)| Some((Process::of(pid)?, marker)))
-    });
-    let counted = holds.filter(|(process, marker)| {
-        marker.is_none_or(|marker| marker.counts_for(process))
-            && process.uid().is_some_and(|uid| trusted.contains(&uid))
-    });
-    describe(counted.map(|(process, _)| process).collect(), lock)
+    let holders = every_pid().filter(|pid| unseen_holds(*pid).any(|held| held == lock)).filter_map(Process::of);
+    describe(holders.filter(|process| process.uid().is_some_and(|uid| trusted.contains(&uid))).collect(), lock)
 }
 
 /// Who has the flock on this file, as far as this user can see.
@@ -115,8 +102,7 @@ fn suspects(state: &StateDir) -> HashSet<u64> {
     let began = uptime();
     // This process counts too, for the others' sake: it may itself be inside a run.
     let pids = every_pid().chain([std::process::id() as i32]);
-    let survey =
-        Survey { boot: proc::boot_id(), began, locks: pids.flat_map(unseen_holds).map(|(lock, _)| lock).collect() };
+    let survey = Survey { boot: proc::boot_id(), began, locks: pids.flat_map(unseen_holds).collect() };
     let _ = state.save(FILE, &survey);
     survey.locks
 }

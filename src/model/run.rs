@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Event, Name, RunId, Trigger, What};
-use crate::sys::proc::{Process, ProcessId};
+use crate::sys::proc::ProcessId;
 use crate::sys::signal::Signal;
 
 /// Why and when a job is to run.
@@ -69,31 +69,38 @@ impl Marker {
     /// The variable that lists the markers of the runs that a process is inside.
     pub const VARIABLE: &str = "SOLOCRON_HOLDS";
 
+    /// A marker ends in this, which the command overwrites with its PID as it starts.
+    pub const ROOM_FOR_PID: &str = "0000000";
+
     pub fn parse_list(list: &str) -> impl Iterator<Item = Self> {
-        list.split(',').filter_map(|text| {
-            let [lock, run, pid, stamp, exclusive, detaches] = text.split('.').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            Some(Self {
-                lock: u64::from_str_radix(lock, 16).ok()?,
-                run: run.parse().ok()?,
-                runner: ProcessId { pid: pid.parse().ok()?, stamp: stamp.parse().ok()? },
-                exclusive: exclusive == "1",
-                detaches: detaches == "1",
-            })
-        })
+        list.split(',').filter_map(Self::parse).map(|(marker, _)| marker)
     }
 
-    /// Whether a process that carries this marker keeps its run alive.
-    pub fn counts_for(&self, process: &Process) -> bool {
-        !self.detaches || process.group == process.id.pid && process.session == self.runner.pid
+    /// The markers in a process's list whose runs it keeps alive.
+    pub fn kept_alive_by(pid: i32, list: &str) -> impl Iterator<Item = Self> {
+        let markers = list.split(',').filter_map(Self::parse);
+        markers.filter(move |(marker, command)| !marker.detaches || *command == pid).map(|(marker, _)| marker)
+    }
+
+    fn parse(text: &str) -> Option<(Self, i32)> {
+        let [lock, run, pid, stamp, exclusive, detaches, command] = text.split('.').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let marker = Self {
+            lock: u64::from_str_radix(lock, 16).ok()?,
+            run: run.parse().ok()?,
+            runner: ProcessId { pid: pid.parse().ok()?, stamp: stamp.parse().ok()? },
+            exclusive: exclusive == "1",
+            detaches: detaches == "1",
+        };
+        Some((marker, command.parse().ok()?))
     }
 }
 
 impl fmt::Display for Marker {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { lock, run, runner: ProcessId { pid, stamp }, exclusive, detaches } = *self;
-        write!(f, "{lock:x}.{run}.{pid}.{stamp}.{}.{}", u8::from(exclusive), u8::from(detaches))
+        write!(f, "{lock:x}.{run}.{pid}.{stamp}.{}.{}.{}", u8::from(exclusive), u8::from(detaches), Self::ROOM_FOR_PID)
     }
 }
 

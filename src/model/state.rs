@@ -89,6 +89,15 @@ impl StateDir {
 
     /// Replaces a JSON file inside, so that a reader finds either the old content or the new.
     pub fn save(&self, name: impl AsRef<Path>, value: &impl Serialize) -> Result<()> {
+        self.replace(name.as_ref(), value, |_| Ok(()))
+    }
+
+    /// The same, and a power cut cannot leave the file empty. It waits for the disk.
+    pub fn save_durably(&self, name: impl AsRef<Path>, value: &impl Serialize) -> Result<()> {
+        self.replace(name.as_ref(), value, File::sync_data)
+    }
+
+    fn replace(&self, name: &Path, value: &impl Serialize, finish: fn(&File) -> io::Result<()>) -> Result<()> {
         let path = self.join(name);
         let draft = path.with_added_extension(format!("{}.new", std::process::id()));
         let write = || {
@@ -97,6 +106,7 @@ impl StateDir {
             let mut file = io::BufWriter::new(file);
             serde_json::to_writer(&mut file, value)?;
             file.flush()?;
+            finish(file.get_ref())?;
             fs::rename(&draft, &path)
         };
         write()
@@ -125,7 +135,9 @@ fn default_root() -> PathBuf {
     let uid = sys::user::uid();
     let usable = |(root, within): &(PathBuf, PathBuf)| {
         let nearest = root.ancestors().take_while(|path| path.starts_with(within)).find(|path| path.exists());
-        nearest.is_some_and(|path| nix::unistd::access(path, AccessFlags::W_OK).is_ok())
+        // A folder in use stays the one, even for a caller that sees it read-only. Any other would have other locks.
+        let in_use = || root.join("locks").exists() || root.join("daemon.lock").exists();
+        nearest.is_some_and(|path| nix::unistd::access(path, AccessFlags::W_OK).is_ok()) || in_use()
     };
     let preferred = if uid == 0 {
         Some(("/var/lib/solocron".into(), "/".into()))

@@ -17,6 +17,8 @@ pub struct Table {
     pub defaults: Arc<Settings>,
     /// `[defaults]` sets `background`, so crontab jobs take it in place of their own default.
     pub background_is_set: bool,
+    /// Some of its files could not be used.
+    pub incomplete: bool,
     pub listen: Option<SocketAddr>,
     pub retention: Retention,
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::direct::plain_words;
 use super::environment::{DEFAULT_PATH, Environment, fresh_as};
-use crate::model::{Command, Job};
+use crate::model::{Command, Job, Marker};
 use crate::sys::spawn::{Spawn, SpawnError, Standing, Step};
 use crate::sys::user::{self, Account};
 
@@ -68,6 +68,7 @@ impl Launch<'_> {
             env: &environment.entries(),
             stdio: self.stdio,
             pass: self.lock,
+            pid_in: Some(Marker::VARIABLE),
             account: self.account.filter(|account| account.is_other() || user::uid() == 0 && job.fresh_env),
             directory,
             nice: job.nice,

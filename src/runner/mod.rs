@@ -246,5 +246,6 @@ impl Runner<'_> {
 /// Reads standard input to its end and keeps none of it.
 pub fn drain() -> io::Result<()> {
     sys::signal::unblock_all();
+    sys::fd::set_blocking(io::stdin(), true)?;
     io::copy(&mut io::stdin(), &mut io::sink()).map(drop)
 }

@@ -31,6 +31,8 @@ impl Pipes {
         if self.writers.is_none() {
             let [(out, to_out), (err, to_err)] = [io::pipe()?, io::pipe()?];
             for pipe in [&out, &err] {
+                // The job can open these too, through /dev/stdout, and take what a poll has just announced.
+                fd::set_blocking(pipe, false)?;
                 owner.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::fchown(pipe, Some(uid), Some(gid)))?;
             }
             (self.readers, self.writers) = ([Some(out), Some(err)], Some([to_out, to_err]));
@@ -104,13 +106,14 @@ impl Runner<'_> {
         }
     }
 
-    /// Reads once from a pipe that is ready. None is its end.
+    /// Reads once from a pipe that is ready. None is that it has nothing now, or has ended.
     fn pump(&mut self, stream: Stream) -> Option<usize> {
         let Pipes { readers, buffer, count, disk_failed, .. } = &mut self.pipes;
         buffer.resize(1 << 15, 0);
-        let Ok(length @ 1..) = readers[stream as usize].as_mut()?.read(buffer) else {
-            readers[stream as usize] = None;
-            return None;
+        let length = match readers[stream as usize].as_mut()?.read(buffer) {
+            Ok(length @ 1..) => length,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return None,
+            _ => return readers[stream as usize].take().and(None),
         };
         *count += length as u64;
         self.link.output(stream, &buffer[..length]);

@@ -16,8 +16,8 @@ pub fn open_read(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
 }
 
-pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
-    fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+pub fn set_blocking(fd: impl AsFd, blocking: bool) -> io::Result<()> {
+    fcntl(fd, FcntlArg::F_SETFL(if blocking { OFlag::empty() } else { OFlag::O_NONBLOCK }))?;
     Ok(())
 }
 

@@ -39,6 +39,8 @@ pub struct Spawn<'a> {
     pub umask: Option<u32>,
     pub open_files: Option<(u64, u64)>,
     pub standing: Standing,
+    /// The variable whose value ends in seven zeroes, over which the child writes its own PID.
+    pub pid_in: Option<&'a str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,6 +81,7 @@ struct Child<'a> {
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
     directory: Option<CString>,
+    pid_digits: Option<*mut [u8; 7]>,
     umask: u32,
     failure: Option<(Step, c_int)>,
 }
@@ -99,12 +102,24 @@ impl Spawn<'_> {
         };
         let c_strings = |texts: &[OsString]| texts.iter().map(|text| c_string(text)).collect::<Result<Vec<_>, _>>();
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
-        let (argv, env) = (c_strings(self.argv)?, c_strings(self.env)?);
+        let (argv, mut env) = (c_strings(self.argv)?, c_strings(self.env)?);
+        let has_room = |entry: &CString| {
+            let value = self.pid_in.and_then(|name| entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+            value.is_some_and(|value| value.ends_with(b"0000000"))
+        };
+        let mut with_pid = env.iter().position(has_room).map(|index| env.remove(index).into_bytes_with_nul());
+        let mut entries: Vec<*const c_char> = pointers(&env);
+        let pid_digits = with_pid.as_mut().map(|entry| {
+            let (start, length) = (entry.as_mut_ptr(), entry.len());
+            entries.insert(0, start.cast_const().cast());
+            start.wrapping_add(length - 8).cast()
+        });
         let mut child = Child {
             spawn: self,
             program: c_string(program.as_os_str())?,
             argv: pointers(&argv),
-            env: pointers(&env),
+            env: entries,
+            pid_digits,
             directory: self.directory.map(|path| c_string(path.as_os_str())).transpose()?,
             umask: self.umask.unwrap_or_else(super::callers_umask),
             failure: None,
@@ -174,6 +189,11 @@ impl Child<'_> {
             }
             if let Some(directory) = &self.directory {
                 check(Step::Directory, libc::chdir(directory.as_ptr()).into())?;
+            }
+            if let Some(digits) = self.pid_digits {
+                let pid = libc::getpid();
+                digits
+                    .write([1_000_000, 100_000, 10_000, 1000, 100, 10, 1].map(|place| b'0' + (pid / place % 10) as u8));
             }
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
             if spawn.standing != Standing::OwnSession {

@@ -74,6 +74,7 @@ pub fn load(sources: &Sources) -> Loaded {
     }
     crontabs::load(sources, &mut loaded);
     consistency::check(sources, &mut loaded);
+    loaded.table.incomplete = !loaded.failed.is_empty();
     loaded.problems.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
     loaded
 }

@@ -120,3 +120,30 @@ fn a_new_host_catches_up_on_the_slot_that_its_fleet_has_not_run() {
         assert_eq!(bench.input(Input::FleetRan(name("a"), last_run.parse().unwrap())), expected);
     }
 }
+
+#[test]
+fn a_boot_with_a_wrong_clock_repeats_nothing_once_the_clock_is_put_right() {
+    let text = job("0 3 * * *", "");
+    let mut bench = Bench::new(&text, "2027-01-05T02:59:59Z");
+    assert_eq!(bench.pass(1), "launch");
+    bench.engine.ledger.apply(&bench.launched[0].event(
+        bench.now.wall,
+        "here",
+        solocron::model::What::lock_error(String::new()),
+    ));
+    assert_eq!(
+        [restart(&mut bench, &text, -72 * HOUR, 9, 2), bench.step_clock(73 * HOUR), bench.pass(23 * 3600)],
+        ["", "", "launch"]
+    );
+}
+
+#[test]
+fn a_job_whose_file_was_broken_at_start_up_still_has_its_slots_accounted_for() {
+    let text = job("0 * * * *", "");
+    let mut bench = Bench::new(&text, "2027-01-01T02:30:00Z");
+    let broken = std::sync::Arc::new(solocron::model::Table { incomplete: true, ..Default::default() });
+    bench.engine =
+        solocron::engine::Engine::new(broken, bench.engine.ledger.clone(), "here", fastrand::Rng::with_seed(1));
+    assert_eq!([bench.input(Input::Start { boot: 1 }), bench.pass(3 * 3600)], ["", ""]);
+    assert_eq!([bench.input(Input::Table(crate::table(&text))), bench.pass(0)], ["", "missed-3"]);
+}

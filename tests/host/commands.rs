@@ -152,3 +152,16 @@ fn each_limit_admits_what_is_just_under_it_and_names_itself_to_what_is_over() {
         assert!(String::from_utf8_lossy(&reply).contains(answer));
     }
 }
+
+#[test]
+fn run_and_pause_do_not_drop_a_store_that_the_daemon_had_from_its_environment() {
+    let sandbox = Sandbox::with_table(&on_request("true", ""));
+    let store = sandbox.fill("redis+unix://{dir}/absent.sock");
+    sandbox
+        .daemon_from(sandbox.solocron(&["daemon"]).env("SOLOCRON_LOCK_STORE", store).env("SOLOCRON_FLEET", "f"))
+        .kill();
+    for command in ["run", "pause"] {
+        assert!(sandbox.run(&[command, "job"]).expect(1).stderr.contains("SOLOCRON_LOCK_STORE"));
+        Ran::of(sandbox.solocron(&[command, "job"]).env("SOLOCRON_LOCK_STORE", "")).expect(0);
+    }
+}

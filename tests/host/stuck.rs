@@ -248,3 +248,83 @@ fn a_job_that_takes_its_own_lock_does_not_block_itself() {
     sandbox.table(&on_request("cd /; flock -n {dir}/job.lock true", "lock_file = 'job.lock'"));
     assert!(sandbox.run(&["check"]).expect(78).stderr.contains("flocks its own lock file"));
 }
+
+#[test]
+fn what_a_finished_run_left_behind_is_not_taken_for_a_run_by_the_next_daemon() {
+    // timeout(1) leads a process group, as a command does. The second case stands for `at`, which copies the environment.
+    for (command, keys) in
+        [("timeout 600 {dir}/work >/dev/null 2>&1 &", "background = 'detach'"), ("export -p >{dir}/saved", "")]
+    {
+        let sandbox = Sandbox::with_table(&on_request(command, keys));
+        let mut daemon = sandbox.daemon();
+        sandbox.run(&["run", "job"]).expect(0);
+        let _handed_over = keys.is_empty().then(|| sandbox.spawn(&mut sandbox.shell(". ./saved; exec ./work")));
+        let work = sandbox.entered(1);
+        daemon.kill();
+        signal(pid(&sandbox.first("start", "job")["runner"]["pid"]), Signal::SIGKILL);
+        if !keys.is_empty() {
+            fs::remove_dir_all(sandbox.path("state")).unwrap();
+        }
+        let mut daemon = sandbox.daemon();
+        sandbox.run(&["run", "job"]).expect(0);
+        assert!(daemon.stop() == 0 && is_alive(work));
+    }
+}
+
+#[test]
+fn survivors_are_stopped_although_their_environment_cannot_be_read() {
+    let mut cases = vec![("env -i /bin/sh -c 'sleep 600 & sleep 600'", "", vec![])];
+    if as_root() {
+        // Docker's root lacks this capability.
+        cases.push((
+            "sleep 600 & sleep 600",
+            "user = 65534",
+            vec!["setpriv", "--bounding-set=-sys_ptrace", "--inh-caps=-sys_ptrace"],
+        ));
+    }
+    for (command, keys, wrapper) in cases {
+        let sandbox = Sandbox::with_table(&on_request(
+            &format!("exec sh -c \"{command}\""),
+            &format!("schedule = '@reboot'\n{keys}"),
+        ));
+        let solocron = |args: &[&str]| {
+            let mut command = sandbox.program("env");
+            command.args(&wrapper).arg(SOLOCRON).args(args);
+            command
+        };
+        let daemon = sandbox.daemon_from(&mut solocron(&["daemon"]));
+        let sleeps = until("both", || {
+            Some(sandbox.processes().into_iter().filter(|process| process.name == "sleep").collect::<Vec<_>>())
+                .filter(|sleeps| sleeps.len() == 2)
+        });
+        eventually("the holder to be named", || {
+            sandbox.run(&["run", "job"]).stderr.contains(&format!("pid={}", sandbox.first("start", "job")["pid"]))
+        });
+        signal(pid(&sandbox.first("start", "job")["runner"]["pid"]), Signal::SIGKILL);
+        daemon.await_output("lost");
+        fs::remove_file(sandbox.path("state/locks/job.lock")).unwrap();
+        let refused = Ran::of(&mut solocron(&["lock", "job", "--", "true"]));
+        let stopped = Ran::of(&mut solocron(&["stop", "job"]));
+        let left = sleeps.iter().filter(|sleep| sleep.id.signal(Signal::SIGKILL)).count();
+        assert_eq!((refused.code, stopped.stdout.as_str(), left), (75, "stopped 1 run\n", 0));
+    }
+}
+
+#[test]
+fn stop_finds_a_run_whose_log_has_been_deleted() {
+    let sandbox = Sandbox::with_table(&on_request("{dir}/work", ""));
+    let mut run = sandbox.start(&["run", "job"]);
+    sandbox.entered(1);
+    sandbox.first("start", "job");
+    fs::remove_dir_all(sandbox.path("state")).unwrap();
+    assert_eq!((sandbox.run(&["stop", "job"]).stdout.as_str(), run.wait()), ("stopped 1 run\n", 143));
+}
+
+#[test]
+fn a_job_that_reads_its_own_output_cannot_hang_its_runner() {
+    let sandbox = Sandbox::with_table(&on_request(
+        "cat 3</proc/$$/fd/1 <&3 >/dev/null & while echo line; do :; done",
+        "timeout = '1s'",
+    ));
+    sandbox.run(&["run", "job"]).expect(124);
+}
