@@ -11,7 +11,6 @@ pub mod runner;
 
 pub mod control;
 pub mod history;
-pub mod host;
 pub mod journal;
 pub mod lock;
 pub mod notify;
@@ -21,8 +20,10 @@ pub mod web;
 
 pub mod config;
 pub mod engine;
+pub mod host;
 
 pub mod model;
 pub mod schedule;
 
 pub mod sys;
+pub mod units;

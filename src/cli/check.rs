@@ -11,12 +11,12 @@ use serde_json::json;
 use super::context::{Context, TableArgs};
 use super::{INVALID_TABLE, print};
 use crate::host::pam;
-use crate::model::units::count;
 use crate::model::{Job, Problem, Sources, StateDir};
 use crate::process::{Environment, account_for};
 use crate::schedule::{Searches, tzdb_in_use};
 use crate::sys::user::{self, Account};
 use crate::table::{self, Loaded};
+use crate::units::count;
 
 #[derive(clap::Args)]
 pub struct Args {

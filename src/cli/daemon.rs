@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::context::TableArgs;
 use crate::daemon::{self, ConsoleOptions, Options};
 use crate::model::StateDir;
-use crate::model::units::parse_address;
+use crate::units::parse_address;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -15,9 +15,9 @@ use crate::doctor::{self, Examination, Finding, Tree, trends};
 use crate::history::History;
 use crate::host::cron;
 use crate::model::text::printable;
-use crate::model::units::count;
 use crate::model::{Sources, StateDir, Table};
 use crate::table;
+use crate::units::count;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -13,12 +13,12 @@ use super::{BUSY, print};
 use crate::daemon::upkeep;
 use crate::lock::LocalLock;
 use crate::lock::store::Store;
-use crate::model::units::parse_duration;
 use crate::model::{
     Background, Command, Job, LockFile, Marker, Name, Origin, RunId, RunSpec, Settings, StateDir, Trigger,
 };
 use crate::runner::{Caller, Prepared, Signals};
 use crate::sys::clock::uptime;
+use crate::units::parse_duration;
 use crate::{sys, table};
 
 #[derive(clap::Args)]

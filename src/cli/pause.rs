@@ -11,8 +11,8 @@ use super::context::{Context, TableArgs, Which};
 use super::print;
 use crate::control::Request;
 use crate::daemon::fleet;
-use crate::model::units::parse_duration;
 use crate::model::{Name, Pause, StateDir};
+use crate::units::parse_duration;
 
 #[derive(clap::Args)]
 pub struct PauseArgs {

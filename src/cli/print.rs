@@ -6,9 +6,9 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 use serde::Serialize;
 
 use crate::control::Report;
-use crate::model::units::count;
 use crate::model::{Outcome, Problem, What};
 use crate::schedule::Zone;
+use crate::units::count;
 
 /// Standard output. Flush it, so that a failure to write is seen.
 pub fn stdout() -> BufWriter<StdoutLock<'static>> {

@@ -15,11 +15,11 @@ use super::context::{Context, TableArgs};
 use super::{BUSY, print};
 use crate::control::{self, Frame, Reply, Report, Request};
 use crate::daemon::upkeep;
-use crate::model::units::parse_duration;
 use crate::model::{Name, RunId, RunSpec, StateDir, Stream, Trigger, What};
 use crate::runner::{Caller, Prepared, Signals};
 use crate::sys;
 use crate::sys::clock::uptime;
+use crate::units::parse_duration;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -12,11 +12,11 @@ use super::context::{Context, TableArgs, Which};
 use super::print;
 use crate::control::{Frame, Reply, Request};
 use crate::daemon::{books, survivors};
-use crate::model::units::count;
 use crate::model::{Halt, Name, RunId, StateDir, Trigger, unknown_job};
 use crate::process::Ending;
 use crate::sys::clock::uptime;
 use crate::sys::signal::Signal;
+use crate::units::count;
 
 const LOOK: Duration = Duration::from_millis(50);
 

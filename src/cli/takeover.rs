@@ -20,10 +20,10 @@ use super::{INVALID_TABLE, check, print};
 use crate::control::{self, Request};
 use crate::daemon::remembered;
 use crate::host::{cron, systemctl};
-use crate::model::units::count;
 use crate::model::{Problem, Sources, StateDir};
 use crate::sys::{self, user};
 use crate::table::{self, Loaded, crontabs};
+use crate::units::count;
 
 const SERVICE: &str = "solocron.service";
 /// Comes before cron's own on the usual `PATH`, and stays when cron's package goes.

@@ -152,7 +152,7 @@ impl<'a> Reader<'a> {
                 })?;
             }
             "fleet" => defaults.settings_mut().fleet = Some(value.text()?.trim().to_owned()),
-            "listen" => table.listen = Some(value.parse(crate::model::units::parse_address)?),
+            "listen" => table.listen = Some(value.parse(crate::units::parse_address)?),
             "keep_history" => table.retention.keep_history = value.duration_from(Duration::from_secs(1))?,
             "max_state_size" => match value.size()? {
                 ..0x10_0000 => return value.wrong("this is too small; use at least \"1MiB\""),

@@ -8,8 +8,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::model::text::nearest;
-use crate::model::units::{parse_duration, parse_size};
 use crate::model::{Notify, Secret};
+use crate::units::{parse_duration, parse_size};
 
 /// The bytes at fault and what is wrong with them, then after `; ` the remedy.
 pub type Mistake = (Range<usize>, String);

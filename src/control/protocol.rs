@@ -15,8 +15,16 @@ pub const VERSION: u32 = 1;
 /// From the daemon to a runner that it has started. `Go` may come much later, or never.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    Prepare { state: StateDir, job: Arc<Job>, ahead: bool },
-    Go(RunSpec),
+    Prepare {
+        state: StateDir,
+        job: Arc<Job>,
+        ahead: bool,
+    },
+    /// `crowd` is how many runs are being started at this instant.
+    Go {
+        spec: RunSpec,
+        crowd: u32,
+    },
 }
 
 /// From a runner, between its frames of output.

@@ -26,10 +26,11 @@ pub async fn tick(daemon: Rc<Daemon>) {
 impl Daemon {
     pub(super) fn input(self: &Rc<Self>, input: Input) {
         let actions = self.engine.borrow_mut().step(Now { wall: Timestamp::now(), uptime: uptime() }, input);
+        let crowd = actions.iter().filter(|action| matches!(action, Action::Launch(..))).count() as u32;
         let mut failed = Vec::new();
         for action in actions {
             match action {
-                Action::Launch(job, spec) => failed.extend(self.launch(&job, &spec).err()),
+                Action::Launch(job, spec) => failed.extend(self.launch(&job, &spec, crowd).err()),
                 Action::Halt(run, halt) => self.halt(run, halt),
                 Action::Log(event) => self.log(event),
                 Action::Checkpoint => self.checkpoint(),

@@ -20,7 +20,6 @@ use tokio::time::{sleep, timeout};
 
 use super::Daemon;
 use crate::journal::Cursor;
-use crate::model::units::count;
 use crate::model::{Command, Event, Job, Level, Name, Notify, Origin, RunId, Table, What};
 use crate::notify::{self, Address, Channel, Failure, Letter, Loss, Message, Order, Outbox, Policy, mail};
 use crate::sys::clock::uptime;
@@ -28,6 +27,7 @@ use crate::sys::proc::Process;
 use crate::sys::signal::Signal;
 use crate::sys::spawn::Standing;
 use crate::sys::{fd, hostname};
+use crate::units::count;
 
 const FILE: &str = "alerts.json";
 const VERSION: u32 = 1;

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::{Daemon, survivors};
 use crate::engine::{Engine, Ledger};
 use crate::journal::Cursor;
-use crate::model::units::show_age;
 use crate::model::{Blocked, Event, Level, Outcome, RunId, RunSpec, StateDir, Table, What};
 use crate::sys::{self, hostname};
+use crate::units::show_age;
 
 const FILE: &str = "ledger.json";
 const VERSION: u32 = 1;

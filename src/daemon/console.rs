@@ -15,9 +15,9 @@ use nix::sys::stat::fstat;
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::model::units::count;
 use crate::model::{Event, Level, Notice, Outcome, Reason, Stream, What};
 use crate::schedule::Zone;
+use crate::units::count;
 
 const STALL: Duration = Duration::from_secs(2);
 /// How much of one run's output may wait to be written.

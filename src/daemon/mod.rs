@@ -40,7 +40,6 @@ use tokio::task::spawn_local;
 
 use crate::engine::{Engine, Input};
 use crate::journal::{self, pauses};
-use crate::model::units::count;
 use crate::model::{
     Event, Health, JobStatus, Level, Milestone, Name, Notice, Problem, RunId, Sources, StateDir, Status, Table,
 };
@@ -50,6 +49,7 @@ use crate::sys::clock::Alarm;
 use crate::sys::proc::{self, ProcessId};
 use crate::sys::signal::{self, Signal};
 use crate::table::{self, Loaded};
+use crate::units::count;
 
 #[derive(Default)]
 pub struct Options {

@@ -15,10 +15,10 @@ use tokio::time::Instant;
 use super::premises::{self, Premises};
 use super::{Daemon, offload, systemd};
 use crate::engine::Input;
-use crate::model::units::count;
 use crate::model::{Level, Milestone, Name, Problem, Table};
 use crate::sys;
 use crate::table::{self, Loaded, Watcher};
+use crate::units::count;
 
 /// A save is often several steps, which this gathers.
 const SETTLE: Duration = Duration::from_millis(100);

@@ -63,9 +63,9 @@ impl Daemon {
     }
 
     /// Fails with the run, logged as over, if no runner could be had for it.
-    pub(super) fn launch(self: &Rc<Self>, job: &Arc<Job>, spec: &RunSpec) -> Result<(), RunId> {
+    pub(super) fn launch(self: &Rc<Self>, job: &Arc<Job>, spec: &RunSpec, crowd: u32) -> Result<(), RunId> {
         let go = |mut connection: Connection| -> Result<_> {
-            connection.send(&Order::Go(spec.clone()))?;
+            connection.send(&Order::Go { spec: spec.clone(), crowd })?;
             Ok(connection)
         };
         let armed = self.armed.borrow_mut().remove(&job.name);

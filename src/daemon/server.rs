@@ -156,7 +156,7 @@ async fn run(daemon: &Rc<Daemon>, job: Name, wait: Option<Duration>, socket: &mu
     let run = daemon.engine.borrow_mut().new_run();
     let (sender, mut frames) = mpsc::channel(2);
     daemon.callers.borrow_mut().insert(run, sender);
-    let wait = wait.map(|wait| wait.min(crate::model::units::LONGEST));
+    let wait = wait.map(|wait| wait.min(crate::units::LONGEST));
     daemon.input(Input::Run(RunSpec::on_request(run, job, Trigger::Manual, uptime(), wait)));
     let (mut from_caller, mut to_caller) = socket.split();
     let relay = async {

@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::runners::Handle;
 use super::{Daemon, alerts, systemd};
 use crate::engine::Input;
-use crate::model::units::count;
 use crate::model::{Halt, Level, Milestone, RunId};
 use crate::sys::signal::Signal;
+use crate::units::count;
 
 pub async fn serve(daemon: &Rc<Daemon>, signals: AsyncFd<SignalFd>) -> Result<()> {
     let signal = tokio::select! {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use super::Daemon;
 use crate::model::Level;
-use crate::model::units::count;
+use crate::units::count;
 
 pub async fn serve(daemon: Rc<Daemon>) {
     if let Err(error) = deliver(&format!("READY=1\n{}", status_line(&daemon))).await {

@@ -10,9 +10,9 @@ use super::triggers::Trigger;
 use super::{Finding, Kind, Place, Tree};
 use crate::host::cron::{self, Rival};
 use crate::lock::store;
-use crate::model::units::show_age;
 use crate::model::{Holder, StateDir, Table};
 use crate::sys::proc::{self, Flocked, Process};
+use crate::units::show_age;
 
 /// One process that waits for a lock is ordinary. This many are a pile.
 const PILE: usize = 3;

@@ -9,9 +9,9 @@ use jiff::Timestamp;
 
 use super::{Finding, Kind, Place, live};
 use crate::history::Trend;
-use crate::model::units::{count, show_age, show_duration};
 use crate::model::{Exit, Job, Outcome, Overlap, Reason, Trigger, What};
 use crate::sys::proc::{self, Process};
+use crate::units::{count, show_age, show_duration};
 
 /// A job is slow when the middle of its last so many runs takes this share of its interval.
 const RUNS: usize = 5;

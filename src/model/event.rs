@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::text::printable;
-use super::units::{count, show_duration};
 use super::{Holder, Name, RunId};
 use crate::schedule::Zone;
 use crate::sys::proc::ProcessId;
+use crate::units::{count, show_duration};
 
 /// One line of the event log. `time` comes first, and the log's reader relies on that to step over a torn line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::units::show_age;
 use super::{Name, RunId, words};
 use crate::sys::proc::Process;
+use crate::units::show_age;
 
 /// Each field is given as far as it can be known. None of them carries a command's arguments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -10,7 +10,6 @@ mod state;
 mod status;
 mod table;
 pub mod text;
-pub mod units;
 pub mod words;
 
 pub use event::*;

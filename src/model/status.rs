@@ -6,9 +6,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::units::count;
 use super::{Event, Job, Name, Problem, Reason, RunId, Trigger, What};
 use crate::schedule::Zone;
+use crate::units::count;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {

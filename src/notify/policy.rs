@@ -10,8 +10,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Alert, Channel, Letter, Message, Stage, Trouble};
-use crate::model::units::count;
 use crate::model::{Blocked, Event, Job, Name, Notify, Outcome, Problem, Reason, Table, Trigger, What};
+use crate::units::count;
 
 /// The hours before each reminder; the last repeats. It is under a day so that a daily job tells of every failure.
 const REMINDERS: [i64; 3] = [1, 4, 22];

@@ -37,6 +37,8 @@ impl Runner<'_> {
         let began = uptime();
         let exit = match self.start(holds, attempt) {
             Ok(pid) => {
+                // The exec wakes this process on the command's own processor, in the command's way.
+                std::thread::yield_now();
                 let waited_ms = if attempt == 1 { began.saturating_sub(self.spec.due).as_millis() as u64 } else { 0 };
                 self.record(What::Start { pid, attempt, waited_ms, runner: self.ready.me });
                 let holder = self.holder(pid);
@@ -64,10 +66,9 @@ impl Runner<'_> {
         if self.foreground.is_some() {
             return launch.start(environment);
         }
-        let owner = account.filter(|account| account.is_other()).map(|account| (account.uid, account.gid));
         let stdin = if job.stdin.is_empty() { File::open("/dev/null") } else { fd::memory_file(job.stdin.as_bytes()) };
         let stdin = stdin.context("cannot prepare its input")?;
-        let [stdout, stderr] = self.pipes.writers(owner).context("cannot prepare its output")?;
+        let [stdout, stderr] = self.pipes.writers(self.ready.pipe_owner()).context("cannot prepare its output")?;
         Launch { stdio: [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some), ..launch }.start(environment)
     }
 

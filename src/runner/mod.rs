@@ -8,6 +8,7 @@ mod acquire;
 mod attempt;
 mod link;
 mod locks;
+mod rehearsal;
 mod signals;
 mod wait;
 
@@ -17,6 +18,7 @@ use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use jiff::Timestamp;
@@ -56,6 +58,7 @@ pub struct Prepared {
     account: Result<Option<Account>, String>,
     locks: Locks,
     environment: Environment,
+    pipes: Pipes,
     program: String,
     /// Children from before this process became solocron by `exec`. They are no part of the run.
     strangers: Vec<ProcessId>,
@@ -80,14 +83,16 @@ pub fn serve() -> Result<()> {
     let Frame::Message(Order::Prepare { state, job, ahead }) = control::read(&mut orders)? else {
         bail!("no job was given")
     };
-    let ready = Prepared::new(state, job, signals)?;
+    let mut ready = Prepared::new(state, job, signals)?;
     if ahead {
-        ready.locks.prepare();
+        ready.rehearse();
     }
     // The daemon calls a run off by closing the socket.
-    if let Ok(Frame::Message(Order::Go(spec))) = control::read(&mut orders) {
+    if let Ok(Frame::Message(Order::Go { spec, crowd })) = control::read(&mut orders) {
         drop(orders);
         ready.run(spec, Caller::Daemon(socket))?;
+        // Taking a process down costs as much as the rest of its run, so in a crowd that waits until all have started.
+        std::thread::sleep(Duration::from_micros(600) * (crowd - 1).min(1000));
     }
     Ok(())
 }
@@ -110,6 +115,7 @@ impl Prepared {
             environment.set("SOLOCRON_STATE_DIR", state.root());
         }
         Ok(Self {
+            pipes: Pipes::default(),
             program: job.program(),
             state,
             job,
@@ -127,12 +133,23 @@ impl Prepared {
         self.account.as_ref().ok().and_then(Option::as_ref)
     }
 
+    /// Who is to own the job's pipes, if not this process.
+    fn pipe_owner(&self) -> Option<(u32, u32)> {
+        self.account().filter(|account| account.is_other()).map(|account| (account.uid, account.gid))
+    }
+
     /// Carries out the run and returns its last event, or None if it was waiting for a daemon that has gone.
-    pub fn run(self, spec: RunSpec, caller: Caller) -> Result<Option<What>> {
+    pub fn run(mut self, spec: RunSpec, caller: Caller) -> Result<Option<What>> {
         let foreground = if let Caller::Terminal(argv, _) = caller { Some(argv) } else { None };
         let output = output::Writer::new(spec.run, self.job.keep_output);
-        let mut runner =
-            Runner { link: Link::new(caller)?, ready: self, spec, foreground, pipes: Pipes::default(), output };
+        let mut runner = Runner {
+            link: Link::new(caller)?,
+            pipes: std::mem::take(&mut self.pipes),
+            ready: self,
+            spec,
+            foreground,
+            output,
+        };
         let last = match runner.ready.account.clone() {
             Err(error) => Some(runner.record(What::failed(Outcome::SpawnFailed, error))),
             Ok(_) => match runner.acquire() {
@@ -170,8 +187,7 @@ impl Runner<'_> {
                     ..Exit::default()
                 };
             }
-            (number, delay) =
-                (number + 1, delay.saturating_mul(2).min(delay.max(std::time::Duration::from_secs(86_400))));
+            (number, delay) = (number + 1, delay.saturating_mul(2).min(delay.max(Duration::from_secs(86_400))));
         };
         if exit.outcome == Outcome::LockLost {
             exit.error = holds.why_lost().into_iter().chain(exit.error).reduce(|why, more| format!("{why}; {more}"));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::calendar::{Calendar, Days};
 use super::{Expression, Rule, Schedule};
-use crate::model::units::parse_duration;
+use crate::units::parse_duration;
 
 /// The ways in which crons read the same fields differently.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -12,9 +12,9 @@ use clap::{Arg, Command, value_parser};
 use crate::cli::context::TableArgs;
 use crate::cli::print;
 use crate::daemon::{self, ConsoleOptions, Options};
-use crate::model::units::parse_address;
 use crate::model::{Dialect, Sources, StateDir};
 use crate::table;
+use crate::units::parse_address;
 
 const SWITCHES: [(&str, &str); 10] = [
     ("test", "Check the crontab and exit with 0 or 1"),

@@ -10,9 +10,9 @@ use crate::cli::layout::{BAD, ODD, Screen, fold, style_of};
 use crate::cli::print;
 use crate::history::Class;
 use crate::model::text::printable;
-use crate::model::units::show_age;
 use crate::model::{Health, JobState, JobStatus, Running, Status, What};
 use crate::schedule::Zone;
+use crate::units::show_age;
 
 const WIDEST_STATE: usize = 36;
 const PLAIN: (&str, Style) = ("", Style::new());

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::command;
-use crate::model::units::LONGEST;
 use crate::model::words::base_name;
 use crate::model::{Background, Command, Job, LockFile, Overlap};
+use crate::units::LONGEST;
 
 /// Takes the wrappers off a job's command. Returns a remark where a key does more than the wrapper did.
 pub fn unwrap(job: &mut Job) -> Option<&'static str> {

@@ -15,13 +15,13 @@ use twin::Twin;
 
 use super::plan::Taker;
 use super::{Tree, access};
-use crate::model::units::show_duration;
 use crate::model::{Job, LockFile, Overlap, StateDir};
 use crate::process::account_for;
 use crate::sys::clock::uptime;
 use crate::sys::signal::{self, Signal};
 use crate::sys::user::{self, Account};
 use crate::sys::{self, fd};
+use crate::units::show_duration;
 
 const CONTENDERS: usize = 20;
 /// How long a freed lock may take to be had, beyond any lease.

@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Cause, Inquiry, Subject};
 use crate::history::{Class, Selection};
 use crate::model::Milestone::{DaemonStarted, DaemonStopped, TableLoaded, TableRejected};
-use crate::model::units::{count, show_duration};
 use crate::model::{Event, What};
+use crate::units::{count, show_duration};
 
 impl Inquiry<'_> {
     /// A slot that is one of `slots` missed ones, which were noticed at `noticed`.

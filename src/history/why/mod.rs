@@ -12,9 +12,9 @@ use serde::Serialize;
 
 use super::{Class, History, Moment, Selection, Shift};
 use crate::model::text::printable;
-use crate::model::units::{count, show_age};
 use crate::model::{Event, Health, JobStatus, Name, Problem, RunId, What};
 use crate::schedule::{Schedule, Timetable, Zone};
+use crate::units::{count, show_age};
 
 const TICK: SignedDuration = SignedDuration::from_nanos(1);
 

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use nix::sys::signal::Signal;
 
 use super::{Cause, Inquiry};
-use crate::model::units::{show_age, show_duration};
 use crate::model::{Event, Exit, Holder, Outcome, Reason, RunId, Skip, Trigger, What};
+use crate::units::{show_age, show_duration};
 
 fn millis(millis: u64) -> String {
     show_duration(Duration::from_millis(millis))

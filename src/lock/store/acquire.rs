@@ -10,9 +10,9 @@ use super::lease::{Grant, Lease};
 use super::rules::{Decision, Request};
 use super::{Driver, Store};
 use crate::lock::Attempt;
-use crate::model::units::show_duration;
 use crate::model::{Holder, Job, RunSpec, Trigger};
 use crate::sys::clock::uptime;
+use crate::units::show_duration;
 
 /// The longest wait for a store that does not answer, unless the lease is shorter.
 const PATIENCE: Duration = Duration::from_secs(20);

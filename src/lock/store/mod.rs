@@ -28,9 +28,9 @@ pub use overview::{Finding, Known, by_store, probe};
 pub use rules::{Decision, Request};
 use tokio::time::{sleep, timeout};
 
-use crate::model::units::show_duration;
 use crate::model::{Secret, Settings};
 use crate::sys::clock::uptime;
+use crate::units::show_duration;
 
 /// With it, every record's name fits an index of MySQL's.
 const LONGEST_FLEET: usize = 200;

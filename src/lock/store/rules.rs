@@ -9,8 +9,8 @@ use jiff::{SignedDuration, Timestamp};
 use super::connection::NativeLock;
 use super::record::Tenancy;
 use super::view::{Facts, Subject};
-use crate::model::units::show_duration;
 use crate::model::{Event, Holder, Job, Name, Overlap, Pause, RunId, RunSpec, Trigger};
+use crate::units::show_duration;
 
 /// How far a host's clock may be from the store's.
 const TOLERANCE: Duration = Duration::from_secs(600);
