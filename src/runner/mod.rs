@@ -92,7 +92,7 @@ pub fn serve() -> Result<()> {
         drop(orders);
         ready.run(spec, Caller::Daemon(socket))?;
         // Taking a process down costs as much as the rest of its run, so in a crowd that waits until all have started.
-        std::thread::sleep(Duration::from_micros(600) * (crowd - 1).min(1000));
+        std::thread::sleep(Duration::from_micros(600) * crowd.saturating_sub(1).min(1000));
     }
     Ok(())
 }

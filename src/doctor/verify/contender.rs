@@ -59,7 +59,7 @@ impl<'a> Contender<'a> {
     pub fn go(&mut self, wait: Option<Duration>) -> io::Result<()> {
         let run = RunId::draw(&mut RunId::generator());
         let spec = RunSpec::on_request(run, self.job.name.clone(), Trigger::Lock, uptime(), wait);
-        self.socket.write_all(&control::encode(&Order::Go(spec))?)
+        self.socket.write_all(&control::encode(&Order::Go { spec, crowd: 1 })?)
     }
 
     /// Whether the command got in, by its own word. Anything but that or a busy lock is an error.
