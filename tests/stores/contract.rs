@@ -125,9 +125,6 @@ fn a_new_host_catches_up_once_on_what_the_fleet_missed(kind: Kind) {
     let [a, b] = Host::pair(&server, &shared, &table(&owed.strftime("%S %M %H * * *").to_string()));
     assert_eq!(a.status("report")["last_exit"]["host"], "old");
     // The store is down when they start, and is asked again.
-    if kind == Kind::Redis {
-        server.admin().ask("SAVE");
-    }
     server.crash();
     let daemons = [a.daemon(), b.daemon()];
     daemons.iter().for_each(|daemon| daemon.await_output("cannot use"));

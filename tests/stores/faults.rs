@@ -132,7 +132,8 @@ fn a_frozen_store_ends_the_job_and_delays_no_other(kind: Kind) {
 }
 
 fn a_restarted_store_lets_nobody_in_and_the_fence_grows(kind: Kind) {
-    let mut scene = Scene::new(Server::start(kind), 6, "");
+    let server = if kind == Kind::Redis { Server::with(kind, &[]) } else { Server::start(kind) };
+    let mut scene = Scene::new(server, 6, "");
     // The holder is slow to come back, so that the other host meets the store first.
     scene.relay.cut();
     scene.server.crash();
@@ -145,7 +146,7 @@ on_each_store!(a_holder_restores_the_lease_that_a_restarted_redis_forgot: redis 
 
 fn a_holder_restores_the_lease_that_a_restarted_redis_forgot(kind: Kind) {
     let mut scene =
-        Scene::new(Server::start(kind), 8, "store_key = 'long'\n[jobs.other]\nlease = '8s'\ncommand = 'true'");
+        Scene::new(Server::with(kind, &[]), 8, "store_key = 'long'\n[jobs.other]\nlease = '8s'\ncommand = 'true'");
     scene.server.crash();
     scene.server.launch();
     let restarted = Instant::now();

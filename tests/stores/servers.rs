@@ -90,7 +90,11 @@ impl Server {
     pub fn start(kind: Kind) -> Self {
         Self::with(
             kind,
-            kind.pick(&[][..], &["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0"], &["--fsync=off"]),
+            kind.pick(
+                &["--appendonly", "yes", "--appendfsync", "no"][..],
+                &["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0"],
+                &["--fsync=off"],
+            ),
         )
     }
 

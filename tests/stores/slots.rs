@@ -147,3 +147,21 @@ fn two_hundred_jobs_due_at_once_all_run(kind: Kind) {
     await_all("exit");
     assert_eq!(count("success"), 200);
 }
+
+on_each_store!(a_slot_that_a_crashed_redis_forgot_does_not_run_again: redis Redis);
+
+fn a_slot_that_a_crashed_redis_forgot_does_not_run_again(kind: Kind) {
+    let (mut server, shared) = (Server::with(kind, &[]), Sandbox::new());
+    let [first, mut late] = Host::pair(&server, &shared, &TICK.replace("'6s'", "'3s'"));
+    let mut daemon = first.daemon();
+    daemon.await_output("has no appendonly, so a crash of it lifts pauses");
+    let slot = time(&first.first("exit", "tick")["slot"]);
+    daemon.stop();
+    server.crash();
+    server.launch();
+    late.ahead = slot.duration_since(Timestamp::now()).as_secs_f64().floor() - 2.0;
+    let daemon = late.daemon();
+    daemon.await_output("cannot say whether it ran");
+    late.first("exit", "tick");
+    assert!(slots_run(&shared).values().all(|times| *times == 1));
+}

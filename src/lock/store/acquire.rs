@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use tokio::time::sleep;
 
 use super::connection::Connection;
@@ -83,6 +83,10 @@ impl Store {
             Some(Ok(Decision::Busy(holder))) => Answer::Given(Attempt::Busy(holder)),
             Some(Ok(Decision::Claimed(holder))) => Answer::Given(Attempt::Claimed(holder)),
             Some(Ok(Decision::Paused)) => Answer::Given(Attempt::Paused),
+            Some(Ok(Decision::Forgotten)) => Answer::Down(anyhow!(
+                "{} has started since this slot was due, and cannot say whether it ran; turn on its appendonly",
+                self.label
+            )),
             Some(Ok(Decision::Skewed(skew))) => bail!("cannot use {}: {skew}", self.label),
             Some(Ok(Decision::Granted { .. } | Decision::TooSoon(_))) => unreachable!("neither gets this far"),
         })

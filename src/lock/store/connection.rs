@@ -26,6 +26,8 @@ pub(super) struct Reading {
     pub values: Vec<Vec<u8>>,
     /// The store may have forgotten what was written before this instant.
     pub remembers_from: Option<Timestamp>,
+    /// It keeps no log of its writes, so a crash loses more than the last moment's.
+    pub forgetful: bool,
     /// Why it may forget at any time.
     pub hazard: Option<String>,
 }

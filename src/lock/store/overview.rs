@@ -104,6 +104,13 @@ impl Store {
             let skew = view.facts.skew().map(|skew| format!("cannot use {}: {skew}", self.label));
             let mut findings = Vec::from_iter(skew.map(|skew| finding(&jobs[0], Level::Error, skew)));
             findings.extend(view.hazard.map(|hazard| finding(&jobs[0], Level::Warning, hazard)));
+            if view.facts.forgetful {
+                let message = format!(
+                    "{} has no appendonly, so a crash of it lifts pauses and costs the slots that were due; turn that on",
+                    self.label
+                );
+                findings.push(finding(&jobs[0], Level::Warning, message));
+            }
             for (job, key) in jobs.iter().filter_map(|job| Some((job, job.store_key.as_deref()?))) {
                 if self.once(open, async |connection| connection.is_held_for_ever(key).await).await? {
                     let message = format!(

@@ -80,6 +80,7 @@ impl Redis {
             values: values.into_iter().map(Option::unwrap_or_default).collect(),
             // The uptime is a difference of whole seconds.
             remembers_from: Some(Timestamp::from_second(second - up + 1)?),
+            forgetful: field("aof_enabled") == "0",
             hazard,
         })
     }

@@ -40,6 +40,8 @@ pub enum Decision {
     Paused,
     /// The store has just started, and for this much longer an earlier holder may be running unknown to it.
     TooSoon(Duration),
+    /// The slot is from before the store started, and its claim may have been lost.
+    Forgotten,
     /// This host's clock is too far off, as the text says.
     Skewed(String),
 }
@@ -103,6 +105,9 @@ impl Facts {
         }
         if let Some(tenancy) = self.tenancy() {
             return Some(Decision::Busy(tenancy.holder));
+        }
+        if self.forgetful && request.slot.zip(self.remembers_from).is_some_and(|(slot, from)| slot < from.as_second()) {
+            return Some(Decision::Forgotten);
         }
         let safe_from = self.remembers_from.filter(|_| request.is_exclusive())? + request.lease;
         (self.now < safe_from).then(|| Decision::TooSoon(safe_from.duration_since(self.now).unsigned_abs()))
@@ -252,6 +257,15 @@ mod tests {
         facts.now = at(40);
         assert!(matches!(facts.take(&request(0)), Decision::Claimed(_)));
         assert!(granted(&mut facts, &request(11)) > fence);
+    }
+
+    #[test]
+    fn a_slot_from_before_a_restart_runs_only_if_the_store_logs_its_writes() {
+        let restarted = |forgetful| Facts { now: at(50), remembers_from: Some(at(10)), forgetful, ..Facts::default() };
+        assert_eq!(restarted(true).take(&request(9)), Decision::Forgotten);
+        granted(&mut restarted(true), &request(10));
+        granted(&mut restarted(true), &Request { slot: None, ..request(9) });
+        granted(&mut restarted(false), &request(9));
     }
 
     #[test]

@@ -81,7 +81,13 @@ impl<D: Dialect> Sql<D> {
         ensure!(is_replica == 0, "it is a replica or read-only; give the address of the primary");
         let found: HashMap<_, _> = rows.into_iter().filter_map(|(_, _, name, value)| name.zip(value)).collect();
         let values = names.iter().map(|name| found.get(name.as_bytes()).cloned().unwrap_or_default()).collect();
-        Ok(Reading { now: Timestamp::from_microsecond(micros)?, values, remembers_from: None, hazard: None })
+        Ok(Reading {
+            now: Timestamp::from_microsecond(micros)?,
+            values,
+            remembers_from: None,
+            forgetful: false,
+            hazard: None,
+        })
     }
 
     pub async fn swap(&mut self, changes: &[Change], deadline: Timestamp) -> Result<bool> {

@@ -19,6 +19,7 @@ pub struct Facts {
     /// How far that is ahead of this host's.
     pub ahead: SignedDuration,
     pub remembers_from: Option<Timestamp>,
+    pub forgetful: bool,
     pub lock: LockRecord,
     pub job: JobRecord,
 }
@@ -65,7 +66,7 @@ impl Store {
             subjects.iter().map(|(lock, job)| [full(LockRecord::KIND, *lock), full(JobRecord::KIND, *job)]).collect();
         let names: Vec<String> = wanted.iter().flatten().flatten().cloned().collect();
         let asked = uptime();
-        let Reading { now, values, remembers_from, hazard } = connection.read(&names).await?;
+        let Reading { now, values, remembers_from, forgetful, hazard } = connection.read(&names).await?;
         let ahead = now.duration_since(Timestamp::now());
         let mut values = values.into_iter();
         let view = |[lock, job]: [Option<String>; 2]| {
@@ -77,6 +78,7 @@ impl Store {
                 now,
                 ahead,
                 remembers_from,
+                forgetful,
                 lock: lock.as_ref().map(|lock| lock.record.clone()).unwrap_or_default(),
                 job: job.as_ref().map(|job| job.record.clone()).unwrap_or_default(),
             };
