@@ -129,7 +129,7 @@ impl Layout {
             "Debian's cron reads only names made of letters, digits, `_` and `-`; rename it"
         } else if link.is_symlink() && (in_spool && debian || link.uid() != 0) {
             "cron does not follow this link; put the file itself here"
-        } else if file.as_ref()?.nlink() != 1 {
+        } else if (debian || in_spool) && file.as_ref()?.nlink() != 1 {
             "cron reads no file with a second hard link; replace it with a copy"
         } else if debian && in_spool && file.as_ref()?.mode() & 0o7777 != 0o600 {
             "Debian's cron reads a user's crontab only with mode 600; `chmod 600` it"

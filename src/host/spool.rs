@@ -28,6 +28,16 @@ pub fn normalize(bytes: &[u8]) -> Vec<u8> {
     bare.flat_map(|line| [line, b"\n"]).flatten().copied().collect()
 }
 
+/// Reads a crontab by busybox's rule: whatever its mode, it must be root's.
+pub fn read_roots(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = crate::sys::fd::open_read(path)?;
+    let found = file.metadata()?;
+    if !found.is_file() || found.uid() != 0 {
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is not a file of root's; `chown root` it"));
+    }
+    read_limited(file, limit)
+}
+
 impl Spool {
     pub fn of(layout: &Layout, user: User) -> Result<Self> {
         ensure!(!user.name.contains('/') && !user.name.starts_with('.'), "the user {} can have no crontab", user.name);

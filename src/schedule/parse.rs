@@ -223,6 +223,14 @@ impl Parser {
         let (first, last) = match range.split_once('-') {
             _ if range == "*" => (field.min, top),
             Some((first, last)) => (value(first, field)?, value(last, field)?),
+            None if step.is_some() && self.syntax == Syntax::Busybox => {
+                let only = value(range, field)?;
+                self.warnings.push(error(
+                    format!("to busybox `{item}` means {} {only} only", field.name),
+                    format!("for steps write a range, as in `{}`", item.replacen('/', &format!("-{top}/"), 1)),
+                ));
+                (only, only)
+            }
             None => value(range, field).map(|first| (first, if step.is_some() { top.max(first) } else { first }))?,
         };
         if let Some(step) = step.filter(|step| *step > field.period) {

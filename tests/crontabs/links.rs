@@ -53,10 +53,15 @@ fn supercronics_flags_set_overlap_logs_and_metrics() {
     sandbox.write("crontab", "* * * * * * * echo plain; {dir}/work\n");
     let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let flags = ["-overlapping", "-quiet", "--passthrough-logs", "-prometheus-listen-address", &address, "crontab"];
-    let daemon = sandbox.daemon_from(&mut supercronic(&sandbox, &flags));
+    let daemon = sandbox.daemon_from(supercronic(&sandbox, &flags).env("SENTRY_DSN", "hunter2"));
     eventually("an overlap", || sandbox.overlaps() > 0);
     daemon.await_output("plain\nplain\n");
-    assert!(daemon.output().lines().all(|line| line == "plain"), "{}", daemon.output());
+    let output = daemon.output();
+    let others: Vec<_> = output.lines().filter(|line| *line != "plain").collect();
+    assert!(
+        matches!(others[..], [one, two] if one.contains("SENTRY_DSN is set") && two.contains("solocron_*")),
+        "{output}"
+    );
     for path in ["/health", "/metrics"] {
         let (mut server, mut answer) = (std::net::TcpStream::connect(&address).unwrap(), String::new());
         write!(server, "GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").unwrap();
@@ -95,4 +100,15 @@ fn without_f_they_go_to_the_background() {
     machine.sh("rm /etc/solocron/solocron.toml; crond -b -L out/log && solocron status --health").expect(0);
     eventually("the log", || machine.out("log").contains("from the job"));
     assert_has(&machine.sh("cron").expect(1).stderr, "already");
+}
+
+#[test]
+fn in_a_named_spool_root_runs_only_its_own_files() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.sandbox.write("tabs/root", "@daily planted\n");
+    machine.sandbox.write("tabs/bob", "@daily kept\n");
+    machine.sh("chown alice tabs/root; ln -s solocron /usr/local/bin/crond").expect(0);
+    let daemon = machine.daemon_from("crond -f -c {dir}/tabs");
+    daemon.await_output("it is not a file of root's");
+    assert_eq!(machine.jobs_of("root"), ["bob.kept"]);
 }

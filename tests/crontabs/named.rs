@@ -74,3 +74,25 @@ fn check_exits_78_for_a_bad_line_and_names_the_flag_for_another_dialect() {
     let checked = sandbox.run(&["check", "--json", "--crontab", "crontab", "--dialect", "system"]).expect(0);
     assert_has(&problems(&checked), "there is no user `python3`; put one after the schedule, or use --dialect user");
 }
+
+#[test]
+fn a_user_who_cannot_be_found_is_looked_for_again() {
+    let sandbox = Sandbox::new();
+    for (user, retry) in [("root", false), ("nobody-here", true)] {
+        let crontabs = vec![sandbox.write("crontab", &format!("@daily {user} true\n"))];
+        let dialect = Some(solocron::model::Dialect::System);
+        assert_eq!(
+            solocron::table::load(&solocron::model::Sources { crontabs, dialect, ..Default::default() }).retry,
+            retry
+        );
+    }
+}
+
+#[test]
+fn under_supercronics_rules_background_work_keeps_the_lock() {
+    let sandbox = Sandbox::new();
+    sandbox.write("crontab", "@every 1s ({dir}/work) &\n");
+    let _daemon = daemon(&sandbox, &["--dialect", "supercronic"]);
+    eventually("two skips", || skips(&sandbox) >= 2);
+    assert_eq!(sandbox.overlaps(), 0);
+}

@@ -299,7 +299,8 @@ fn equal_lines_are_one_job_wherever_they_stand() {
         jobs.iter().map(|job| (job.user.as_deref().unwrap(), job.schedules.len(), job.env.contains_key("A"))).collect();
     assert_eq!(gist, [("alice", 2, false), ("bob", 1, false), ("alice", 1, true)]);
     assert_eq!(jobs[0].name, jobs_of(&[system]).0[0].name);
-    assert!(jobs[0].name != jobs[2].name && problems.lines().count() == 1, "{problems}");
+    assert!(jobs[0].name != jobs[2].name && problems.lines().count() == 3, "{problems}");
+    assert_has(&problems, "Warning /1:2: this line is one job with /0:2, and runs with that line's PATH and MAILTO;");
     assert_has(&problems, "Warning /0:3: another user runs this command too");
 }
 
@@ -373,4 +374,40 @@ fn a_user_gets_nobody_elses_name_or_lock() {
     assert_eq!(gist, [("root", "backup", "db.main"), ("db.x", "db.x.y", "db.x.y"), ("db", "db.backup", "db.backup")]);
     assert_has(&problems, "Error /0:4: `db.main` is another user's");
     assert_has(&problems, "Error /0:6: `db.x.y` is another user's");
+}
+
+#[test]
+fn lines_that_differ_in_a_variable_of_their_own_are_two_jobs() {
+    for name in ["MAILBOX", "MAIL_HOST", "CONTENT_TYPE"] {
+        let (jobs, problems) = jobs(&format!("{name}=a\n@daily fetch\n{name}=b\n@daily fetch\n"));
+        assert_eq!((jobs.len(), &*problems), (2, ""), "{name}");
+    }
+}
+
+#[test]
+fn a_comment_after_the_command_is_no_part_of_the_name() {
+    assert_eq!(names(&jobs("@daily a 'b' # note").0), names(&jobs("@daily a 'b'").0));
+    for command in ["a ' #N'", "a\\ #N", "a \"$(b \" #N\")\""] {
+        let lines = ["1", "2"].map(|number| format!("@daily {}\n", command.replace('N', number)));
+        assert_eq!(jobs(&lines.concat()).0.len(), 2, "{command}");
+    }
+}
+
+#[test]
+fn busybox_joins_continued_lines_and_steps_only_over_ranges() {
+    let crontab = read(Dialect::Busybox, "@daily rm -r /tmp/\\\ncache \\\r\n -v\n5/15 * * * * b\n");
+    let lines: Vec<_> = crontab.entries.iter().map(|entry| (entry.line, &*entry.command)).collect();
+    assert_eq!(lines, [(1, "rm -r /tmp/cache  -v"), (4, "b")]);
+    assert_has(&told(&crontab.problems), "Warning /crontab:4: to busybox `5/15` means minute 5 only");
+    let (jobs, _) = jobs_of(&[(None, Dialect::Busybox.into(), "5/15 * * * * b")]);
+    let next = jobs[0].timetable().next("2030-01-01T00:06Z".parse().unwrap());
+    assert_eq!(next, "2030-01-01T01:05Z".parse().ok());
+}
+
+#[test]
+fn cronie_expands_mail_addresses_and_draws_between_names() {
+    let (jobs, problems) = jobs("SITE=b.org\nMAILTO=$USER@${SITE}\nMAILFROM=cron-$LOGNAME$PATH@c\n0 0 * * Mon~fri a\n");
+    let mail = jobs[0].mail.as_ref().unwrap();
+    assert_eq!((&*mail.to, mail.from.as_deref(), &*problems), ("owner@b.org", Some("cron-owner@c"), ""));
+    assert!(("0 0 * * 1"..="0 0 * * 5").contains(&jobs[0].schedules[0].as_str()));
 }

@@ -83,9 +83,7 @@ fn the_hosts_jobs_take_only_notify_from_the_table_and_nothing_from_the_daemon() 
     let defaults = "[defaults]\nenv.A = 'default'\ndirectory = '/'\nnotify = { command = 'touch {dir}/out/told' }\n";
     machine.write("/etc/solocron/solocron.toml", defaults);
     machine.write("/etc/crontab", "@reboot root echo $A $SECRET $PWD >{dir}/out/root; false\n");
-    let _daemon = machine.daemon_from(
-        "env SECRET=hunter2 SOLOCRON_LOCK_STORE=redis+unix://{dir}/none SOLOCRON_FLEET=f solocron daemon --system",
-    );
+    let _daemon = machine.daemon_from("env SECRET=hunter2 solocron daemon --system");
     eventually("the alert", || machine.sandbox.path("out/told").exists());
     assert_eq!(machine.out("root"), "{dir}/home/root\n");
 }
@@ -164,4 +162,45 @@ fn crontabs_are_still_followed_while_the_main_table_is_rejected() {
     machine.write("/etc/cron.d/a", "@daily root new\n");
     assert_has(&machine.sh("solocron reload").expect(78).stdout, "rejected");
     assert_eq!(machine.jobs_of("root"), ["kept", "new"]);
+}
+
+#[test]
+fn the_store_in_the_environment_serves_the_hosts_jobs_and_no_secret_reaches_another_user() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.write("/etc/alpine-release", "3.22\n");
+    machine.write("/etc/solocron/solocron.toml", "[jobs.a]\ncommand = 'true'\nenv.A = { env = 'IN_TABLE' }\n");
+    machine.write("/etc/crontabs/root", "# solocron: ping = { env = 'IN_KEYS' }\n@yearly a\n@yearly b\n");
+    machine.write(
+        "/etc/crontabs/alice",
+        "# solocron: name = 'shared'\n@reboot true\n# solocron: name = 'own', lock_store = false\n@reboot env >{dir}/out/env\n",
+    );
+    let daemon = machine.daemon_from(
+        "env OPEN=yes IN_TABLE=hunter2 IN_KEYS=hunter2 SOLOCRON_LOCK_STORE=redis+unix://{dir}/none?pass=hunter2 SOLOCRON_FLEET=f solocron daemon --system",
+    );
+    assert_eq!(machine.sandbox.first("skip", "alice.shared")["reason"], "lock_error");
+    machine.sandbox.first("exit", "alice.own");
+    assert!(
+        machine.out("env").contains("OPEN=yes") && !machine.out("env").contains("hunter2"),
+        "{}",
+        machine.out("env")
+    );
+    assert_eq!(daemon.output().matches("the store knows a job with no name").count(), 1, "{}", daemon.output());
+}
+
+#[test]
+fn a_user_who_cannot_be_found_keeps_their_jobs() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.spool("alice", "@daily a\n");
+    let _daemon = machine.daemon();
+    machine.sh("sed -i /^alice/d /etc/passwd; solocron reload");
+    assert_eq!(machine.jobs_of("root"), ["alice.a"]);
+}
+
+#[test]
+fn cronie_minds_a_hard_link_only_in_a_spool() {
+    let Some(machine) = Machine::plain() else { return };
+    machine.write("/etc/cron.d/a", "@daily root a\n");
+    machine.spool("bob", "@daily b\n");
+    machine.sh("ln /etc/cron.d/a /etc/a; ln /var/spool/cron/crontabs/bob /var/spool/b").expect(0);
+    assert_eq!(job_stems(&machine.check()), ["a"]);
 }

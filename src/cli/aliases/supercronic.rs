@@ -98,6 +98,14 @@ pub fn run(state: StateDir, arguments: &[OsString]) -> Result<ExitCode> {
         split: on("split-logs"),
     };
     let listen = given.get_one::<Option<SocketAddr>>(LISTEN).copied().flatten();
+    if super::variable("SENTRY_DSN").is_some() {
+        print::complain("SENTRY_DSN is set, but failed runs are not reported to Sentry; have `notify` tell of them");
+    }
+    if listen.is_some() {
+        print::complain(
+            "the metrics are named solocron_*, not supercronic_*; change the alerts and dashboards that use them",
+        );
+    }
     daemon::run(state, Options { sources, console, listen, ..Options::default() })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -49,6 +49,13 @@ pub fn code(text: &str) -> &str {
     &text[..unquoted(text).1]
 }
 
+/// What tells one command from another: its text, without a comment that is surely one.
+pub fn essence(text: &str) -> &str {
+    let code = code(text);
+    let may_nest = ["$(", "${", "$'", "`", "\\"].iter().any(|opening| code.contains(opening));
+    str::trim_end(if may_nest { text } else { code })
+}
+
 pub const TYPOGRAPHIC_QUOTES: [char; 5] = ['“', '”', '‘', '’', '„'];
 
 /// The first character that a word processor or web page put in place of the one that the shell needs.

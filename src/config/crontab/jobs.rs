@@ -4,11 +4,14 @@ use std::collections::hash_map::Entry as Slot;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::{Crontab, Entry, Rules, is_address, random_delay, restrict};
+use super::{Crontab, Entry, Rules, Variables, command, is_address, random_delay, restrict, syntax};
 use crate::config::{Reader, Source};
-use crate::model::{Command, Job, Name, Origin, Overlap, Problem, Secret, Settings, words};
+use crate::model::{Command, Dialect, Job, Mail, Name, Origin, Overlap, Problem, Secret, Settings, words};
 use crate::schedule::{Schedule, Zone};
-use crate::sys::stable_hash;
+use crate::sys::{hostname, stable_hash};
+
+/// The variables in which the lines of one job may differ.
+const ASIDE: [&str; 4] = ["PATH", "SHELL", "MAILTO", "MAILFROM"];
 
 /// The jobs of any number of crontabs.
 #[derive(Default)]
@@ -42,6 +45,7 @@ struct Line {
     named: bool,
     /// The text of its `# solocron:` comments.
     keys: String,
+    variables: Variables,
     restricted: bool,
 }
 
@@ -89,13 +93,13 @@ impl Jobs {
             }
             let keys = entry.keys.iter().map(|span| &crontab.text[span.clone()]).collect();
             let named = job.name != placeholder();
-            let line = Line { job, kind, stem, named, keys, restricted: crontab.rules.restricted };
-            problems.extend(self.merge(line, &entry.schedule));
+            let (variables, restricted) = (entry.variables.clone(), crontab.rules.restricted);
+            self.merge(Line { job, kind, stem, named, keys, variables, restricted }, &entry.schedule, problems);
         }
         problems.append(&mut mistakes);
     }
 
-    fn merge(&mut self, mut line: Line, schedule: &Schedule) -> Option<Problem> {
+    fn merge(&mut self, mut line: Line, schedule: &Schedule, problems: &mut Vec<Problem>) {
         let name = line.named.then(|| line.job.name.clone());
         let first = *self.index.entry((line.kind.clone(), None)).or_insert(self.drafts.len());
         let unclaimed = self.drafts.get(first).is_none_or(|first| !first.line.named);
@@ -103,7 +107,7 @@ impl Jobs {
             *self.index.entry((line.kind.clone(), name)).or_insert(if unclaimed { first } else { self.drafts.len() });
         let Some(draft) = self.drafts.get_mut(at) else {
             self.drafts.push(Draft { line, schedules: vec![schedule.clone()], also: Vec::new() });
-            return None;
+            return;
         };
         draft.schedules.push(schedule.clone());
         let outranks = draft.line.keys.is_empty() || draft.line.restricted && !line.restricted;
@@ -111,13 +115,23 @@ impl Jobs {
             std::mem::swap(&mut draft.line, &mut line);
         }
         draft.also.push(line.job.origin.clone());
-        (!line.keys.is_empty() && line.keys != draft.line.keys).then(|| {
+        if !line.keys.is_empty() && line.keys != draft.line.keys {
             let text = format!(
                 "this line is one job with {}, whose keys apply and not these; set the keys once, or give each line its own `name`",
                 draft.line.job.origin
             );
-            warning(&line.job, text)
-        })
+            problems.push(warning(&line.job, text));
+        }
+        let differs = |name: &&str| line.variables.get(*name) != draft.line.variables.get(*name);
+        let differing: Vec<&str> = ASIDE.into_iter().filter(differs).collect();
+        if !differing.is_empty() {
+            let text = format!(
+                "this line is one job with {}, and runs with that line's {}; to keep them apart, give each line its own `name`",
+                draft.line.job.origin,
+                differing.join(" and ")
+            );
+            problems.push(warning(&line.job, text));
+        }
     }
 
     /// Names the jobs. `others` are the rest of the table. Users' own jobs come last, so that they yield in any conflict.
@@ -215,13 +229,29 @@ fn plain_job(entry: &Entry, rules: Rules, origin: Origin, base: Arc<Settings>) -
     if let Some(delay) = variable("RANDOM_DELAY").filter(|_| rules.is_cronie()).and_then(|text| random_delay(text)) {
         settings.jitter = Some(delay).filter(|delay| !delay.is_zero());
     }
+    if rules.dialect == Dialect::Busybox && variable("MAILTO").is_some() {
+        settings.mail = Some(Mail { to: String::new(), from: None, content_type: None, only_on_failure: false });
+    }
     if entry.variables.get("MAILTO").is_some_and(|to| to.trim().is_empty() || !is_address(to)) {
         settings.mail = None;
     }
     if let Some(mail) = &mut settings.mail {
         let header = |name| variable(name).filter(|value| is_address(value)).cloned();
-        mail.to = header("MAILTO").unwrap_or_else(|| std::mem::take(&mut mail.to));
-        mail.from = header("MAILFROM");
+        let owner = std::mem::take(&mut mail.to);
+        // The daemon's own variables are left out, since they may be secrets.
+        let value_of = |name: &str| match name {
+            "USER" | "LOGNAME" => owner.as_str(),
+            "HOSTNAME" => hostname(),
+            _ => entry.variables.get(name).map_or("", String::as_str),
+        };
+        let address = |name| match header(name) {
+            Some(text) if rules.is_cronie() && text.contains('$') => {
+                syntax::expand(&text, value_of).filter(|text| !text.trim().is_empty() && is_address(text))
+            }
+            text => text,
+        };
+        mail.to = address("MAILTO").unwrap_or_else(|| owner.clone());
+        mail.from = address("MAILFROM");
         mail.content_type = header("CONTENT_TYPE");
         mail.only_on_failure = entry.mail_only_on_failure;
     }
@@ -253,14 +283,13 @@ fn user_of(job: &Job) -> &str {
 }
 
 fn kind(job: &Job, entry: &Entry, own_zone: bool) -> Kind {
-    let is_aside = |name: &str| matches!(name, "PATH" | "SHELL" | "CONTENT_TYPE") || name.starts_with("MAIL");
-    let variables = entry.variables.iter().filter(|(name, _)| !is_aside(name));
+    let variables = entry.variables.iter().filter(|(name, _)| !ASIDE.contains(&name.as_str()));
     let mut parts: Vec<&str> = variables.flat_map(|(name, value)| [name.as_str(), value]).collect();
     parts.extend(own_zone.then(|| job.timezone.name()));
     parts.extend((!job.enabled).then_some("disabled"));
     Kind {
         user: user_of(job).into(),
-        command: entry.command.trim_end().into(),
+        command: command::essence(&entry.command).into(),
         stdin: entry.stdin.as_str().into(),
         variant: (!parts.is_empty()).then(|| stable_hash(parts)),
     }

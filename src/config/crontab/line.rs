@@ -192,7 +192,7 @@ impl<'a> Reader<'a> {
             "RANDOM_DELAY" if self.rules.is_cronie() && super::random_delay(value).is_none() => {
                 Err((name, "this is not a number of minutes, so there is no delay; use 0 to 1440".into()))
             }
-            "MAILTO" | "MAILFROM" if self.rules.is_vixie() && !super::is_address(value) => {
+            "MAILTO" | "MAILFROM" if !is_supercronic && !super::is_address(value) => {
                 Err((name, "this is not a mail address; write one such as ops@example.com".into()))
             }
             _ => Ok(()),
@@ -201,7 +201,8 @@ impl<'a> Reader<'a> {
 
     fn doubt(&self, name: &str, written: &str) -> Option<&'static str> {
         let is_reference = |rest: &str| rest.starts_with(|next: char| next.is_ascii_uppercase() || "{(".contains(next));
-        Some(if written.split('$').skip(1).any(is_reference) && !written.starts_with('\'') {
+        let is_expanded = self.rules.is_cronie() && matches!(name, "MAILTO" | "MAILFROM");
+        Some(if !is_expanded && written.split('$').skip(1).any(is_reference) && !written.starts_with('\'') {
             "`$` is not expanded in a crontab's variables; write the value out, or put it in single quotes if it is meant"
         } else if written.starts_with(TYPOGRAPHIC_QUOTES) {
             "typographic quotes become part of the value; use plain ones"

@@ -46,7 +46,7 @@ impl Rules {
         if self.restricted { 1 << 20 } else { Table::LARGEST_FILE }
     }
 
-    /// Whether `%` is special and output is mailed.
+    /// Whether `%` is special and output is mailed even without `MAILTO`.
     pub fn is_vixie(self) -> bool {
         matches!(self.dialect, Dialect::User | Dialect::System)
     }
@@ -100,6 +100,8 @@ pub struct Crontab {
 const MOST_PROBLEMS: usize = 1000;
 
 pub fn parse(path: &Path, bytes: &[u8], rules: Rules) -> Crontab {
+    let joined = (rules.dialect == Dialect::Busybox).then(|| syntax::join_continued(bytes));
+    let bytes = joined.as_deref().unwrap_or(bytes);
     let text = String::from_utf8_lossy(bytes).into_owned();
     let source = Source::new(path, &text);
     let mut reader = line::Reader::new(&source, rules);

@@ -6,14 +6,13 @@ use crate::model::{Notify, Secret, Settings};
 
 const ON_THE_LINE: &str = "it is written on the line below";
 const OWN_ACCOUNT: &str = "a user's crontab runs as that user";
-const ROOTS_STORE: &str = "only root's crontabs can use a store";
+const ROOTS_STORE: &str = "only root's crontabs can take a script's lock in a store";
 
 const REFUSED: &[(&str, &str)] = &[
     ("schedule", ON_THE_LINE),
     ("command", ON_THE_LINE),
     ("user", OWN_ACCOUNT),
     ("group", OWN_ACCOUNT),
-    ("lock_store", ROOTS_STORE),
     ("store_key", ROOTS_STORE),
     ("shutdown_wait", "only root can hold up a shutdown"),
 ];
@@ -45,6 +44,7 @@ pub fn curb(settings: &mut Settings, before: &Settings) -> Vec<String> {
     );
     take_back!(notify if settings.notify.iter().any(acts_as_root), "use `mail`, or a `webhook` with its URL written out");
     take_back!(ping if settings.ping.as_ref().is_some_and(is_fetched), "write the URL out");
+    take_back!(lock_store if settings.lock_store.is_some(), "only root chooses a store, and `false` leaves it");
     take_back!(nice if settings.nice.is_some_and(|nice| nice < 0), "use 0 to 19");
     take_back!(kill_after if settings.kill_after > Some(Duration::from_mins(1)), "use at most \"1m\"");
     take_back!(keep_output if settings.keep_output > Settings::default().keep_output, "use at most \"1MiB\"");

@@ -1,5 +1,6 @@
 //! The small pieces that a crontab's lines are made of.
 
+use super::debian::{MONTHS, WEEKDAYS};
 use crate::config::is_variable_name;
 use crate::sys::stable_hash;
 
@@ -41,11 +42,14 @@ pub fn tidy(line: &str) -> &str {
 
 /// Puts a value in place of each `a~b`, the same one for the same seed. What is no such range is left for the parser.
 pub fn draw(times: &str, seed: u64) -> String {
-    let bounds = [(0, 59), (0, 23), (1, 31), (1, 12), (0, 6)];
+    let bounds = [(0, 59, &[][..]), (0, 23, &[]), (1, 31, &[]), (1, 12, &MONTHS), (0, 6, &WEEKDAYS)];
     let mut count = 0;
-    let mut item = |item: &str, (least, most): (u64, u64)| {
-        let bound =
-            |text: &str, default| if text.is_empty() { Some(default) } else { text.parse::<u8>().ok().map(u64::from) };
+    let mut item = |item: &str, (least, most, names): (u64, u64, &[&str])| {
+        let bound = |text: &str, default| match names.iter().position(|name| name.eq_ignore_ascii_case(text)) {
+            Some(index) => Some(least + index as u64),
+            None if text.is_empty() => Some(default),
+            None => text.parse::<u8>().ok().map(u64::from),
+        };
         let (first, last) = item.split_once('~')?;
         let (first, last) = (bound(first, least)?, bound(last, most)?);
         count += 1;
@@ -57,4 +61,34 @@ pub fn draw(times: &str, seed: u64) -> String {
         field.split(',').map(|text| item(text, bounds).unwrap_or_else(|| text.into())).collect::<Vec<_>>().join(",")
     });
     fields.collect::<Vec<_>>().join(" ")
+}
+
+/// Puts values in place of `$NAME` and `${NAME}`. None if that makes more than a mail header holds.
+pub fn expand<'a>(text: &str, value_of: impl Fn(&str) -> &'a str) -> Option<String> {
+    let mut parts = text.split('$');
+    let mut expanded = parts.next()?.to_owned();
+    for part in parts {
+        let end = part.find(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').unwrap_or(part.len());
+        let (name, rest) = part.strip_prefix('{').and_then(|part| part.split_once('}')).unwrap_or(part.split_at(end));
+        expanded.extend([if name.is_empty() { "$" } else { value_of(name) }, rest]);
+        if expanded.len() > 900 {
+            return None;
+        }
+    }
+    Some(expanded)
+}
+
+/// Joins each line that ends in a backslash to the next, as busybox does. Empty lines follow, to keep the numbering.
+pub fn join_continued(bytes: &[u8]) -> Vec<u8> {
+    let (mut joined, mut owed) = (Vec::with_capacity(bytes.len()), 0);
+    for line in bytes.split_inclusive(|byte| *byte == b'\n') {
+        match [&b"\\\n"[..], b"\\\r\n", b"\\"].iter().find_map(|ending| line.strip_suffix(*ending)) {
+            Some(start) => {
+                joined.extend(start);
+                owed += 1;
+            }
+            None => joined.extend(line.iter().chain(std::iter::repeat_n(&b'\n', std::mem::take(&mut owed)))),
+        }
+    }
+    joined
 }

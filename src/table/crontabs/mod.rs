@@ -13,7 +13,7 @@ use settings::Bases;
 
 use super::Loaded;
 use crate::config::crontab::{self, Crontab, Jobs, Merged, Rules};
-use crate::host::spool::Spool;
+use crate::host::spool::{self, Spool};
 use crate::host::{self, CrontabFile, Flavour, Layout};
 use crate::model::{Dialect, Problem, Sources, Table};
 
@@ -36,8 +36,9 @@ pub(super) fn load(sources: &Sources, loaded: &mut Loaded) {
     }
     let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
     let obey_host = rival.is_none() || sources.preview;
-    let mut jobs: Vec<_> =
-        gather(sources, loaded, inherited, obey_host).jobs.into_iter().map(|merged| merged.job).collect();
+    let merged = gather(sources, loaded, inherited, obey_host).jobs;
+    loaded.problems.extend(unnamed_in_store(&merged));
+    let mut jobs: Vec<_> = merged.into_iter().map(|merged| merged.job).collect();
     match rival {
         Some(rival) => loaded.problems.push(Problem::warning(
             Path::new("/etc/crontab"),
@@ -47,6 +48,15 @@ pub(super) fn load(sources: &Sources, loaded: &mut Loaded) {
         None => {}
     }
     loaded.table.jobs.extend(jobs.into_iter().map(Arc::new));
+}
+
+/// A warning for each file with a job that a store knows by the hash of its command.
+fn unnamed_in_store(jobs: &[Merged]) -> impl Iterator<Item = Problem> {
+    const TEXT: &str = "the store knows a job with no name by its command, so while hosts have different versions of the line, both run; put `# solocron: name = \"NAME\"` above each line";
+    let mut files = HashSet::new();
+    let unnamed = jobs.iter().filter(|merged| merged.stem.is_some() && merged.job.lock_store.is_some());
+    let firsts = unnamed.map(|merged| &merged.job.origin).filter(move |origin| files.insert(&origin.file));
+    firsts.map(|origin| Problem::warning(origin.file.clone(), TEXT).on_line(origin.line))
 }
 
 /// The last good table with the crontabs as they are now. A slip in the main file must neither hold up users' edits,
@@ -143,7 +153,9 @@ impl<'a> Gathering<'a> {
     }
 
     fn finish(self) -> Found {
-        Found { jobs: self.jobs.finish(&self.loaded.table.jobs, &mut self.loaded.problems), ..self.found }
+        let mut jobs = self.jobs.finish(&self.loaded.table.jobs, &mut self.loaded.problems);
+        self.bases.bequeath(&self.loaded.table, &mut jobs);
+        Found { jobs, ..self.found }
     }
 
     fn host(&mut self, sources: &Sources) {
@@ -159,19 +171,31 @@ impl<'a> Gathering<'a> {
             let uid = match (ignored, owner.as_deref().map_or(Ok(Some(0)), |owner| self.bases.uid(owner))) {
                 (None, Ok(Some(uid))) => uid,
                 (None, Err(error)) => {
+                    self.loaded.retry = true;
                     self.fail(&path, format!("cannot look up the user of this crontab: {error}"));
                     continue;
                 }
                 (reason, _) => {
+                    if reason.is_none() {
+                        // A directory service that is down knows no users either.
+                        self.loaded.retry = true;
+                        self.loaded.failed.insert(path.as_path().into());
+                    }
                     let reason = reason.unwrap_or("there is no user of its name; remove it, or add the user");
                     self.loaded.problems.push(Problem::warning(path, format!("this file is not run: {reason}")));
                     continue;
                 }
             };
-            // Busybox keeps every user's crontab as root's file, and a spool that was named is the caller's choice.
-            let writer = if layout.flavour == Flavour::Busybox { 0 } else { uid };
-            let writer = Some(writer).filter(|_| sources.spool.is_none() || owner.is_none());
-            if let Some(crontab) = self.open(&path, writer, host_rules(&layout, dialect, uid)) {
+            let rules = host_rules(&layout, dialect, uid);
+            let crontab = if sources.spool.is_none() || owner.is_none() {
+                // Busybox keeps every user's crontab as root's file.
+                self.open(&path, Some(if layout.flavour == Flavour::Busybox { 0 } else { uid }), rules)
+            } else if crate::sys::user::uid() == 0 {
+                self.parse(&path, spool::read_roots(&path, rules.largest_file()), rules)
+            } else {
+                self.open(&path, None, rules)
+            };
+            if let Some(crontab) = crontab {
                 self.add(crontab, owner.as_deref(), true);
             }
         }
@@ -184,6 +208,10 @@ impl<'a> Gathering<'a> {
 
     fn open(&mut self, path: &Path, writer: Option<u32>, rules: Rules) -> Option<Crontab> {
         let read = self.loaded.read(path, writer, rules.largest_file());
+        self.parse(path, read, rules)
+    }
+
+    fn parse(&mut self, path: &Path, read: io::Result<Vec<u8>>, rules: Rules) -> Option<Crontab> {
         let read = read.inspect_err(|error| {
             self.fail(path, format!("cannot read this crontab: {error}"));
             if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound) {
@@ -244,6 +272,7 @@ impl<'a> Gathering<'a> {
                     ),
                 ),
             };
+            self.loaded.retry |= entry.user.is_some();
             crontab.problems.push(problem.on_line(entry.line));
         }
     }

@@ -1,15 +1,15 @@
 //! The settings that a crontab's line starts from: its user, environment, folder and mail.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::unistd::User;
 
-use crate::config::crontab::Rules;
+use crate::config::crontab::{Merged, Rules};
 use crate::config::env_file;
-use crate::model::{Background, Mail, Secret, Settings, Table, read_limited};
+use crate::model::{Background, Dialect, Mail, Notify, Secret, Settings, Table, read_limited};
 use crate::schedule::Zone;
 use crate::sys::{fd, user};
 
@@ -20,24 +20,36 @@ const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 pub struct Bases {
     /// For a crontab that was named.
     named: Settings,
+    background_is_set: bool,
+    /// The store that the daemon's environment names.
+    store: Option<Secret>,
     /// The daemon's variables, by name.
     inherited: Vec<String>,
+    /// The users other than the daemon's whose jobs get those.
+    heirs: HashSet<String>,
     users: HashMap<String, Result<Option<User>, Errno>>,
-    made: HashMap<(String, bool, bool), Arc<Settings>>,
+    made: HashMap<(String, u8, bool), Arc<Settings>>,
 }
 
 impl Bases {
     pub fn new(table: &Table, mut inherited: Vec<String>) -> Self {
-        let mut named = Settings::clone(&table.defaults);
-        if !table.background_is_set {
-            named.background = Background::Detach;
-        }
+        let (named, background_is_set) = (Settings::clone(&table.defaults), table.background_is_set);
+        let is_inherited = |store: &Secret| matches!(store, Secret::Env(name) if inherited.contains(name));
+        let store = crate::table::base_settings().lock_store.filter(is_inherited);
         let is_daemons = |name: &str| {
             ["HOME", "LOGNAME", "USER", "SHELL", "PWD", "NOTIFY_SOCKET"].contains(&name)
                 || name.starts_with("SOLOCRON_")
         };
         inherited.retain(|name| !is_daemons(name) && std::env::var(name).is_ok());
-        Self { named, inherited, users: HashMap::new(), made: HashMap::new() }
+        Self {
+            named,
+            background_is_set,
+            store,
+            inherited,
+            heirs: HashSet::new(),
+            users: HashMap::new(),
+            made: HashMap::new(),
+        }
     }
 
     fn user(&mut self, name: &str) -> Result<Option<&User>, Errno> {
@@ -61,11 +73,15 @@ impl Bases {
     }
 
     pub fn get(&mut self, user: Option<&str>, rules: Rules, of_host: bool) -> Arc<Settings> {
-        let key = (user.unwrap_or_default().to_owned(), rules.is_vixie(), of_host);
+        let key = (user.unwrap_or_default().to_owned(), rules.dialect as u8, of_host);
         if let Some(made) = self.made.get(&key) {
             return made.clone();
         }
         let mut settings = if of_host { self.of_host() } else { self.named.clone() };
+        // supercronic waits for whatever still has the job's output open.
+        if of_host || !self.background_is_set && rules.dialect != Dialect::Supercronic {
+            settings.background = Background::Detach;
+        }
         settings.user = user.map(str::to_owned).or(settings.user);
         if rules.is_vixie() {
             let to = settings.user.clone().unwrap_or_else(|| user::name_of(user::uid()));
@@ -83,7 +99,8 @@ impl Bases {
         Settings {
             timezone: Zone::host().unwrap_or_default(),
             umask: Some(0o022),
-            background: Background::Detach,
+            lock_store: self.store.clone(),
+            fleet: self.named.fleet.clone(),
             notify: self.named.notify.clone(),
             ..Settings::default()
         }
@@ -91,18 +108,52 @@ impl Bases {
 
     /// Gives a job that names its user the daemon's variables, as containers need, and that user's name and home.
     fn inherit(&mut self, name: &str, settings: &mut Settings) {
-        let mut variables: Vec<(String, Secret)> = Vec::new();
         if self.uid(name) != Ok(Some(user::uid())) {
-            variables.extend(self.inherited.iter().map(|name| (name.clone(), Secret::Env(name.clone()))));
+            self.heirs.insert(name.to_owned());
         } else if let Ok(Some(User { dir, .. })) = self.user(name) {
             settings.directory = settings.directory.take().or_else(|| dir.is_dir().then(|| dir.clone()));
             let own = [("HOME", dir.to_string_lossy().into_owned()), ("LOGNAME", name.into()), ("USER", name.into())];
-            variables.extend(own.map(|(name, value)| (name.into(), Secret::Text(value))));
-        }
-        for (name, value) in variables {
-            settings.env.entry(name).or_insert(value);
+            for (name, value) in own {
+                settings.env.entry(name.into()).or_insert(Secret::Text(value));
+            }
         }
     }
+
+    /// Hands other users' jobs the daemon's variables, but for those that any job names as a secret. It comes last,
+    /// since a crontab's keys can name one.
+    pub fn bequeath(&self, table: &Table, jobs: &mut [Merged]) {
+        if self.heirs.is_empty() {
+            return;
+        }
+        let all = table.jobs.iter().map(|job| &**job).chain(jobs.iter().map(|merged| &merged.job));
+        let secrets: HashSet<&String> =
+            all.map(|job| &job.settings).chain([&table.defaults]).flat_map(|settings| secret_names(settings)).collect();
+        let open: Vec<&String> = self.inherited.iter().filter(|name| !secrets.contains(name)).collect();
+        // Jobs that shared their settings go on doing so. Keeping the old ones keeps their addresses unique.
+        let mut made = HashMap::new();
+        for Merged { job, .. } in jobs {
+            if !job.fresh_env && job.user.as_ref().is_some_and(|user| self.heirs.contains(user)) {
+                let (_, new) = made.entry(Arc::as_ptr(&job.settings)).or_insert_with(|| {
+                    let mut settings = Settings::clone(&job.settings);
+                    for name in &open {
+                        settings.env.entry((*name).clone()).or_insert_with(|| Secret::Env((*name).clone()));
+                    }
+                    (job.settings.clone(), Arc::new(settings))
+                });
+                job.settings = new.clone();
+            }
+        }
+    }
+}
+
+/// The variables that settings name as `{ env = … }`.
+fn secret_names(settings: &Settings) -> impl Iterator<Item = &String> {
+    let urls = settings.notify.iter().filter_map(|notify| match notify {
+        Notify::Webhook { url, .. } => Some(url),
+        Notify::Mail(_) | Notify::Command(_) => None,
+    });
+    let secrets = settings.env.values().chain(&settings.lock_store).chain(&settings.ping).chain(urls);
+    secrets.filter_map(|secret| if let Secret::Env(name) = secret { Some(name) } else { None })
 }
 
 /// As in PAM, a line that cannot be read is passed over. Cron's own variables outrank these, except for `PATH`.
