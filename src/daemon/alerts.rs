@@ -158,7 +158,10 @@ impl Office {
         let (desk, table, state) = (&mut *self.desk.borrow_mut(), self.daemon.table(), &self.daemon.state);
         let mut horizon = Timestamp::MIN;
         if !Arc::ptr_eq(&table, &desk.table) {
-            let is_wanted = table.jobs.iter().any(|job| notify::is_wanted(job)) || notify::is_wanted(&table.defaults);
+            desk.policy.reloaded(&desk.table, &table, &self.daemon.problems.borrow());
+            let is_wanted = table.jobs.iter().any(|job| notify::is_wanted(job))
+                || desk.policy.has_lost_jobs()
+                || notify::is_wanted(&table.defaults);
             if is_wanted && desk.cursor.is_none() {
                 // Nobody wants to hear of what happened before they asked.
                 let is_first = desk.table.jobs.is_empty();
@@ -168,7 +171,6 @@ impl Office {
                 desk.policy = Policy::default();
                 let _ = std::fs::remove_file(state.join(FILE));
             }
-            desk.policy.prune(&table);
             (desk.table, desk.save_at) = (table.clone(), Some(Duration::ZERO));
         }
         let Some(mut cursor) = desk.cursor.take() else { return };

@@ -122,7 +122,9 @@ impl Blocked {
                 let (skips, since) = series.as_ref().map_or((0, event.time), |series| (series.skips, series.since));
                 // A slot that another host has just begun to run is busy here, and in no trouble.
                 let elsewhere = skip.holder.as_ref().is_some_and(|holder| {
-                    holder.host.as_ref().is_some_and(|host| *host != event.host) && holder.since >= event.slot
+                    holder.host.as_ref().is_some_and(|host| *host != event.host)
+                        && holder.job.as_ref() == Some(&event.job)
+                        && holder.since >= event.slot
                 });
                 *series = (!elsewhere)
                     .then(|| Box::new(Self { skips: skips.saturating_add(1), since, latest: event.clone() }));

@@ -30,11 +30,11 @@ pub(super) struct Mail<'a> {
 }
 
 impl Mail<'_> {
-    /// The arguments of Debian's cron, and the sender as cronie gives it. None if there is nobody to send to.
+    /// Only options that every sendmail takes, busybox's too. None if there is nobody to send to.
     pub fn arguments(&self) -> Option<Vec<String>> {
         let recipients: Vec<&str> = addresses(self.to).collect();
         let sender = self.from.and_then(|from| addresses(from).next()).map(|sender| ["-f", sender]);
-        let options = ["-FCronDaemon", "-i", "-B8BITMIME", "-oem"].into_iter().chain(sender.into_iter().flatten());
+        let options = ["-i", "-oem"].into_iter().chain(sender.into_iter().flatten());
         (!recipients.is_empty()).then(|| options.chain(recipients).map(str::to_owned).collect())
     }
 

@@ -22,6 +22,9 @@ const STEADY: SignedDuration = SignedDuration::from_hours(1);
 pub struct Policy {
     jobs: BTreeMap<Name, Watch>,
     files: BTreeMap<PathBuf, Watch>,
+    /// Jobs that left the table while their file had an error. Their addresses are still told of it.
+    #[serde(skip)]
+    lost: Vec<Arc<Job>>,
 }
 
 /// How one job or file is doing.
@@ -165,16 +168,28 @@ impl Policy {
                     [first, rest @ ..] => format!("{first} (and {} more)", rest.len()),
                 };
                 let alert = Alert { file: Some(file.clone()), count: 1, ..episode.alert(stage, now, host, detail) };
-                letters.extend(about_file(table, file, &Message::Alert(Box::new(alert))));
+                letters.extend(about_file(table, &self.lost, file, &Message::Alert(Box::new(alert))));
             }
             !watch.is_blank()
         });
         letters
     }
 
-    /// Forgets the jobs that have left the table.
-    pub fn prune(&mut self, table: &Table) {
+    /// Forgets the jobs that have left the table, but for the addresses of those that an error may have cost.
+    pub fn reloaded(&mut self, before: &Table, table: &Table, problems: &[Problem]) {
         self.jobs.retain(|name, _| table.job(name).is_some());
+        let broken: HashSet<&Path> =
+            problems.iter().filter(|problem| problem.is_error()).map(|problem| &*problem.file).collect();
+        let is_lost =
+            |job: &Job| broken.contains(&*job.origin.file) && table.job(&job.name).is_none() && super::is_wanted(job);
+        let newly: Vec<_> = before.jobs.iter().filter(|job| is_lost(job)).collect();
+        let renewed: HashSet<_> = newly.iter().map(|job| &job.origin.file).collect();
+        self.lost.retain(|job| is_lost(job) && !renewed.contains(&job.origin.file));
+        self.lost.extend(newly.into_iter().cloned());
+    }
+
+    pub fn has_lost_jobs(&self) -> bool {
+        !self.lost.is_empty()
     }
 }
 
@@ -183,12 +198,12 @@ fn letter(job: &Arc<Job>, channel: Channel, message: Message) -> Letter {
 }
 
 /// A letter for each different address among `[defaults]` and the jobs of a file.
-fn about_file(table: &Table, file: &Path, message: &Message) -> Vec<Letter> {
+fn about_file(table: &Table, lost: &[Arc<Job>], file: &Path, message: &Message) -> Vec<Letter> {
     let to_defaults = |channel| Letter { owner: None, channel, message: message.clone(), job: None };
     let mut letters: Vec<Letter> = Channel::all(&table.defaults.notify).map(to_defaults).collect();
     let identity = |entry: &Notify| serde_json::to_vec(entry).ok();
     let mut seen: HashSet<_> = table.defaults.notify.iter().map(identity).collect();
-    for job in table.jobs.iter().filter(|job| *job.origin.file == *file) {
+    for job in table.jobs.iter().chain(lost).filter(|job| *job.origin.file == *file) {
         let mailto = job.mail.as_ref().map(|mail| (Channel::Mailto, Notify::Mail(mail.to.clone())));
         let addresses = Channel::all(&job.notify).zip(job.notify.iter().cloned()).chain(mailto);
         let unseen = addresses.filter(|(_, entry)| seen.insert(identity(entry)));

@@ -71,7 +71,7 @@ fn a_crontabs_output_is_mailed_as_cron_mails_it() {
     let (user, host) = (solocron::sys::user::name_of(solocron::sys::user::uid()), solocron::sys::hostname());
     let mail = mail_with(&sandbox, "text/html");
     let head = format!(
-        "{user}: -FCronDaemon -i -B8BITMIME -oem -f cron@example.com a@example.com b\nFrom: cron@example.com\n\
+        "{user}: -i -oem -f cron@example.com a@example.com b\nFrom: cron@example.com\n\
         To: a@example.com,b\nSubject: Cron <{user}@{}> sleep 1; printf ",
         host.split('.').next().unwrap()
     );
@@ -92,4 +92,20 @@ fn mailto_hears_of_a_job_that_keeps_being_skipped_and_sendmail_runs_as_the_jobs_
         mail.starts_with("nobody: ") && mail.contains("\nTo: nobody\n") && mail.contains("3 skips in a row"),
         "{mail}"
     );
+}
+
+#[test]
+fn mailto_hears_that_its_only_line_is_broken() {
+    let sandbox = post_office();
+    let _daemon = with_crontab(&sandbox, "user", "MAILTO=ops@example.com\n0 1 * * * true\n");
+    sandbox.write("crontab", "MAILTO=ops@example.com\n61 1 * * * true\n");
+    assert!(mail_with(&sandbox, "is not a valid minute").contains("\nTo: ops@example.com\n"));
+}
+
+#[test]
+fn under_busyboxs_rules_output_is_mailed_only_to_a_given_mailto() {
+    let sandbox = post_office();
+    let _daemon = with_crontab(&sandbox, "busybox", "@reboot echo unasked\nMAILTO=ops\n@reboot sleep 1; echo wanted\n");
+    assert!(mail_with(&sandbox, "\n\nwanted\n").contains("\nTo: ops\n"));
+    assert_eq!(mails(&sandbox).len(), 1);
 }

@@ -215,3 +215,17 @@ fn an_old_ping_is_dropped_but_an_old_alert_gets_its_try() {
     let taken = take(&mut outbox, 7 * 86_400);
     assert!(matches!(&taken[..], [Letter { message: Message::Alert(_), .. }]));
 }
+
+#[test]
+fn another_host_excuses_a_skip_only_by_running_the_same_job() {
+    let held_by = |name: &str| {
+        let holder = |minute| Holder {
+            host: Some("web-2".into()),
+            since: Some(at(minute)),
+            job: name.parse().ok(),
+            ..Holder::default()
+        };
+        alerts(&notifying("a"), (0..3).map(|minute| What::skip(Reason::Busy, Some(holder(minute)))))
+    };
+    assert_eq!((held_by("a"), held_by("b")), (vec![], vec![(2, Stage::New, Trouble::Blocked)]));
+}
