@@ -3,11 +3,12 @@
 //! In a new process, most of the time from the word to go until the exec is spent on page faults, in code and memory
 //! that are being used for the first time. Going through the motions beforehand takes those out of the way.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Prepared;
 use crate::control::{self, Order};
-use crate::model::{Marker, RunId, RunSpec, Trigger};
+use crate::model::{Command, Job, Marker, RunId, RunSpec, Trigger};
 use crate::process::Launch;
 
 impl Prepared {
@@ -26,9 +27,10 @@ impl Prepared {
         let mut environment = self.environment.clone();
         let marker = Marker { lock: 0, run, runner: self.me, exclusive: false, detaches: true };
         environment.add_run(&self.job, &spec, marker, 1, None);
-        // A folder cannot be executed, so this gets as far as the exec and no further.
-        let launch =
-            Launch { job: &self.job, account: None, foreground: Some(&["/".into()]), stdio: [None; 3], lock: None };
+        // A folder cannot be executed, so this gets as far as the exec and no further. It has nothing of the job's.
+        let origin = self.job.origin.clone();
+        let stand_in = Job::new(spec.job, Command::Argv(["/".into()].into()), origin, Arc::default());
+        let launch = Launch { job: &stand_in, account: None, foreground: None, stdio: [None; 3], lock: None };
         let _ = launch.start(environment);
     }
 }

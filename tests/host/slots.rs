@@ -181,3 +181,15 @@ fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
     eventually("the runner to go", || !armed.id.is_alive());
     assert_eq!(sandbox.events().len(), events);
 }
+
+#[test]
+fn a_plain_command_runs_once_for_each_start_and_never_while_its_runner_is_armed() {
+    let sandbox = Sandbox::with_table(&every_second("{dir}/work 0", "shutdown_wait = 'forever'"));
+    let mut daemon = sandbox.daemon();
+    sandbox.nth(3, "exit", "job");
+    assert_eq!(daemon.stop(), 0);
+    assert_eq!(
+        sandbox.lines("entered"),
+        sandbox.all("start", "job").iter().map(|start| start["pid"].to_string()).collect::<Vec<_>>()
+    );
+}
