@@ -7,6 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anstream::StripStream;
+use anstream::stream::{AsLockedWrite, RawStream};
 use anyhow::{Context as _, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -51,9 +53,9 @@ fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option
         }
         socket.shutdown(Shutdown::Write)
     });
-    let mut latest = None;
+    let (mut latest, mut output) = (None, Output::new());
     let answer = daemon.ask(&Request::Run { job: job.clone(), wait }, |frame| match frame {
-        Frame::Output(stream, bytes) => pass_on(stream, &bytes),
+        Frame::Output(stream, bytes) => output.write(stream, &bytes),
         Frame::Message(Reply::Report(report)) => {
             print::report(&report);
             if let Report::Event { event, .. } = report {
@@ -80,10 +82,10 @@ fn here(context: Context, args: Args) -> Result<Option<What>> {
     // A thread does the printing, so that a reader that stalls cannot delay the timeout.
     let (ours, theirs) = UnixStream::pair()?;
     let printer = std::thread::Builder::new().spawn(move || {
-        let mut frames = BufReader::new(ours);
+        let (mut frames, mut output) = (BufReader::new(ours), Output::new());
         while let Ok(frame) = control::read(&mut frames) {
             match frame {
-                Frame::Output(stream, bytes) => pass_on(stream, &bytes),
+                Frame::Output(stream, bytes) => output.write(stream, &bytes),
                 Frame::Message(report) => print::report(&report),
             }
         }
@@ -96,10 +98,21 @@ fn here(context: Context, args: Args) -> Result<Option<What>> {
     last
 }
 
-/// A closed pipe is no reason to stop a job, whose output is kept on disk anyway.
-fn pass_on(stream: Stream, bytes: &[u8]) {
-    let _ = match stream {
-        Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-        Stream::Stderr => io::stderr().write_all(bytes),
-    };
+/// Passes a job's output on: the very bytes to a pipe or file, and to a terminal without escape sequences, since the
+/// job may be another user's.
+struct Output([Box<dyn Write + Send>; 2]);
+
+impl Output {
+    fn new() -> Self {
+        fn guarded<S: RawStream + AsLockedWrite + Send + 'static>(stream: S) -> Box<dyn Write + Send> {
+            if stream.is_terminal() { Box::new(StripStream::new(stream)) } else { Box::new(stream) }
+        }
+        Self([guarded(io::stdout()), guarded(io::stderr())])
+    }
+
+    /// A closed pipe is no reason to stop a job, whose output is kept on disk anyway.
+    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        let target = &mut self.0[stream as usize];
+        let _ = target.write_all(bytes).and_then(|()| target.flush());
+    }
 }

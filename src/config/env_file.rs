@@ -9,6 +9,9 @@ pub fn parse(text: &str) -> Result<Vec<(String, String)>, String> {
     let mut variables = Vec::new();
     let mut lines = text.lines().zip(1..);
     while let Some((line, number)) = lines.next() {
+        if line.trim_end().contains('\r') {
+            return Err(format!("line {number} has a CR inside it; save the file with LF or CRLF line endings"));
+        }
         let line = line.trim_start();
         if line.is_empty() || line.starts_with('#') {
             continue;
@@ -66,7 +69,8 @@ mod tests {
 
     #[test]
     fn errors_name_the_line_and_not_its_text() {
-        for text in ["A=1\nhunter2", "A=1\nB=\"hunter2", "A=1\nB=“hunter2”", "A=1\nB='hunter'2"] {
+        for text in ["A=1\nhunter2", "A=1\nB=2\rC=hunter2", "A=1\nB=\"hunter2", "A=1\nB=“hunter2”", "A=1\nB='hunter'2"]
+        {
             let error = parse(text).unwrap_err();
             assert!(error.contains("line 2") && !error.contains("hunter"), "{error}");
         }

@@ -106,3 +106,14 @@ fn a_command_started_without_the_shell_behaves_as_it_would_with_it() {
         assert_eq!(direct, through_shell, "{command}");
     }
 }
+
+#[test]
+fn run_gives_a_pipe_the_very_bytes_and_a_terminal_no_escape_sequences() {
+    let sandbox = Sandbox::with_table(&on_request(r"printf 'a\033]0;title\007\033[2Jb备份'", ""));
+    assert_eq!(sandbox.run(&["run", "job"]).stdout, "a\x1b]0;title\x07\x1b[2Jb备份");
+    if available("script(1)", Ran::of(&mut sandbox.shell("command -v script")).code == 0) {
+        let shown =
+            Ran::of(sandbox.program("script").args(["-qec", "solocron run job 2>/dev/null", "/dev/null"])).stdout;
+        assert_eq!(shown, "ab备份");
+    }
+}
