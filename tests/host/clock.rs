@@ -63,7 +63,7 @@ fn after_a_step_back_only_the_wildcard_job_runs_again_and_only_beyond_a_minute()
     faked.step("03:00:02");
     let _ = ["wild", "fixed"].map(|job| faked.sandbox.first("exit", job));
     faked.step("02:59:55");
-    faked.step("03:00:02");
+    faked.step("03:20:00");
     faked.step("02:30:00");
     faked.step("03:00:02");
     faked.sandbox.nth(2, "exit", "wild");
