@@ -10,10 +10,12 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 
 use super::Daemon;
+use crate::engine::Input;
 use crate::model::Job;
 
 const MOST_ARMED: usize = 1024;
-const LEAD: Duration = Duration::from_millis(200);
+/// Short, so that the processor's caches are still warm at the slot.
+const LEAD: Duration = Duration::from_millis(10);
 const LEAD_PER_JOB: Duration = Duration::from_millis(5);
 /// Starting a runner this close to a slot would delay the runners that are ready.
 const QUIET: SignedDuration = SignedDuration::from_millis(5);
@@ -56,7 +58,9 @@ fn lead(jobs: usize) -> Duration {
     LEAD + LEAD_PER_JOB * jobs.min(MOST_ARMED) as u32
 }
 
-async fn arm(daemon: &Daemon, now: Timestamp, at: Timestamp) {
+async fn arm(daemon: &Rc<Daemon>, now: Timestamp, at: Timestamp) {
+    // Nothing is due yet. This maps in again the code that the slot's own tick will run.
+    daemon.input(Input::Tick);
     let table = daemon.table();
     let jobs: Vec<Arc<Job>> = daemon
         .engine

@@ -70,7 +70,7 @@ pub(super) async fn follow(daemon: Rc<Daemon>) {
             daemon.checkpoint();
         }
         if daemon.runs.borrow().is_empty() && daemon.armed.borrow().is_empty() {
-            sys::trim_heap();
+            sys::shrink();
         }
     }
 }

@@ -185,7 +185,7 @@ async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<D
     spawn_local(upkeep::serve(daemon.clone()));
     spawn_local(alerts::serve(daemon.clone()));
     spawn_local(systemd::serve(daemon.clone()));
-    sys::trim_heap();
+    sys::shrink();
     Ok(daemon)
 }
 

@@ -75,7 +75,7 @@ pub async fn serve(
         // The state folder may have gone while the table was being read.
         premises.restore(&daemon).await;
         due = reloader.watch();
-        sys::trim_heap();
+        sys::shrink();
     }
 }
 

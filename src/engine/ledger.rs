@@ -98,12 +98,13 @@ impl Ledger {
             (_, Some(slot)) => (slot, slot),
             (_, None) => return,
         };
-        match event.what {
-            What::Queue { .. } => self.unsettled.insert((event.job.clone(), first)),
+        let was_unsettled = match event.what {
+            What::Queue { .. } => !self.unsettled.insert((event.job.clone(), first)),
             _ => self.unsettled.remove(&(event.job.clone(), first)),
         };
-        // A slot later than its own event is from before the clock was set back.
-        if !self.recovered && last <= event.time && event.trigger != Trigger::Boot {
+        // Only a slot that the ledger has not heard of moves a mark. One that it knows may be from before a step back.
+        let is_news = !was_unsettled && !self.open.contains_key(&event.run);
+        if !self.recovered && is_news && event.trigger != Trigger::Boot {
             self.replayed.entry(event.job.clone()).or_default().push((first, last));
             self.clock = self.clock.max(last);
         }

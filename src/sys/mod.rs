@@ -87,3 +87,20 @@ pub fn trim_heap() {
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
+
+/// Lets go of what an idle daemon has no use for: freed heap, and its mappings of the program's file.
+///
+/// The kernel maps code in 64 KiB at a time and keeps it mapped, so loading a table leaves most of the program resident.
+/// The pages stay in the page cache, and those that a slot needs are mapped again at a few microseconds each.
+pub fn shrink() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    trim_heap();
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // Whole 64 KiB only, so that with no page size can this reach the writable data that follows.
+    let length = (end.addr() & !0xffff).saturating_sub(start.addr());
+    // SAFETY: the linker's two symbols enclose only read-only mappings of the file, which read the same afterwards.
+    unsafe { libc::madvise(start.cast_mut().cast(), length, libc::MADV_DONTNEED) };
+}

@@ -165,7 +165,9 @@ fn a_pause_survives_a_restart_and_ends_by_resume_or_by_itself() {
 
 #[test]
 fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
-    let sandbox = Sandbox::with_table(&every_second("true", ""));
+    // Many jobs are armed long enough ahead for a test to catch them at it.
+    let job = |index| format!("[jobs.j{index}]\nschedule = '*/3 * * * * *'\ncommand = 'true'\n");
+    let sandbox = Sandbox::with_table(&(0..100).map(job).collect::<String>());
     let mut daemon = sandbox.daemon();
     // Freezing the daemon keeps a runner armed. It is one if it has logged nothing and has no child.
     let armed = until("an armed runner", || {
@@ -176,7 +178,7 @@ fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
         runner.id.is_alive().then_some(runner)
     });
     let events = sandbox.events().len();
-    Ran::of(&mut sandbox.shell("flock -n state/locks/job.lock true")).expect(0);
+    Ran::of(&mut sandbox.shell("for lock in state/locks/*; do flock -n $lock true || exit; done")).expect(0);
     daemon.kill();
     eventually("the runner to go", || !armed.id.is_alive());
     assert_eq!(sandbox.events().len(), events);

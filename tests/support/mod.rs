@@ -152,7 +152,11 @@ impl Drop for Background {
                 &output[output.ceil_char_boundary(output.len().saturating_sub(6000))..]
             );
         }
+        // Once it is gone, nothing would tie to this test a descendant that has another environment and folder.
+        let running = self.child.try_wait().is_ok_and(|status| status.is_none());
+        let descendants = if running { Process::descendants(self.pid(), &[]) } else { Vec::new() };
         self.kill();
+        descendants.iter().for_each(|process| _ = process.id.signal(Signal::SIGKILL));
     }
 }
 
@@ -346,7 +350,9 @@ impl Sandbox {
     /// The live processes that were started from this sandbox.
     pub fn processes(&self) -> Vec<Process> {
         let ours = |process: &Process| {
-            proc::variable(process.id.pid, OWNER).is_some_and(|owner| Path::new(&owner) == self.root())
+            let folder = fs::read_link(format!("/proc/{}/cwd", process.id.pid));
+            folder.is_ok_and(|folder| folder.starts_with(self.root()))
+                || proc::variable(process.id.pid, OWNER).is_some_and(|owner| Path::new(&owner) == self.root())
         };
         let marked: Vec<Process> = Process::all().filter(ours).collect();
         let ids: Vec<_> = marked.iter().map(|process| process.id).collect();
