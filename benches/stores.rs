@@ -1,5 +1,5 @@
 //! Times taking a lock and claiming a slot in each store that is installed, on loopback and with the servers' default
-//! durability. The job's record is first filled with the thousand claims that it keeps.
+//! durability, and `appendonly` for Redis. The job's record is first filled with the thousand claims that it keeps.
 
 #[path = "../tests/stores/servers.rs"]
 mod servers;
@@ -27,7 +27,7 @@ fn main() -> Result<()> {
         if !kind.is_available() {
             continue;
         }
-        let server = Server::with(kind, &[]);
+        let server = Server::with(kind, if kind == Kind::Redis { &["--appendonly", "yes"] } else { &[] });
         for (connection, mut times) in ["open", "new"].into_iter().zip(runtime.block_on(measure(&server))?) {
             times.sort();
             let at = |percent: usize| times[(times.len() - 1) * percent / 100];
