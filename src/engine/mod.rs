@@ -140,6 +140,9 @@ impl Engine {
             Input::Shutdown => {
                 self.seal();
                 self.stage = Stage::Stopping;
+                // Both hold positions in the table, which may still be replaced while the daemon waits for its runs.
+                self.agenda.clear();
+                self.unplanned.clear();
                 self.withdraw_all();
             }
         }
@@ -148,7 +151,7 @@ impl Engine {
 
     pub fn wake(&mut self) -> Wake {
         self.plan();
-        let wall = self.agenda.keys().next().copied().filter(|_| self.stage == Stage::Running);
+        let wall = self.agenda.keys().next().copied();
         Wake { wall, uptime: self.timers.first().map(|(at, _)| *at) }
     }
 

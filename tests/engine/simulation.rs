@@ -61,6 +61,7 @@ struct World {
     runners: BTreeMap<RunId, Runner>,
     outsider_until: Duration,
     calm: bool,
+    is_stopping: bool,
     history: History,
 }
 
@@ -83,6 +84,7 @@ impl World {
             runners: BTreeMap::new(),
             outsider_until: Duration::ZERO,
             calm: false,
+            is_stopping: false,
             history: History::default(),
         };
         world.save_table();
@@ -180,6 +182,7 @@ impl World {
             }
             match action {
                 Action::Launch(job, spec) => {
+                    assert!(!self.is_stopping, "a stopping daemon starts nothing");
                     let slow = !self.calm && self.random.u8(..30) == 0;
                     let next =
                         self.now.uptime + Duration::from_millis(self.random.u64(1..if slow { 40_000 } else { 30 }));
@@ -257,11 +260,7 @@ impl World {
         match self.random.u8(..20) {
             _ if self.engine.is_none() && self.random.u8(..4) > 0 => self.start_daemon(true),
             0..=2 => self.crash(),
-            3 => {
-                self.input(Input::Shutdown, false);
-                self.checkpoint();
-                self.crash();
-            }
+            3 => self.shut_down(),
             4 => {
                 self.crash();
                 self.sequence += 1;
@@ -297,14 +296,37 @@ impl World {
                     .map(|job| (job.name.clone(), Pause::starting(self.now.wall, Some(Duration::from_secs(200)))));
                 self.input(Input::Pauses(paused.collect()), false);
             }
-            _ => {
-                let Some(job) = self.random.choice(&self.table.jobs).map(|job| job.name.clone()) else { return };
-                let wait = self.random.bool().then_some(size);
-                let spec =
-                    RunSpec::on_request(RunId::draw(&mut self.random), job, Trigger::Manual, self.now.uptime, wait);
-                self.input(Input::Run(spec), true);
-            }
+            _ => self.run_by_hand(size),
         }
+    }
+
+    fn run_by_hand(&mut self, wait: Duration) {
+        let Some(job) = self.random.choice(&self.table.jobs).map(|job| job.name.clone()) else { return };
+        let wait = self.random.bool().then_some(wait);
+        let spec = RunSpec::on_request(RunId::draw(&mut self.random), job, Trigger::Manual, self.now.uptime, wait);
+        self.input(Input::Run(spec), true);
+    }
+
+    /// A stopping daemon waits for its runs, and meanwhile still gets edits, requests and ticks.
+    fn shut_down(&mut self) {
+        self.input(Input::Shutdown, false);
+        self.is_stopping = true;
+        // The edit is undone before the next daemon starts, so it changes nothing that is owed.
+        let shorter = Table { jobs: self.table.jobs.iter().skip(3).cloned().collect(), ..Table::clone(&self.table) };
+        for table in [Arc::new(shorter), self.table.clone()] {
+            self.input(Input::Table(table), false);
+            self.input(Input::Tick, false);
+            self.run_by_hand(Duration::from_secs(5));
+            if let Some(engine) = &mut self.engine {
+                assert_eq!(engine.wake().wall, None);
+                assert!(engine.due_after(Timestamp::MIN).is_none(), "a stopping daemon plans no slot");
+            }
+            let wait = Duration::from_millis(self.random.u64(..20_000));
+            self.pass(wait);
+        }
+        self.is_stopping = false;
+        self.checkpoint();
+        self.crash();
     }
 
     fn run(mut self) -> History {

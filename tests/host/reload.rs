@@ -145,3 +145,22 @@ fn a_newer_tzdata_on_the_host_is_taken_up_without_a_restart() {
     daemon.await_output("changed job");
     assert_eq!(next(), "2098-12-31T15:00:00Z");
 }
+
+#[test]
+fn an_edit_during_a_shutdown_does_not_keep_the_daemon_from_waiting_for_its_runs() {
+    let slow = "[jobs.a]\nschedule = '@reboot'\ncommand = '{dir}/work'\nshutdown_wait = 'forever'\n";
+    let sandbox = Sandbox::with_table(&format!("{slow}[jobs.b]\nschedule = '*/2 * * * * *'\ncommand = 'true'\n"));
+    let mut daemon = sandbox.daemon();
+    sandbox.entered(1);
+    sandbox.next("exit", "b");
+    daemon.signal(Signal::SIGTERM);
+    daemon.await_output("starting nothing new");
+    sandbox.table(slow);
+    sandbox.run(&["reload"]).expect(0);
+    // By now the removed job's next slot has come.
+    let reloaded = jiff::Timestamp::now();
+    eventually("the slot to pass", || jiff::Timestamp::now().duration_since(reloaded).as_secs() >= 2);
+    sandbox.release();
+    assert_eq!(daemon.wait(), 0);
+    assert_eq!(sandbox.first("exit", "a")["outcome"], "success");
+}
