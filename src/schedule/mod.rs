@@ -1,6 +1,7 @@
 //! Schedules: their syntax, and the slots they give in a time zone.
 
 mod calendar;
+mod foreign;
 mod parse;
 mod timetable;
 mod zone;

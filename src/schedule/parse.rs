@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::calendar::{Calendar, Days};
-use super::{Expression, Rule, Schedule};
+use super::{Expression, Rule, Schedule, foreign};
 use crate::units::parse_duration;
 
 /// The ways in which crons read the same fields differently.
@@ -32,7 +32,7 @@ impl std::fmt::Display for SyntaxError {
 
 impl std::error::Error for SyntaxError {}
 
-fn error(message: impl Into<String>, remedy: impl Into<String>) -> SyntaxError {
+pub(super) fn error(message: impl Into<String>, remedy: impl Into<String>) -> SyntaxError {
     SyntaxError { message: message.into(), remedy: remedy.into() }
 }
 
@@ -60,7 +60,7 @@ const MONTHS: [&str; 12] = [
     "november",
     "december",
 ];
-const WEEKDAYS: [&str; 7] = ["sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday"];
+pub(super) const WEEKDAYS: [&str; 7] = ["sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday"];
 const SECOND: Field = Field { name: "second", min: 0, max: 59, period: 60, names: &[] };
 const MINUTE: Field = Field { name: "minute", ..SECOND };
 const HOUR: Field = Field { name: "hour", min: 0, max: 23, period: 24, names: &[] };
@@ -144,6 +144,16 @@ impl Parser {
     }
 
     fn calendar(&mut self, text: &str) -> Result<Calendar, SyntaxError> {
+        match self.syntax {
+            Syntax::Solocron => {
+                if let Some(refusal) = foreign::refusal(text) {
+                    return Err(refusal);
+                }
+                self.warnings.extend(foreign::quartz_weekdays(text));
+            }
+            Syntax::Supercronic => self.warnings.extend(foreign::seconds_first(text)),
+            Syntax::Busybox => {}
+        }
         let text = text.replace('?', "*");
         let mut fields: Vec<&str> = text.split_whitespace().collect();
         let count = fields.len();

@@ -257,3 +257,37 @@ fn a_bad_expression_is_refused_with_its_cause() {
         assert!(error.contains(cause), "{text}: {error}");
     }
 }
+
+#[test]
+fn an_expression_of_another_dialect_is_refused_with_its_spelling_here() {
+    for (text, spelling) in [
+        ("0/5 * * * ? *", "0/5 * * * *"),
+        ("0 12 * * ? *", "0 12 * * *"),
+        ("0 18 ? * MON-FRI *", "0 18 * * mon-fri"),
+        ("0 8 ? * 2-6/2,1 *", "0 8 * * mon-fri/2,sun"),
+        ("15 10 ? * 6L 2027-2030", "0 15 10 * * fril 2027-2030"),
+        ("0 9 ? * 3#2 *", "0 9 * * tue#2"),
+        ("0 9 * * 1 2028", "0 0 9 * * 1 2028"),
+        ("cron(0 10 * * ? *)", "0 10 * * *"),
+        ("rate(5 minutes)", "@every 5 minutes"),
+        ("CRON_TZ=UTC 0 3 * * *", "0 3 * * *"),
+    ] {
+        let error = text.parse::<Schedule>().unwrap_err();
+        assert!(error.remedy.contains(&format!("`{spelling}`")), "{text}: {error}");
+        assert_eq!(Schedule::parse(spelling, Syntax::Solocron).unwrap().1, [], "{spelling}");
+    }
+    assert!("H/15 * * * *".parse::<Schedule>().unwrap_err().remedy.contains("jitter"));
+}
+
+#[test]
+fn a_question_mark_where_quartz_and_spring_put_it_is_accepted_and_a_doubtful_weekday_gets_a_warning() {
+    for text in ["0 0 12 * * ?", "0 0/5 * ? * *", "0 0 12 ? * mon-fri", "0 0 12 ? * 0", "? ? ? ? ? ?", "30 8 ? 7 1"] {
+        assert_eq!(Schedule::parse(text, Syntax::Solocron).unwrap().1, [], "{text}");
+    }
+    for (text, syntax, remedy) in
+        [("0 0 12 ? * 2-6", Syntax::Solocron, "`mon-fri`"), ("0 0/5 * * * ?", Syntax::Supercronic, "`0 0/5 * * * ? *`")]
+    {
+        let (_, warnings) = Schedule::parse(text, syntax).unwrap();
+        assert!(matches!(&warnings[..], [only] if only.remedy.contains(remedy)), "{warnings:?}");
+    }
+}
