@@ -39,6 +39,10 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
 
 /// Adds the warnings that depend on this machine, and prints the problems and the jobs.
 pub fn show(loaded: &mut Loaded, json: bool) -> std::io::Result<()> {
+    if let Some(error) = table::missing_store(&loaded.table) {
+        let text = format!("the daemon would not start here: {error}");
+        loaded.problems.push(Problem::warning(std::path::Path::new("the environment"), text));
+    }
     let jobs = if loaded.rejected { &[][..] } else { &loaded.table.jobs };
     let (mut seen, mut accounts) = (HashSet::new(), BTreeMap::new());
     for job in jobs.iter().filter(|job| seen.insert(std::sync::Arc::as_ptr(&job.settings))) {

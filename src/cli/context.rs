@@ -10,7 +10,7 @@ use crate::control::{self, Frame, PUBLIC_SOCKET, Reply, Request};
 use crate::daemon::{InvalidTable, remembered};
 use crate::model::{Dialect, Job, Name, Sources, StateDir, unknown_job};
 use crate::sys::user;
-use crate::table::{self, Loaded};
+use crate::table::{self, Loaded, StoreVariable};
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Table")]
@@ -101,32 +101,37 @@ impl Context {
         Client::connect(&control::socket_path(&self.state))
     }
 
-    /// Refuses to act on the daemon's jobs without the store that its environment gave them.
-    pub fn require_daemons_store(&self) -> Result<()> {
-        let had_store =
-            remembered(&self.state).is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
-        ensure!(
-            !had_store || std::env::var_os("SOLOCRON_LOCK_STORE").is_some(),
-            "the daemon had SOLOCRON_LOCK_STORE and this shell does not; set it and SOLOCRON_FLEET as the daemon had them, or set it empty to act on this host alone"
-        );
-        Ok(())
-    }
-
     pub fn load(&self) -> Loaded {
         table::load(&self.sources)
     }
 
     /// The job named, or with no name all of them.
     pub fn jobs(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
-        let loaded = self.load();
-        match name.map(|name| (name, loaded.table.job(name))) {
-            _ if loaded.rejected => Err(InvalidTable(loaded.problems).into()),
-            None => Ok(loaded.table.jobs),
-            Some((_, Some(job))) => Ok(vec![job.clone()]),
-            // It may stand in a file that has errors.
-            Some((_, None)) if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems).into()),
-            Some((name, None)) => Err(unknown_job(name, loaded.table.jobs.iter().map(|job| &job.name))),
-        }
+        select(self.load(), name)
+    }
+
+    /// The same, for a command that acts on jobs without a daemon, and so needs the store that the daemon would use.
+    pub fn jobs_with_store(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
+        let had_store =
+            remembered(&self.state).is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
+        ensure!(
+            !had_store || matches!(StoreVariable::read(), StoreVariable::Url | StoreVariable::Disabled),
+            "the daemon had SOLOCRON_LOCK_STORE and this shell does not; set it and SOLOCRON_FLEET as the daemon had them, or set it to `none` to act on this host alone"
+        );
+        let mut loaded = self.load();
+        loaded.require_store();
+        select(loaded, name)
+    }
+}
+
+fn select(loaded: Loaded, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
+    match name.map(|name| (name, loaded.table.job(name))) {
+        _ if loaded.rejected => Err(InvalidTable(loaded.problems).into()),
+        None => Ok(loaded.table.jobs),
+        Some((_, Some(job))) => Ok(vec![job.clone()]),
+        // It may stand in a file that has errors.
+        Some((_, None)) if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems).into()),
+        Some((name, None)) => Err(unknown_job(name, loaded.table.jobs.iter().map(|job| &job.name))),
     }
 }
 

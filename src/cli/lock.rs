@@ -7,14 +7,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::{BUSY, print};
 use crate::daemon::upkeep;
 use crate::lock::LocalLock;
 use crate::lock::store::Store;
 use crate::model::{
-    Background, Command, Job, LockFile, Marker, Name, Origin, RunId, RunSpec, Settings, StateDir, Trigger,
+    Background, Command, Job, LockFile, Marker, Name, Origin, RunId, RunSpec, Settings, StateDir, Table, Trigger,
 };
 use crate::runner::{Caller, Prepared, Signals};
 use crate::sys::clock::uptime;
@@ -109,6 +109,9 @@ fn guard(state: StateDir, job: Job, args: &Args) -> Result<u8> {
         job.lock_store.is_none() || job.fleet.is_some(),
         "SOLOCRON_LOCK_STORE is set and SOLOCRON_FLEET is not; set it to the same name on every host"
     );
+    if let Some(error) = table::missing_store(&Table { defaults: job.settings.clone(), ..Table::default() }) {
+        bail!(error);
+    }
     let spec =
         RunSpec::on_request(RunId::draw(&mut RunId::generator()), job.name.clone(), Trigger::Lock, uptime(), args.wait);
     let runner = Prepared::new(state.clone(), Arc::new(job), Signals::listen(true)?)?;

@@ -47,8 +47,7 @@ fn set(context: Context, request: &Request, job: Option<Name>, pause: Option<Pau
     let summary = match context.daemon()?.map_or_else(|| context.any_daemon(), |daemon| Ok(Some(daemon)))? {
         Some(daemon) => daemon.ask(request, |_| {})?,
         None => {
-            context.require_daemons_store()?;
-            let jobs = context.jobs(job.as_ref())?;
+            let jobs = context.jobs_with_store(job.as_ref())?;
             fleet::set_pause(&context.state, &jobs, pause)?;
             Pause::summary(pause, &jobs, &print::zone())
         }

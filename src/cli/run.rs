@@ -74,8 +74,7 @@ fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option
 }
 
 fn here(context: Context, args: Args) -> Result<Option<What>> {
-    context.require_daemons_store()?;
-    let job = context.jobs(Some(&args.job))?.remove(0);
+    let job = context.jobs_with_store(Some(&args.job))?.remove(0);
     print::complain("no daemon runs this table, so the job gets this shell's environment");
     sys::fd::hide_inherited();
     let runner = Prepared::new(context.state.clone(), job, Signals::listen(false)?)?;

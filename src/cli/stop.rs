@@ -11,9 +11,10 @@ use anyhow::{Result, ensure};
 use super::context::{Context, TableArgs, Which};
 use super::print;
 use crate::control::{Frame, Reply, Request};
-use crate::daemon::{books, survivors};
+use crate::daemon::books;
 use crate::model::{Halt, Name, RunId, StateDir, Trigger, unknown_job};
 use crate::process::Ending;
+use crate::process::tree::{self, LiveRun, ProcessTree};
 use crate::sys::clock::uptime;
 use crate::sys::signal::Signal;
 use crate::units::count;
@@ -57,9 +58,9 @@ fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<
     let open_runs = || books::open(&context.state, table.clone()).1.ledger.open_runs().clone();
     let (logged, asked) = (open_runs(), uptime());
     let is_guard = |run: &RunId| logged.get(run).is_some_and(|open| open.start.trigger == Trigger::Lock);
-    let mut orphans = survivors::going(&context.state, &table);
-    orphans.retain(|run, (_, job, _)| meant(&job.name) && !is_guard(run));
-    let found = orphans.iter().map(|(run, (marker, job, _))| (*run, (job.name.clone(), marker.runner)));
+    let mut orphans = tree::live_runs(&context.state, &table);
+    orphans.retain(|run, live| meant(&live.job.name) && !is_guard(run));
+    let found = orphans.iter().map(|(run, live)| (*run, (live.job.name.clone(), live.marker.runner)));
     let mut runs: BTreeMap<_, _> =
         logged.iter().map(|(run, open)| (*run, (open.start.job.clone(), open.runner))).chain(found).collect();
     runs.retain(|run, (job, runner)| meant(job) && !is_guard(run) && runner.signal(halt.signal()));
@@ -68,22 +69,15 @@ fn without_daemon(context: &Context, name: Option<&Name>, halt: Halt) -> Result<
     if let Some(name) = name.filter(|name| stopped == 0 && table.job(name).is_none()) {
         return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
     }
-    for (run, (_, job, _)) in orphans {
-        let first = survivors::find(&context.state, run, Some(&job));
-        let left = || {
-            first
-                .iter()
-                .filter_map(|process| process.id.find())
-                .chain(survivors::find(&context.state, run, Some(&job)))
-                .collect::<Vec<_>>()
-        };
-        let ending = Ending::begin(&first, Signal::SIGTERM, uptime() + job.grace(halt == Halt::Shutdown));
-        while let Some(process) = left().first() {
+    for (run, LiveRun { job, .. }) in orphans {
+        let mut tree = ProcessTree::orphaned(&context.state, run, Some(job.clone()));
+        let ending = Ending::begin(&tree.find(), Signal::SIGTERM, uptime() + job.grace(halt == Halt::Shutdown));
+        while let Some(process) = tree.find().first() {
             if ending.is_stuck(uptime()) {
                 print::complain(format_args!("pid {} of job {} cannot be ended", process.id.pid, job.name));
                 break;
             }
-            ending.advance(uptime(), left);
+            ending.advance(uptime(), || tree.find());
             std::thread::sleep(LOOK);
         }
     }

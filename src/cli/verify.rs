@@ -25,7 +25,7 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let context = Context::new(state, &args.table)?;
-    let (job, mut screen) = (context.jobs(Some(&args.job))?.remove(0), Screen::new());
+    let (job, mut screen) = (context.jobs_with_store(Some(&args.job))?.remove(0), Screen::new());
     let holds = verify(&context.state, &job, |check| {
         let verdict @ (word, _) = if check.passed { ("ok", GOOD) } else { ("FAILED", BAD) };
         match args.json {

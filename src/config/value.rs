@@ -117,7 +117,12 @@ impl<'a> Value<'a> {
 
     /// A user or group, by name or number.
     pub fn account(self) -> Parsed<String> {
-        self.written()
+        let text = self.written()?;
+        // Linux reads the largest number as "no change", which would leave the job running as root.
+        if text.parse::<i128>().is_ok_and(|number| !(0..i128::from(u32::MAX)).contains(&number)) {
+            return self.wrong("this is not a valid id; use a name, or a number from 0 to 4294967294");
+        }
+        Ok(text)
     }
 
     pub fn umask(self) -> Parsed<u32> {

@@ -15,11 +15,14 @@ use crate::sys::hostname;
 
 pub async fn tick(daemon: Rc<Daemon>) {
     loop {
-        let _ = tokio::select! {
+        let rang = tokio::select! {
             rang = daemon.wall_alarm.async_io(Interest::READABLE, Alarm::take) => rang,
             rang = daemon.uptime_alarm.async_io(Interest::READABLE, Alarm::take) => rang,
         };
-        daemon.input(Input::Tick);
+        match rang {
+            Ok(()) => daemon.input(Input::Tick),
+            Err(error) => return daemon.abort(anyhow::Error::new(error).context("cannot read the timer")),
+        }
     }
 }
 
@@ -37,17 +40,19 @@ impl Daemon {
             }
         }
         failed.into_iter().for_each(|run| self.input(Input::Ended(run)));
-        self.set_alarms();
+        if let Err(error) = self.set_alarms() {
+            self.abort(anyhow::Error::new(error).context("cannot set the timer, so no job could start"));
+        }
         self.stepped.send_replace(());
     }
 
-    fn set_alarms(&self) {
+    fn set_alarms(&self) -> std::io::Result<()> {
         let wake = self.engine.borrow_mut().wake();
         // Setting an alarm clears its ring. A step of the clock that rang it unseen must not be lost with that.
         let stepped = self.wall_alarm.get_ref().take().is_ok();
         let past = || Timestamp::now() - jiff::SignedDuration::from_hours(1);
-        self.wall_alarm.get_ref().set_wall(if stepped { Some(past()) } else { wake.wall });
-        self.uptime_alarm.get_ref().set_uptime(wake.uptime);
+        self.wall_alarm.get_ref().set_wall(if stepped { Some(past()) } else { wake.wall })?;
+        self.uptime_alarm.get_ref().set_uptime(wake.uptime)
     }
 
     pub(super) fn log_for(self: &Rc<Self>, spec: &RunSpec, what: What) {

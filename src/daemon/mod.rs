@@ -17,7 +17,7 @@ mod reload;
 mod runners;
 mod server;
 mod shutdown;
-pub mod survivors;
+mod survivors;
 mod systemd;
 pub mod upkeep;
 mod web;
@@ -105,8 +105,8 @@ struct Daemon {
     /// The engine has taken a step.
     stepped: watch::Sender<()>,
     log_is_ahead: Notify,
-    /// Another daemon has taken over the state folder.
-    evicted: Notify,
+    /// Ends the daemon with an error. Its runs go on, for the next daemon to follow.
+    fatal: mpsc::UnboundedSender<anyhow::Error>,
 }
 
 /// Runs until a signal ends it.
@@ -117,20 +117,30 @@ pub fn run(state: StateDir, options: Options) -> Result<()> {
     sys::use_one_heap();
     sys::fd::hide_inherited();
     ProcessId::me()?;
-    let loaded = table::load(&options.sources);
+    let mut loaded = table::load(&options.sources);
+    loaded.require_store();
     if loaded.rejected {
         return Err(InvalidTable(loaded.problems).into());
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let daemon = start(state, options, loaded).await?;
-        let result = shutdown::serve(&daemon, sys::fd::watched(signals)?).await;
+        let (fatal, mut errors) = mpsc::unbounded_channel();
+        let daemon = start(state, options, loaded, fatal).await?;
+        let result = tokio::select! {
+            result = shutdown::serve(&daemon, sys::fd::watched(signals)?) => result,
+            Some(error) = errors.recv() => Err(error),
+        };
         daemon.console.flush();
         result
     })
 }
 
-async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<Daemon>> {
+async fn start(
+    state: StateDir,
+    options: Options,
+    loaded: Loaded,
+    fatal: mpsc::UnboundedSender<anyhow::Error>,
+) -> Result<Rc<Daemon>> {
     let Loaded { table, problems, watch: watched, retry, .. } = loaded;
     let table = Arc::new(table);
     let premises = premises::Premises::claim(&state).await?;
@@ -157,7 +167,7 @@ async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<D
         unlogged: broadcast::Sender::new(64),
         stepped: watch::Sender::new(()),
         log_is_ahead: Notify::new(),
-        evicted: Notify::new(),
+        fatal,
         state,
         options,
     });
@@ -192,6 +202,11 @@ async fn start(state: StateDir, options: Options, loaded: Loaded) -> Result<Rc<D
 impl Daemon {
     fn table(&self) -> Arc<Table> {
         self.table.borrow().clone()
+    }
+
+    fn abort(&self, error: anyhow::Error) {
+        // With no receiver the daemon is already ending.
+        let _ = self.fatal.send(error);
     }
 
     fn notice(&self, level: Level, job: Option<&Name>, message: impl Into<String>) {

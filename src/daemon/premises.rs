@@ -125,7 +125,7 @@ impl Premises {
         };
         let error = restored.await.err();
         if error.as_ref().is_some_and(|error| error.is::<Taken>()) {
-            daemon.evicted.notify_one();
+            daemon.abort(anyhow::anyhow!("another daemon has taken over the state folder, and with it the runs"));
         }
         daemon.fault("the state folder", error.map(|error| format!("{error:#}")));
     }

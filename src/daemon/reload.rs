@@ -142,15 +142,7 @@ impl Reloader {
             self.await_writers().await;
             let (sources, current) = (self.daemon.options.sources.clone(), self.daemon.table());
             let last_good = current.clone();
-            let mut loaded = offload(move || {
-                let mut loaded = table::load(&sources);
-                match loaded.rejected {
-                    true => loaded.table = table::crontabs::refreshed(&sources, &last_good),
-                    false => loaded.keep_failed_from(&last_good),
-                }
-                loaded
-            })
-            .await;
+            let mut loaded = offload(move || table::reload(&sources, &last_good)).await;
             self.watched = std::mem::take(&mut loaded.watch);
             let moved = self.watch() | self.has_changed();
             // Jobs that a cron has just taken are let go at once, or both would run them.

@@ -4,7 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use nix::sys::signalfd::SignalFd;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -18,10 +18,7 @@ use crate::sys::signal::Signal;
 use crate::units::count;
 
 pub async fn serve(daemon: &Rc<Daemon>, signals: AsyncFd<SignalFd>) -> Result<()> {
-    let signal = tokio::select! {
-        signal = end_signal(daemon, &signals) => signal?,
-        () = daemon.evicted.notified() => bail!("another daemon has taken over the state folder, and with it the runs"),
-    };
+    let signal = end_signal(daemon, &signals).await?;
     systemd::stopping();
     daemon.input(Input::Shutdown);
     daemon.armed.borrow_mut().clear();

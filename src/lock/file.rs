@@ -2,10 +2,12 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::sys;
+use nix::fcntl::OFlag;
+
+use crate::sys::fd::open_resolved;
 
 pub enum Flock {
     Taken(File),
@@ -17,20 +19,24 @@ pub fn inode(file: &fs::Metadata) -> (u64, u64) {
     (file.dev(), file.ino())
 }
 
-/// The path as the kernel would give it, whether or not the file and its folders exist now.
-pub fn real_path(path: &Path) -> PathBuf {
-    let resolve = |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));
-    path.ancestors().skip(1).find_map(resolve).unwrap_or_else(|| path.to_owned())
+/// The path with its links resolved, whether or not the file and its folders exist now.
+pub fn real_path(path: &Path) -> io::Result<PathBuf> {
+    match (path.canonicalize(), path.parent(), path.file_name()) {
+        (Err(error), Some(folder), Some(name)) if error.kind() == io::ErrorKind::NotFound => {
+            Ok(real_path(folder)?.join(name))
+        }
+        (resolved, ..) => resolved,
+    }
 }
 
 /// Opens a lock file for reading, which is all that flock needs, making it and its folder if they are missing.
-pub fn open(path: &Path) -> io::Result<File> {
+pub fn open(real_path: &Path) -> io::Result<File> {
     // In a sticky folder the kernel may refuse O_CREAT on another user's file, so that is not asked for at first.
-    match sys::fd::open_read(path) {
+    match open_resolved(real_path, OFlag::O_RDONLY) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            match File::options().read(true).custom_flags(libc::O_CREAT | libc::O_EXCL).open(path) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => sys::fd::open_read(path),
+            real_path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            match open_resolved(real_path, OFlag::O_RDONLY | OFlag::O_CREAT | OFlag::O_EXCL) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => open_resolved(real_path, OFlag::O_RDONLY),
                 created => created,
             }
         }
@@ -38,13 +44,14 @@ pub fn open(path: &Path) -> io::Result<File> {
     }
 }
 
+/// Locks the file at `path`, which must have no link in it: a lock is identified by this path.
 pub fn try_lock(path: &Path) -> io::Result<Flock> {
     for _ in 0..100 {
         let mut file = open(path)?;
         let mut tried = file.try_lock();
         if matches!(&tried, Err(TryLockError::Error(error)) if error.raw_os_error() == Some(libc::EBADF)) {
             // NFS grants an exclusive lock only to a writer.
-            file = File::options().read(true).write(true).open(path)?;
+            file = open_resolved(path, OFlag::O_RDWR)?;
             tried = file.try_lock();
         }
         let opened = file.metadata()?;

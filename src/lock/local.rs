@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::file::{self, Flock};
-use super::record::{self, Record, RecordFile, Tenant};
+use super::record::{self, Opener, Record, RecordFile, Tenant};
 use super::{Attempt, survey};
 use crate::model::{Holder, Job, LockFile, Marker, RunSpec, StateDir};
 use crate::sys::proc::Process;
@@ -26,57 +26,96 @@ pub struct LocalLock {
     state: StateDir,
     kind: LockFile,
     path: PathBuf,
+    /// The other user with whose rights the file is opened. The files in the state folder are always the daemon's.
     account: Option<Account>,
-    pub id: u64,
+    job_uid: u32,
+}
+
+/// Where a lock's path leads at one moment. A user can repoint a link in it, so each try resolves it afresh and then
+/// opens exactly that file.
+struct Resolved {
+    path: PathBuf,
+    id: u64,
 }
 
 /// What keeps a lock from being granted.
 pub enum Obstacle {
     Known(Holder),
     /// A flock whose holder only a look through `/proc` can name.
-    Flock(Metadata),
+    Flock {
+        file: Metadata,
+        lock: u64,
+    },
 }
 
 pub struct Held {
     file: Option<File>,
     record: RecordFile,
-    marker: Marker,
+    pub marker: Marker,
     claim: Option<u64>,
+}
+
+impl Obstacle {
+    pub fn holder(self) -> Holder {
+        match self {
+            Self::Known(holder) => holder,
+            Self::Flock { file, lock } => survey::flock_holder(&file, lock),
+        }
+    }
 }
 
 impl LocalLock {
     /// The job's lock, to be opened with the rights of `account`.
     pub fn of(state: &StateDir, job: &Job, account: Option<&Account>) -> Self {
-        let path = match &job.lock_file {
-            LockFile::At(path) => path.clone(),
-            LockFile::InState | LockFile::Off => state.lock_file(&job.lock),
+        let job_uid = account.map_or_else(user::uid, |account| account.uid);
+        let (path, account) = match &job.lock_file {
+            LockFile::At(path) => (path.clone(), account.filter(|account| account.is_other())),
+            LockFile::InState | LockFile::Off => (state.lock_file(&job.lock), None),
         };
-        let id = survey::lock_id(&file::real_path(&path));
-        Self { state: state.clone(), kind: job.lock_file.clone(), path, account: account.cloned(), id }
+        Self { state: state.clone(), kind: job.lock_file.clone(), path, account: account.cloned(), job_uid }
     }
 
-    /// Does ahead of time what makes the first try slow. It holds and claims nothing.
-    pub fn prepare(&self) {
-        let _ = RecordFile::open(&self.state, self.id).update(|record| {
-            let file = self.with_file(|| file::open(&self.path)?.metadata());
-            if let (None, Ok(file)) = (&record.tenant, file) {
-                self.unseen_holder(record, file.as_ref().map(file::inode));
-            }
-        });
+    /// The id in the markers of the runs that hold this lock.
+    pub fn id(&self) -> Option<u64> {
+        self.resolve().ok().map(|lock| lock.id)
     }
 
-    /// Tries for the lock, unless the marker is not exclusive, and for the run's slot.
-    pub fn try_acquire(&self, spec: &RunSpec, marker: Marker, holder: &Holder) -> Result<Attempt<Held, Obstacle>> {
+    fn resolve(&self) -> io::Result<Resolved> {
+        let path = match user::with_rights(self.account.as_ref(), || file::real_path(&self.path)) {
+            // With no file to open the path is only a name, which works in a state folder that cannot be entered.
+            Err(_) if self.kind == LockFile::Off => self.path.clone(),
+            resolved => resolved?,
+        };
+        Ok(Resolved { id: survey::lock_id(&path), path })
+    }
+
+    fn opener(&self) -> Opener {
+        if self.account.is_some() { Opener::OtherUser } else { Opener::Daemon }
+    }
+
+    /// Tries for the lock, unless the job allows overlap, and for the run's slot. `marker_for` is given the lock's id.
+    pub fn try_acquire(
+        &self,
+        spec: &RunSpec,
+        marker_for: impl FnOnce(u64) -> Marker,
+        holder: &Holder,
+    ) -> Result<Attempt<Held, Obstacle>> {
+        let failure = || {
+            let user = self.account.as_ref().map_or_else(|| user::name_of(user::uid()), |account| account.name.clone());
+            format!("cannot lock {} as user {user}", self.path.display())
+        };
+        let lock = self.resolve().with_context(failure)?;
+        let marker = marker_for(lock.id);
         let claim =
             spec.slot.map(|slot| sys::stable_hash([spec.job.as_str().as_bytes(), &slot.as_nanosecond().to_le_bytes()]));
-        let record_file = RecordFile::open(&self.state, self.id);
+        let record_file = RecordFile::open(&self.state, lock.id, self.opener());
         let tried = record_file.update(|record| {
             if !spec.recurs && claim.is_some_and(|claim| record.claims.contains(&claim)) {
                 return Ok(Attempt::Claimed(None));
             }
             let mut file = None;
             if marker.exclusive {
-                match self.take(record)? {
+                match self.take(&lock, record)? {
                     Ok(taken) => file = taken,
                     Err(obstacle) => return Ok(Attempt::Busy(obstacle)),
                 }
@@ -86,82 +125,74 @@ impl LocalLock {
             record.claims.drain(..record.claims.len().saturating_sub(CLAIMS_KEPT));
             Ok(Attempt::Granted(file))
         });
-        let user = || {
-            self.account
-                .as_ref()
-                .filter(|_| self.kind != LockFile::InState)
-                .map_or_else(|| user::name_of(user::uid()), |account| account.name.clone())
-        };
-        Ok(
-            match tried.flatten().with_context(|| format!("cannot lock {} as user {}", self.path.display(), user()))? {
-                Attempt::Granted(file) => Attempt::Granted(Held { file, record: record_file, marker, claim }),
-                Attempt::Busy(obstacle) => Attempt::Busy(obstacle),
-                Attempt::Claimed(_) | Attempt::Paused => Attempt::Claimed(None),
-            },
-        )
+        Ok(match tried.flatten().with_context(failure)? {
+            Attempt::Granted(file) => Attempt::Granted(Held { file, record: record_file, marker, claim }),
+            Attempt::Busy(obstacle) => Attempt::Busy(obstacle),
+            Attempt::Claimed(_) | Attempt::Paused => Attempt::Claimed(None),
+        })
     }
 
-    pub fn holder(&self, obstacle: Obstacle) -> Holder {
-        match obstacle {
-            Obstacle::Known(holder) => holder,
-            Obstacle::Flock(file) => survey::flock_holder(&file, self.id),
-        }
+    fn records(&self, lock: u64) -> impl Iterator<Item = Record> {
+        let openers = [Opener::Daemon, Opener::OtherUser].into_iter();
+        openers.filter_map(move |opener| Record::peek(&record::path(&self.state, lock, opener)))
     }
 
-    /// The run that the record names as holder.
-    pub fn tenant(&self) -> Option<Tenant> {
-        Record::peek(&record::path(&self.state, self.id))?.tenant
+    /// The runs that the lock's records name as holders.
+    pub fn tenants(&self) -> impl Iterator<Item = Tenant> {
+        self.id().into_iter().flat_map(|lock| self.records(lock)).filter_map(|record| record.tenant)
     }
 
-    /// Whether the record vouches that a run is over, so that whatever still carries its marker was handed elsewhere.
+    /// Whether the records vouch that a run is over, so that whatever still carries its marker was handed elsewhere.
     pub fn has_released(&self, marker: Marker) -> bool {
-        let record = Record::peek(&record::path(&self.state, self.id));
-        let is_over = |record: Record| {
-            record.boot == Some(proc::boot_id()) && record.tenant.is_none_or(|tenant| tenant.marker != marker)
-        };
-        marker.exclusive && record.is_some_and(is_over)
+        let records: Vec<Record> = self.records(marker.lock).collect();
+        let names_run = |record: &Record| record.tenant.as_ref().is_some_and(|tenant| tenant.marker == marker);
+        marker.exclusive
+            && records.iter().any(|record| record.boot == Some(proc::boot_id()))
+            && !records.iter().any(names_run)
     }
 
     /// Whether this process is inside a run that holds the lock now.
     pub fn is_held_by_caller(&self) -> bool {
-        let list = std::env::var(Marker::VARIABLE).unwrap_or_default();
+        let (Ok(list), Some(lock)) = (std::env::var(Marker::VARIABLE), self.id()) else { return false };
         let is_tenant = |marker: Marker| {
-            let tenant = RecordFile::open(&self.state, self.id)
+            let tenant = RecordFile::open(&self.state, lock, self.opener())
                 .update(|record| record.tenant.as_ref().map(|tenant| tenant.marker));
             tenant.is_ok_and(|tenant| tenant == Some(marker))
         };
         // The runner of a run that detaches outlives its hold on the lock.
         let holds = |marker: Marker| !marker.detaches && marker.runner.is_alive() || is_tenant(marker);
-        Marker::parse_list(&list).any(|marker| marker.lock == self.id && marker.exclusive && holds(marker))
+        Marker::parse_list(&list).any(|marker| marker.lock == lock && marker.exclusive && holds(marker))
     }
 
-    fn take(&self, record: &mut Record) -> io::Result<Result<Option<File>, Obstacle>> {
+    fn take(&self, lock: &Resolved, record: &mut Record) -> io::Result<Result<Option<File>, Obstacle>> {
         if let Some(tenant) = record.tenant.as_ref().filter(|tenant| tenant.is_alive()) {
             return Ok(Err(Obstacle::Known(tenant.holder.clone())));
         }
-        let file = match self.with_file(|| file::try_lock(&self.path))? {
-            Some(Flock::Busy(file)) => return Ok(Err(Obstacle::Flock(file))),
+        let file = match self.with_file(|| file::try_lock(&lock.path))? {
+            Some(Flock::Busy(file)) => return Ok(Err(Obstacle::Flock { file, lock: lock.id })),
             Some(Flock::Taken(file)) => Some(file),
             None => None,
         };
-        let inode = file.as_ref().map(File::metadata).transpose()?.as_ref().map(file::inode);
-        Ok(match self.unseen_holder(record, inode) {
-            Some(holder) => Err(Obstacle::Known(holder)),
-            None => Ok(file.map(|file| sys::fd::copy_high(&file).map_or(file, File::from))),
-        })
-    }
-
-    /// Asks `/proc` if the record leaves room for doubt, and notes in the record when that has found nobody.
-    fn unseen_holder(&self, record: &mut Record, inode: Option<(u64, u64)>) -> Option<Holder> {
-        if record.boot == Some(proc::boot_id()) && record.inode == inode && record.tenant.is_none() {
-            return None;
+        // Jobs of several users can share a file that the table names. A run is in the other record only if its user
+        // could open this very file, and so could hold it with flock(1) anyway.
+        let other_tenant = match self.kind {
+            LockFile::At(_) => Record::peek(&record::path(&self.state, lock.id, self.opener().counterpart())),
+            LockFile::InState | LockFile::Off => None,
         }
-        let trusted = [0, user::uid(), self.account.as_ref().map_or(0, |account| account.uid)];
-        let holder = survey::unseen_holder(&self.state, self.id, &trusted);
-        if holder.is_none() {
+        .and_then(|other| other.tenant);
+        if let Some(tenant) = other_tenant.as_ref().filter(|tenant| tenant.is_alive()) {
+            return Ok(Err(Obstacle::Known(tenant.holder.clone())));
+        }
+        let inode = file.as_ref().map(File::metadata).transpose()?.as_ref().map(file::inode);
+        let ended_cleanly = record.tenant.is_none() && other_tenant.is_none();
+        if !(ended_cleanly && record.boot == Some(proc::boot_id()) && record.inode == inode) {
+            let trusted = [0, user::uid(), self.job_uid];
+            if let Some(holder) = survey::unseen_holder(&self.state, lock.id, &trusted) {
+                return Ok(Err(Obstacle::Known(holder)));
+            }
             (record.boot, record.inode, record.tenant) = (Some(proc::boot_id()), inode, None);
         }
-        holder
+        Ok(Ok(file.map(|file| sys::fd::copy_high(&file).map_or(file, File::from))))
     }
 
     /// Works on the lock file, if there is one. A file that the table names is shared with the job's user and made as theirs.
@@ -186,8 +217,8 @@ impl Held {
     }
 
     /// Makes the claim outlast a power cut.
-    pub fn sync(&self) {
-        self.record.sync();
+    pub fn sync(&self) -> io::Result<()> {
+        self.record.sync()
     }
 
     /// Gives back the slot too, for a run that did not start after all.

@@ -50,8 +50,26 @@ impl Record {
     }
 }
 
-pub fn path(state: &StateDir, lock: u64) -> PathBuf {
-    state.join(format!("records/{lock:016x}"))
+/// With whose rights a lock's file is opened. The two have separate records, so that no run of another user can write
+/// to the record of one of the daemon's own locks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opener {
+    Daemon,
+    OtherUser,
+}
+
+impl Opener {
+    pub fn counterpart(self) -> Self {
+        match self {
+            Self::Daemon => Self::OtherUser,
+            Self::OtherUser => Self::Daemon,
+        }
+    }
+}
+
+pub fn path(state: &StateDir, lock: u64, opener: Opener) -> PathBuf {
+    let suffix = if opener == Opener::OtherUser { "-users" } else { "" };
+    state.join(format!("records/{lock:016x}{suffix}"))
 }
 
 /// The runs that the state folder's records name as holders, dead or alive.
@@ -64,8 +82,8 @@ pub fn tenants(state: &StateDir) -> impl Iterator<Item = Tenant> + use<> {
 pub struct RecordFile(Option<File>);
 
 impl RecordFile {
-    pub fn open(state: &StateDir, lock: u64) -> Self {
-        Self(state.open(&path(state, lock)).ok())
+    pub fn open(state: &StateDir, lock: u64, opener: Opener) -> Self {
+        Self(state.open(&path(state, lock, opener)).ok())
     }
 
     /// Reads the record, lets `change` decide on it and writes it back, with no other runner in between.
@@ -86,8 +104,8 @@ impl RecordFile {
         Ok(result)
     }
 
-    pub fn sync(&self) {
-        self.0.as_ref().map(File::sync_data);
+    pub fn sync(&self) -> io::Result<()> {
+        self.0.as_ref().ok_or_else(|| io::Error::other("the state folder cannot be written"))?.sync_data()
     }
 }
 

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
 use crate::model::{Holder, Job, decode, read_limited, words};
-use crate::sys::fd;
 use crate::sys::proc::Process;
 use crate::sys::user::{self, Account};
 
@@ -26,7 +25,7 @@ pub fn holder(job: &Job, account: Option<&Account>) -> Result<Option<Holder>> {
 }
 
 fn by_pidfile(path: &Path, account: Option<&Account>) -> Result<Option<Process>> {
-    let file = match user::with_rights(account, || fd::open_read(path)) {
+    let file = match user::open_as(account, path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         opened => opened?,
     };

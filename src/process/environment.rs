@@ -6,7 +6,7 @@ use std::ffi::{OsStr, OsString};
 use anyhow::{Context, Result, anyhow};
 
 use crate::config::env_file;
-use crate::model::{Job, Marker, RunSpec, Trigger, read_text};
+use crate::model::{Job, Marker, RunSpec, Trigger, decode, read_limited};
 use crate::sys::user::{self, Account};
 
 /// Where programs are looked for when a job has no `PATH`.
@@ -38,7 +38,7 @@ impl Environment {
     /// Adds `env_file`, read with the job's user's rights, and over it `env`.
     pub fn add_job(&mut self, job: &Job, account: Option<&Account>) -> Result<()> {
         for path in &job.env_files {
-            let text = user::with_rights(account, || read_text(path, 1 << 20));
+            let text = user::open_as(account, path).and_then(|file| decode(read_limited(file, 1 << 20)?));
             let variables =
                 text.map_err(Into::into).and_then(|text| env_file::parse(&text).map_err(|error| anyhow!(error)));
             let user = || account.map(|account| format!(" as user {}", account.name)).unwrap_or_default();

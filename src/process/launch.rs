@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::direct::plain_words;
 use super::environment::{DEFAULT_PATH, Environment, fresh_as};
@@ -49,8 +49,8 @@ pub struct Launch<'a> {
 
 impl Launch<'_> {
     /// The folder and `PATH` can be a user's choice, so they are looked at with that user's rights.
-    fn as_user<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
-        user::with_rights(self.account, || Ok(look())).ok()
+    fn as_user<T>(&self, look: impl FnOnce() -> T) -> io::Result<T> {
+        user::with_rights(self.account, || Ok(look()))
     }
 
     /// Returns the command's PID.
@@ -62,7 +62,7 @@ impl Launch<'_> {
         let directory = job.directory.as_deref().or(home);
         let search = environment.get("PATH").map(OsStr::to_owned);
         if self.foreground.is_none() {
-            self.as_user(|| set_pwd(&mut environment, directory));
+            self.as_user(|| set_pwd(&mut environment, directory)).context("cannot start the command")?;
         }
         let base = Spawn {
             env: &environment.entries(),
@@ -82,7 +82,7 @@ impl Launch<'_> {
                 true => Some(PathBuf::from(&argv[0])),
                 false => self
                     .as_user(|| find(&argv[0], search.as_deref().unwrap_or(DEFAULT_PATH.as_ref()), directory))
-                    .flatten(),
+                    .map_err(|cause| (SpawnError { step: Step::Prepare, cause }, None))?,
             };
             let program = program.ok_or((missing, None))?;
             start_patiently(&Spawn { argv, ..base }, &program).map_err(|error| (error, Some(program)))
@@ -105,7 +105,9 @@ impl Launch<'_> {
             let not_found = error.step == Step::Exec && error.cause.kind() == io::ErrorKind::NotFound;
             let detail = match (error.step, directory) {
                 (Step::Directory, Some(directory)) => format!(" ({})", directory.display()),
-                _ if not_found && program.is_some_and(|program| self.as_user(|| program.exists()) == Some(true)) => {
+                _ if not_found
+                    && program.is_some_and(|program| matches!(self.as_user(|| program.exists()), Ok(true))) =>
+                {
                     " (its #! line names no interpreter, or ends in CRLF)".into()
                 }
                 _ => String::new(),

@@ -4,6 +4,7 @@ mod direct;
 mod ending;
 mod environment;
 mod launch;
+pub mod tree;
 
 pub use ending::Ending;
 pub use environment::Environment;

@@ -44,10 +44,10 @@ impl Runner<'_> {
             let now = uptime();
             let Some(until) = self.spec.wait_until.filter(|until| now < *until) else {
                 let reason = if self.spec.wait_until.is_some() { Reason::QueueTimeout } else { Reason::Busy };
-                return Break(Some(What::skip(reason, Some(self.ready.locks.holder(obstacle)))));
+                return Break(Some(What::skip(reason, Some(obstacle.holder()))));
             };
             if !std::mem::replace(&mut announced, true) {
-                let holder = self.ready.locks.holder(obstacle);
+                let holder = obstacle.holder();
                 if !self.spec.queued {
                     self.record(What::Queue { holder: holder.clone(), position: 1 });
                 }

@@ -15,8 +15,11 @@ use crate::model::{Background, Exit, Holder, Level, Outcome, What};
 use crate::process::{Ending, Failure, Launch};
 use crate::sys::clock::uptime;
 use crate::sys::fd;
-use crate::sys::proc::{Process, ProcessId};
+use crate::sys::proc::ProcessId;
 use crate::sys::signal::{Reaped, Signal, reap};
+
+/// How often the processes that the command has left are looked for, where their end sends no signal.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What is known of an attempt so far.
 #[derive(Default)]
@@ -72,31 +75,34 @@ impl Runner<'_> {
         Launch { stdio: [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some), ..launch }.start(environment)
     }
 
-    fn tree(&self) -> Vec<Process> {
-        Process::descendants(self.ready.me.pid, &self.ready.strangers)
-    }
-
     fn supervise(&mut self, holds: &Holds, holder: &Holder, command: i32, began: Duration) -> Exit {
         let mut progress = Progress::default();
         let mut detached = 0;
+        // What an earlier attempt detached is no part of this one.
+        self.tree.forget();
         while self.reap_all(command, &mut progress) {
             if progress.status.is_some() && progress.ending.is_none() {
                 let interrupted =
                     self.ready.signals.was_interrupted() && progress.status.is_some_and(|status| !status.success());
                 match self.ready.job.background {
                     Background::Detach => {
-                        detached = self.tree().len().max(1) as u32;
+                        detached = self.tree.find().len().max(1) as u32;
                         break;
                     }
                     Background::Wait if !interrupted => self.name_leftover(holds, holder, &mut progress),
                     _ => {
-                        progress.ending =
-                            Some(Ending::begin(&self.tree(), Signal::SIGTERM, uptime() + self.ready.job.grace(false)))
+                        progress.ending = Some(Ending::begin(
+                            &self.tree.find(),
+                            Signal::SIGTERM,
+                            uptime() + self.ready.job.grace(false),
+                        ))
                     }
                 }
             }
             let wake = self.enforce(holds, began, &mut progress);
-            self.wait(wake, Some(holds));
+            let look_again =
+                (progress.status.is_some() && !self.tree.signals_its_end()).then(|| uptime() + POLL_INTERVAL);
+            self.wait(wake.into_iter().chain(look_again).min(), Some(holds));
         }
         let Progress { status, cpu, max_rss_kb, cause, stuck, .. } = progress;
         Exit {
@@ -117,7 +123,7 @@ impl Runner<'_> {
     }
 
     /// Collects the children that have exited, and says whether any process of the run is left.
-    fn reap_all(&self, command: i32, progress: &mut Progress) -> bool {
+    fn reap_all(&mut self, command: i32, progress: &mut Progress) -> bool {
         let mut seemed_empty = false;
         loop {
             match reap() {
@@ -127,15 +133,12 @@ impl Runner<'_> {
                     progress.max_rss_kb = progress.max_rss_kb.max(max_rss_kb);
                     seemed_empty = false;
                 }
-                Reaped::NoChildren => return false,
-                // With strangers among the children only a listing can tell, and it holds if no child exited during it.
-                Reaped::NoneReady if seemed_empty => return false,
-                Reaped::NoneReady
-                    if progress.status.is_some() && !self.ready.strangers.is_empty() && self.tree().is_empty() =>
-                {
-                    seemed_empty = true
-                }
-                Reaped::NoneReady => return true,
+                Reaped::NoneReady if self.tree.is_all_children() || progress.status.is_none() => return true,
+                Reaped::NoChildren if self.tree.signals_its_end() => return false,
+                // Only a listing can tell. An empty one holds if no child exited while it was made.
+                _ if seemed_empty => return false,
+                _ if self.tree.find().is_empty() => seemed_empty = true,
+                _ => return true,
             }
         }
     }
@@ -143,7 +146,7 @@ impl Runner<'_> {
     /// Once the command has exited, those who find the lock busy are told of a process that it left.
     fn name_leftover(&mut self, holds: &Holds, holder: &Holder, progress: &mut Progress) {
         if !progress.named.is_some_and(ProcessId::is_alive)
-            && let Some(leftover) = self.tree().first()
+            && let Some(leftover) = self.tree.find().first()
         {
             progress.named = Some(leftover.id);
             let Holder { pid, program, .. } = Holder::of(leftover);
@@ -165,14 +168,14 @@ impl Runner<'_> {
                 Some(ending) => ending.hasten(kill_at),
                 None => {
                     (progress.ending, progress.cause) =
-                        (Some(Ending::begin(&self.tree(), signal, kill_at)), Some(cause))
+                        (Some(Ending::begin(&self.tree.find(), signal, kill_at)), Some(cause))
                 }
             }
         }
-        let again = progress.ending.as_ref().map(|ending| ending.advance(now, || self.tree()));
+        let again = progress.ending.as_ref().map(|ending| ending.advance(now, || self.tree.find()));
         if progress.stuck.is_none()
             && progress.ending.as_ref().is_some_and(|ending| ending.is_stuck(now))
-            && let Some(process) = self.tree().first()
+            && let Some(process) = self.tree.find().first()
         {
             let Holder { pid, program, since, .. } = Holder::of(process);
             let text =

@@ -37,13 +37,6 @@ impl Locks {
         Self { job: job.clone(), account: account.cloned(), local, busy_in_store: None }
     }
 
-    /// Does ahead of time what would make the first try slow.
-    pub fn prepare(&self) {
-        if self.job.overlap != Overlap::Allow {
-            self.local.prepare();
-        }
-    }
-
     /// One try at all of them. With a store it can take seconds, and a run that is called off meanwhile finds it busy.
     pub fn try_acquire(
         &mut self,
@@ -58,20 +51,23 @@ impl Locks {
             return Ok(Attempt::Busy(Obstacle::Known(holder.clone())));
         }
         let (exclusive, detaches) = (self.job.overlap != Overlap::Allow, self.job.background == Background::Detach);
-        let marker = Marker { lock: self.local.id, run: spec.run, runner, exclusive, detaches };
-        let local = match self.local.try_acquire(spec, marker, holder)? {
+        let marker_for = |lock| Marker { lock, run: spec.run, runner, exclusive, detaches };
+        let local = match self.local.try_acquire(spec, marker_for, holder)? {
             Attempt::Granted(local) => local,
             Attempt::Busy(obstacle) => return Ok(Attempt::Busy(obstacle)),
             Attempt::Claimed(holder) => return Ok(Attempt::Claimed(holder)),
             Attempt::Paused => return Ok(Attempt::Paused),
         };
-        let refusal = match self.try_others(spec, holder, listener) {
+        let Listener { warn, is_called_off } = listener;
+        let refusal = match self.try_others(spec, holder, Listener { warn, is_called_off }) {
             Ok(Attempt::Granted(lease)) => {
-                if self.job.catch_up.is_some() {
-                    // Only a job that catches up could start the same slot again after a power cut.
-                    local.sync();
+                // Only a job that catches up could start the same slot again after a power cut.
+                if self.job.catch_up.is_some()
+                    && let Err(error) = local.sync()
+                {
+                    warn(format!("cannot save that this slot has started, so a power cut could repeat it: {error}"));
                 }
-                return Ok(Attempt::Granted(Holds { local, lease, marker }));
+                return Ok(Attempt::Granted(Holds { marker: local.marker, local, lease }));
             }
             Ok(Attempt::Busy(holder)) => Ok(Attempt::Busy(Obstacle::Known(holder))),
             Ok(Attempt::Claimed(holder)) => Ok(Attempt::Claimed(holder)),
@@ -110,10 +106,6 @@ impl Locks {
             }
             Answer::Down(error) => return Err(error),
         })
-    }
-
-    pub fn holder(&self, obstacle: Obstacle) -> Holder {
-        self.local.holder(obstacle)
     }
 }
 

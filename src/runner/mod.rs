@@ -13,14 +13,14 @@ mod signals;
 mod wait;
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use link::Link;
 use locks::{Holds, Locks};
@@ -30,9 +30,10 @@ use wait::Pipes;
 use crate::control::{self, Frame, Order, Report};
 use crate::journal::{self, output};
 use crate::model::{Event, Exit, Holder, Job, Level, Notice, Outcome, RUNNER_NAME, RunSpec, StateDir, Stream, What};
+use crate::process::tree::{Parent, ProcessTree};
 use crate::process::{Environment, account_for};
 use crate::sys::clock::{Alarm, uptime};
-use crate::sys::proc::{Process, ProcessId};
+use crate::sys::proc::ProcessId;
 use crate::sys::signal::{Reaped, reap};
 use crate::sys::spawn::{SELF, Spawn, Standing};
 use crate::sys::user::Account;
@@ -60,8 +61,6 @@ pub struct Prepared {
     environment: Environment,
     pipes: Pipes,
     program: String,
-    /// Children from before this process became solocron by `exec`. They are no part of the run.
-    strangers: Vec<ProcessId>,
 }
 
 struct Runner<'a> {
@@ -69,6 +68,7 @@ struct Runner<'a> {
     spec: RunSpec,
     foreground: Option<&'a [OsString]>,
     link: Link<'a>,
+    tree: ProcessTree,
     pipes: Pipes,
     output: output::Writer,
 }
@@ -83,30 +83,36 @@ pub fn serve() -> Result<()> {
     let Frame::Message(Order::Prepare { state, job, ahead }) = control::read(&mut orders)? else {
         bail!("no job was given")
     };
-    let mut ready = Prepared::new(state, job, signals)?;
-    if ahead {
+    let mut ready = Prepared::new(state.clone(), job, signals);
+    if ahead && let Ok(ready) = &mut ready {
         ready.rehearse();
     }
     // The daemon calls a run off by closing the socket.
     if let Ok(Frame::Message(Order::Go { spec, crowd })) = control::read(&mut orders) {
         drop(orders);
-        ready.run(spec, Caller::Daemon(socket))?;
+        match ready {
+            Ok(ready) => drop(ready.run(spec, Caller::Daemon(socket))?),
+            // This process has no standard error, so the run's event is the only place for the cause.
+            Err(error) => {
+                let failed = What::failed(Outcome::SpawnFailed, format!("{error:#}"));
+                let report = log(&state, &spec.event(Timestamp::now(), hostname(), failed));
+                (&socket).write_all(&control::encode(&report)?)?;
+            }
+        }
         // Taking a process down costs as much as the rest of its run, so in a crowd that waits until all have started.
         std::thread::sleep(Duration::from_micros(600) * crowd.saturating_sub(1).min(1000));
     }
     Ok(())
 }
 
+fn log(state: &StateDir, event: &Event) -> Report {
+    let unlogged = journal::append(state, event).err().map(|error| format!("{error:#}"));
+    Report::Event { event: event.clone(), unlogged }
+}
+
 impl Prepared {
     pub fn new(state: StateDir, job: Arc<Job>, signals: Signals) -> Result<Self> {
-        nix::sys::prctl::set_child_subreaper(true)?;
         let me = ProcessId::me()?;
-        let has_children = !matches!(reap(), Reaped::NoChildren);
-        let strangers = if has_children {
-            Process::descendants(me.pid, &[]).iter().map(|child| child.id).collect()
-        } else {
-            Vec::new()
-        };
         let account = account_for(&job).map_err(|error| format!("{error:#}"));
         let known = account.as_ref().ok().and_then(Option::as_ref);
         let (locks, mut environment) = (Locks::of(&state, &job, known), Environment::base(&job, known));
@@ -121,11 +127,10 @@ impl Prepared {
             job,
             signals,
             me,
-            alarm: Alarm::on_uptime()?,
+            alarm: Alarm::on_uptime().context("cannot create the run's timer")?,
             account,
             locks,
             environment,
-            strangers,
         })
     }
 
@@ -144,6 +149,7 @@ impl Prepared {
         let output = output::Writer::new(spec.run, self.job.keep_output);
         let mut runner = Runner {
             link: Link::new(caller)?,
+            tree: ProcessTree::below(Parent::prepare(), &self.state, spec.run, self.job.clone()),
             pipes: std::mem::take(&mut self.pipes),
             ready: self,
             spec,
@@ -195,7 +201,7 @@ impl Runner<'_> {
         // The exit is logged before the release, so that it precedes the next run's start; and reported after it, so
         // that the daemon's next run finds the lock free.
         let event = self.event(What::Exit(exit));
-        let report = self.log(&event);
+        let report = log(&self.ready.state, &event);
         holds.release(&event);
         self.link.report(report);
         event.what
@@ -205,14 +211,9 @@ impl Runner<'_> {
         self.spec.event(Timestamp::now(), hostname(), what)
     }
 
-    fn log(&self, event: &Event) -> Report {
-        let unlogged = journal::append(&self.ready.state, event).err().map(|error| format!("{error:#}"));
-        Report::Event { event: event.clone(), unlogged }
-    }
-
     fn record(&mut self, what: What) -> What {
         let event = self.event(what);
-        self.link.report(self.log(&event));
+        self.link.report(log(&self.ready.state, &event));
         event.what
     }
 

@@ -21,7 +21,6 @@ impl Prepared {
         };
         let _ = control::encode(&Order::Go { spec: spec.clone(), crowd: 1 })
             .and_then(|frame| control::read::<Order>(&mut &frame[..]));
-        self.locks.prepare();
         let _ = self.pipes.writers(self.pipe_owner());
 
         let mut environment = self.environment.clone();

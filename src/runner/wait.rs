@@ -33,7 +33,10 @@ impl Pipes {
             for pipe in [&out, &err] {
                 // The job can open these too, through /dev/stdout, and take what a poll has just announced.
                 fd::set_blocking(pipe, false)?;
-                owner.map_or(Ok(()), |(uid, gid)| std::os::unix::fs::fchown(pipe, Some(uid), Some(gid)))?;
+                if let Some((uid, gid)) = owner {
+                    // gVisor refuses this. The job can still write to its output, only not open it by name.
+                    let _ = std::os::unix::fs::fchown(pipe, Some(uid), Some(gid));
+                }
             }
             (self.readers, self.writers) = ([Some(out), Some(err)], Some([to_out, to_err]));
         }
@@ -62,7 +65,13 @@ impl Runner<'_> {
     /// Sleeps until something happens, or at most until the uptime given.
     pub(super) fn wait(&mut self, until: Option<Duration>, holds: Option<&Holds>) {
         let retry = self.link.reattach(&self.ready.state, uptime());
-        self.ready.alarm.set_uptime(until.into_iter().chain(retry).min());
+        let wake = until.into_iter().chain(retry).min();
+        // The alarm counts time in suspend, which poll's own timeout does not. But no deadline may depend on it alone.
+        let timeout = match (self.ready.alarm.set_uptime(wake), wake) {
+            (Err(_), Some(wake)) => PollTimeout::try_from(wake.saturating_sub(uptime()) + Duration::from_millis(1))
+                .unwrap_or(PollTimeout::MAX),
+            _ => PollTimeout::NONE,
+        };
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         // While the listener is behind, the pipes are left to fill. That slows this job and no other.
         let pipe = |stream: Stream| {
@@ -81,7 +90,8 @@ impl Runner<'_> {
         ];
         let present = sources.each_ref().map(Option::is_some);
         let mut polled: Vec<PollFd> = sources.into_iter().flatten().collect();
-        let _ = poll(&mut polled, PollTimeout::NONE);
+        // After a failure no source is ready, and the caller's loop comes back here.
+        let _ = poll(&mut polled, timeout);
         let mut results = polled.iter().map(|source| source.revents().filter(|flags| !flags.is_empty()));
         let [signals, link, stdout, stderr, ..] =
             present.map(|present| if present { results.next().flatten() } else { None });

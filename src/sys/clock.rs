@@ -33,23 +33,31 @@ impl Alarm {
     }
 
     /// With no instant the alarm stays armed far ahead, because only an armed timer reports steps.
-    pub fn set_wall(&self, at: Option<Timestamp>) {
+    pub fn set_wall(&self, at: Option<Timestamp>) -> io::Result<()> {
         let since_epoch = at.unwrap_or(Timestamp::MAX).as_duration().try_into().unwrap_or_default();
-        self.set(since_epoch, TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET);
+        let flags = TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET;
+        match self.set(since_epoch, flags) {
+            // A step came after the caller read the clock: ring at once so that it looks again.
+            Err(Errno::ECANCELED) => self.set_wall(Some(Timestamp::UNIX_EPOCH)),
+            // gVisor refuses the flag, so steps go unreported. A relative timer, which no step moves, then has the
+            // caller look at the clock at least once a minute.
+            Err(Errno::EINVAL) => {
+                let remaining = since_epoch.saturating_sub(Timestamp::now().as_duration().unsigned_abs());
+                let delay = remaining.clamp(Duration::from_nanos(1), Duration::from_secs(60));
+                Ok(self.0.set(Expiration::OneShot(TimeSpec::from_duration(delay)), TimerSetTimeFlags::empty())?)
+            }
+            result => Ok(result?),
+        }
     }
 
-    pub fn set_uptime(&self, at: Option<Duration>) {
-        self.set(at.unwrap_or(Duration::MAX), TimerSetTimeFlags::empty());
+    pub fn set_uptime(&self, at: Option<Duration>) -> io::Result<()> {
+        Ok(self.set(at.unwrap_or(Duration::MAX), TimerSetTimeFlags::empty())?)
     }
 
-    fn set(&self, at: Duration, flags: TimerSetTimeFlags) {
+    fn set(&self, at: Duration, flags: TimerSetTimeFlags) -> nix::Result<()> {
         // Zero would disarm the timer, and the kernel counts nanoseconds in 63 bits.
         let at = at.clamp(Duration::from_nanos(1), Duration::from_secs(7_000_000_000));
-        let flags = flags | TimerSetTimeFlags::TFD_TIMER_ABSTIME;
-        if self.0.set(Expiration::OneShot(TimeSpec::from_duration(at)), flags) == Err(Errno::ECANCELED) {
-            // A step came after the caller read the clock: ring at once so that it looks again.
-            self.set(Duration::ZERO, flags);
-        }
+        self.0.set(Expiration::OneShot(TimeSpec::from_duration(at)), flags | TimerSetTimeFlags::TFD_TIMER_ABSTIME)
     }
 
     /// Takes the ring, or fails with `WouldBlock` when there was none.

@@ -6,14 +6,31 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, fcntl, open, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::Mode;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// Opens for reading without hanging on a FIFO or adopting a terminal that someone put at the path.
 pub fn open_read(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+}
+
+/// Opens exactly the file that an absolute path names, and fails if any step on the way is a link.
+///
+/// Pass it a path that has been resolved: the file is then known to be at that path, even if a link was swapped since.
+pub fn open_resolved(path: &Path, flags: OFlag) -> io::Result<File> {
+    let common = OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+    let to_folder = common | OFlag::O_PATH | OFlag::O_DIRECTORY;
+    let mut steps = path.iter();
+    let name = steps.next_back().unwrap_or_default();
+    let mut folder = open("/", to_folder, Mode::empty())?;
+    for step in steps.skip(1) {
+        folder = openat(&folder, step, to_folder, Mode::empty())?;
+    }
+    let flags = flags | common | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    Ok(openat(&folder, name, flags, Mode::from_bits_retain(0o666))?.into())
 }
 
 pub fn set_blocking(fd: impl AsFd, blocking: bool) -> io::Result<()> {

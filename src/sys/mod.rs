@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod clock;
+mod credentials;
 pub mod fd;
 pub mod proc;
 pub mod signal;

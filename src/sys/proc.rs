@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -162,8 +162,11 @@ pub fn pids() -> impl Iterator<Item = i32> {
 
 /// Whether a process is in this PID namespace. In a container, the same path names another file.
 pub fn is_neighbour(pid: i32) -> bool {
-    static OWN: LazyLock<Option<PathBuf>> = LazyLock::new(|| fs::read_link("/proc/self/ns/pid").ok());
-    fs::read_link(format!("/proc/{pid}/ns/pid")).ok() == *OWN
+    let namespace = |process: &dyn std::fmt::Display| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
+    static OWN: OnceLock<Option<PathBuf>> = OnceLock::new();
+    // Older versions of gVisor make up a new name for each link, even for two links of one process.
+    let own = OWN.get_or_init(|| namespace(&"self").filter(|own| namespace(&"thread-self").as_ref() == Some(own)));
+    own.is_none() || namespace(&pid) == *own
 }
 
 /// A variable from the environment that a process was started with.

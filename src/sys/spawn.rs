@@ -10,6 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fmt, io, ptr};
 
+use nix::errno::Errno;
+
+use super::credentials;
 use super::user::Account;
 
 /// Where the child stands in relation to its parent's terminal and signals.
@@ -142,7 +145,7 @@ extern "C" fn enter(child: *mut c_void) -> c_int {
     // SAFETY: `start` passes its own `Child`, and sleeps while this runs.
     let child = unsafe { &mut *child.cast::<Child>() };
     let Err(step) = child.exec();
-    child.failure = Some((step, nix::errno::Errno::last_raw()));
+    child.failure = Some((step, Errno::last_raw()));
     127
 }
 
@@ -183,9 +186,14 @@ impl Child<'_> {
                 check(Step::Nice, libc::setpriority(libc::PRIO_PROCESS, 0, nice).into())?;
             }
             if let Some(Account { uid, gid, groups, .. }) = spawn.account {
-                check(Step::User, libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
-                check(Step::User, libc::syscall(libc::SYS_setresgid, *gid, *gid, *gid))?;
-                check(Step::User, libc::syscall(libc::SYS_setresuid, *uid, *uid, *uid))?;
+                if *uid != libc::geteuid() {
+                    // Another user must not reach this process's folder, through a relative path or `/proc/self/cwd`.
+                    check(Step::Directory, libc::chdir(c"/".as_ptr()).into())?;
+                }
+                if let Err(error) = credentials::set_permanently(*uid, *gid, groups) {
+                    Errno::set_raw(error.raw_os_error().unwrap_or(libc::EPERM));
+                    return Err(Step::User);
+                }
             }
             if let Some(directory) = &self.directory {
                 check(Step::Directory, libc::chdir(directory.as_ptr()).into())?;

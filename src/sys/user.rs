@@ -1,13 +1,17 @@
 //! Accounts, and acting with an account's rights.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use nix::unistd::{Gid, Group, Uid, User};
 
-use super::checked;
+use super::credentials::{self, Credentials, UNCHANGED};
+use super::fd;
 
 pub fn uid() -> u32 {
     Uid::effective().as_raw()
@@ -34,24 +38,31 @@ impl Account {
         let number = user.map_or(Some(uid()), |user| user.parse().ok());
         let label = user.map_or_else(|| uid().to_string(), str::to_owned);
         let entry = match number {
-            Some(number) => User::from_uid(number.into()).unwrap_or(None),
-            None => User::from_name(&label).with_context(|| format!("cannot look up user {label}"))?,
+            Some(number) => User::from_uid(number.into()),
+            None => User::from_name(&label),
+        };
+        let entry = match entry {
+            // There is no passwd file at all.
+            Err(Errno::ENOENT) => None,
+            entry => entry.with_context(|| format!("cannot look up user {label}"))?,
         };
         let group = group.map(find_group).transpose()?;
-        match (entry, number) {
+        let account = match (entry, number) {
             (Some(entry), _) => {
                 let gid = group.unwrap_or(entry.gid);
                 let groups = nix::unistd::getgrouplist(&CString::new(entry.name.as_str())?, gid)
                     .with_context(|| format!("cannot list the groups of {label}"))?;
                 let groups = groups.into_iter().map(Gid::as_raw).collect();
-                Ok(Self { name: entry.name, home: entry.dir, uid: entry.uid.as_raw(), gid: gid.as_raw(), groups })
+                Self { name: entry.name, home: entry.dir, uid: entry.uid.as_raw(), gid: gid.as_raw(), groups }
             }
             (None, Some(number)) => {
                 let gid = group.map_or(if number == uid() { Gid::effective().as_raw() } else { number }, Gid::as_raw);
-                Ok(Self { name: label, home: "/".into(), uid: number, gid, groups: vec![gid] })
+                Self { name: label, home: "/".into(), uid: number, gid, groups: vec![gid] }
             }
             (None, None) => bail!("there is no user {label}"),
-        }
+        };
+        ensure!(account.uid != UNCHANGED && account.gid != UNCHANGED, "{UNCHANGED} is not a valid user or group id");
+        Ok(account)
     }
 
     /// Whether the shadow database gives this account an expiry date that has come.
@@ -69,14 +80,9 @@ impl Account {
             && i128::from(jiff::Timestamp::now().as_second() / 86_400) >= expiry_day.into()
     }
 
-    /// Makes this process the account's, for good.
+    /// Makes this process the account's, for good. Call it before any thread starts.
     pub fn assume(&self) -> io::Result<()> {
-        if self.is_other() {
-            nix::unistd::setgroups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
-            nix::unistd::setgid(self.gid.into())?;
-            nix::unistd::setuid(self.uid.into())?;
-        }
-        Ok(())
+        if self.is_other() { credentials::set_permanently(self.uid, self.gid, &self.groups) } else { Ok(()) }
     }
 
     /// Whether running as this account means changing ids.
@@ -94,22 +100,25 @@ fn find_group(name: &str) -> Result<Gid> {
 }
 
 /// Does file work with an account's rights, on this thread only. With no account, with this process's own.
+///
+/// The real and saved ids stay root's, so the account's user can neither signal nor trace this process meanwhile.
 pub fn with_rights<T>(account: Option<&Account>, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let Some(account) = account.filter(|account| account.is_other()) else { return work() };
-    let own_groups: Vec<u32> = nix::unistd::getgroups()?.into_iter().map(Gid::as_raw).collect();
-    let result = set_file_ids(account.uid, account.gid, &account.groups).and_then(|()| work());
-    set_file_ids(uid(), Gid::effective().as_raw(), &own_groups)?;
+    let own = Credentials::current()?;
+    let result = credentials::set_effective(account.uid, account.gid, &account.groups)
+        .map_err(|error| io::Error::new(error.kind(), format!("cannot switch to its user: {error}")))
+        .and_then(|()| work());
+    // Going on with a mixture of two users' rights could do anything.
+    own.restore().expect("a thread can take back the ids that it has kept as its real and saved ones");
     result
 }
 
-fn set_file_ids(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
-    // SAFETY: the pointer and length describe `groups`. The raw call, unlike libc's, leaves other threads alone.
-    checked(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })?;
-    // These two calls report no errors, only the id in force before, so each is made twice.
-    nix::unistd::setfsgid(gid.into());
-    nix::unistd::setfsuid(uid.into());
-    if nix::unistd::setfsgid(gid.into()).as_raw() != gid || nix::unistd::setfsuid(uid.into()).as_raw() != uid {
-        return Err(io::ErrorKind::PermissionDenied.into());
+/// Opens for reading a file that a job's user named, if that user could open it.
+pub fn open_as(account: Option<&Account>, path: &Path) -> io::Result<File> {
+    match account.filter(|account| account.is_other()) {
+        None => fd::open_read(path),
+        // The kernel lets a process follow its own links in `/proc`, such as `/proc/self/cwd`, whatever its ids are.
+        // Resolved as text, they lead no further than the user could go.
+        Some(_) => with_rights(account, || fd::open_resolved(&path.canonicalize()?, OFlag::O_RDONLY)),
     }
-    Ok(())
 }

@@ -9,6 +9,8 @@ use crate::model::{Command, Job, LockFile, Name, Overlap, Problem, Sources, Tabl
 
 /// Sorts the jobs by name and takes out those at fault, with the rest of their file if it is TOML.
 pub fn check(sources: &Sources, loaded: &mut Loaded) {
+    // Then nothing runs anyway, and `check` must pass where the store's URL is not to be had, as in CI.
+    let store_is_missing = super::missing_store(&loaded.table).is_some();
     let mut jobs = std::mem::take(&mut loaded.table.jobs);
     if let Some(extra) = jobs.get(Table::MOST_JOBS) {
         loaded.problems.push(Problem::error(
@@ -23,7 +25,12 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
     let mut by_lock: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
     let mut keep = Vec::with_capacity(jobs.len());
     for job in &jobs {
-        let fault = fault(job, by_name.entry(&job.name).or_insert(job), by_lock.entry(&job.lock).or_insert(job));
+        let fault = fault(
+            job,
+            by_name.entry(&job.name).or_insert(job),
+            by_lock.entry(&job.lock).or_insert(job),
+            store_is_missing,
+        );
         keep.push(fault.is_none());
         let Some(fault) = fault else { continue };
         loaded.problems.push(Problem::error(job.origin.file.clone(), fault).on_line(job.origin.line));
@@ -39,7 +46,7 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
     loaded.table.jobs = jobs;
 }
 
-fn fault(job: &Job, namesake: &Job, lock_mate: &Job) -> Option<String> {
+fn fault(job: &Job, namesake: &Job, lock_mate: &Job, store_is_missing: bool) -> Option<String> {
     let name = &job.name;
     Some(if !std::ptr::eq(job, namesake) {
         format!("job `{name}` is already defined at {}; rename one of them", namesake.origin)
@@ -60,7 +67,7 @@ fn fault(job: &Job, namesake: &Job, lock_mate: &Job) -> Option<String> {
         format!(
             "job `{name}` has a store but no fleet; add fleet = \"NAME\" at the top of the table, or set SOLOCRON_FLEET"
         )
-    } else if job.store_key.is_some() && job.lock_store.is_none() {
+    } else if job.store_key.is_some() && job.lock_store.is_none() && !store_is_missing {
         format!("job `{name}` has a `store_key` but no store; set `lock_store`")
     } else if flocks_own_file(job) {
         format!(

@@ -2,6 +2,7 @@
 
 mod consistency;
 pub mod crontabs;
+mod store;
 mod trust;
 mod watch;
 
@@ -10,10 +11,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use store::{StoreVariable, base_settings, missing_store};
 pub use watch::Watcher;
 
 use crate::config::{Included, Reader, Source};
-use crate::model::{Job, Overlap, Problem, Secret, Settings, Sources, Table, decode, passwd_home};
+use crate::model::{Job, Overlap, Problem, Settings, Sources, Table, decode, passwd_home};
 use crate::schedule::{TZDATA_VERSION_FILE, Zone, forget_zones};
 use crate::sys;
 
@@ -38,17 +40,6 @@ pub fn default_path() -> PathBuf {
     let home = || passwd_home().or_else(|| variable("HOME")).map(|home| home.join(".config"));
     let folder = if sys::user::uid() == 0 { None } else { variable("XDG_CONFIG_HOME").or_else(home) };
     folder.unwrap_or_else(|| "/etc".into()).join("solocron/solocron.toml")
-}
-
-/// The settings that every job starts from: the built-in ones, and the store that the environment names.
-pub fn base_settings() -> Settings {
-    const STORE: &str = "SOLOCRON_LOCK_STORE";
-    let set = |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-    Settings {
-        lock_store: set(STORE).map(|_| Secret::Env(STORE.into())),
-        fleet: set("SOLOCRON_FLEET"),
-        ..Settings::default()
-    }
 }
 
 pub fn load(sources: &Sources) -> Loaded {
@@ -79,9 +70,28 @@ pub fn load(sources: &Sources) -> Loaded {
     loaded
 }
 
+/// Loads the table again for a daemon. What cannot be used now is carried over from the last good table.
+pub fn reload(sources: &Sources, last_good: &Table) -> Loaded {
+    let mut loaded = load(sources);
+    loaded.keep_failed_from(last_good);
+    loaded.require_store();
+    if loaded.rejected {
+        loaded.table = crontabs::refreshed(sources, last_good);
+    }
+    loaded
+}
+
 impl Loaded {
     pub fn errors(&self) -> impl Iterator<Item = &Problem> {
         self.problems.iter().filter(|problem| problem.is_error())
+    }
+
+    /// Rejects a table whose fleet lacks its store. Only what runs jobs calls this: reading a table needs no secrets.
+    pub fn require_store(&mut self) {
+        if let Some(error) = missing_store(&self.table).filter(|_| !self.rejected) {
+            self.problems.push(Problem::error(Path::new("the environment"), error));
+            self.rejected = true;
+        }
     }
 
     /// Carries over from the last good table the jobs of those files that cannot be used now.

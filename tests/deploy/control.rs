@@ -114,6 +114,62 @@ fn a_user_cannot_hold_off_roots_job_by_imitating_a_run() {
 }
 
 #[test]
+fn a_user_cannot_hold_off_roots_job_by_repointing_the_folder_of_a_lock_file() {
+    let table = r#"
+        [jobs.backup]
+        command = "true"
+        [jobs.users]
+        user = "alice"
+        lock_file = "/home/alice/link/backup.lock"
+        command = "exec sleep 1000"
+    "#;
+    let Some(host) = Host::with_table(table) else { return };
+    let _daemon = host.boot();
+    host.ok("alice", "cd /home/alice; mkdir own; ln -s /var/lib/solocron/locks link");
+    // While root's lock is busy, a run that took it for its own would wait, and get it once the link has moved.
+    let mut holder = host.spawn(&mut host.command("root", "exec solocron lock backup -- ./work"));
+    host.entered(1);
+    let mut first = host.spawn(&mut host.command("alice", "exec solocron run users --wait 1h"));
+    assert_eq!(first.wait(), 125);
+    assert!(first.output().contains("Permission denied") && !first.output().contains("backup,"), "{}", first.output());
+    host.release();
+    assert_eq!(holder.wait(), 0);
+
+    // The other way round: the run waits for a file of the user's, and the link then moves to root's folder.
+    host.ok("alice", "cd /home/alice; ln -sfn own link");
+    let flock = "exec flock /home/alice/own/backup.lock sh -c 'echo ready; exec sleep 1000'";
+    let holder = host.spawn(&mut host.command("alice", flock));
+    holder.await_output("ready");
+    let mut second = host.spawn(&mut host.command("alice", "exec solocron run users --wait 1h"));
+    host.first("queue", "users");
+    host.ok("alice", "cd /home/alice; ln -sfn /var/lib/solocron/locks link");
+    assert_eq!(second.wait(), 125);
+    host.ok("root", "solocron run backup");
+}
+
+#[test]
+fn jobs_of_two_users_that_share_a_lock_file_exclude_each_other_even_once_it_is_deleted() {
+    let table = r#"
+        [defaults]
+        lock_file = "{dir}/pub/shared.lock"
+        [jobs.roots]
+        command = "true"
+        [jobs.users]
+        user = "alice"
+        command = "exec sleep 1000"
+    "#;
+    let Some(host) = Host::with_table(table) else { return };
+    host.ok("root", "umask 022; solocron run roots");
+    let records = || host.ok("root", "cd /var/lib/solocron/records; tail -n +1 $(ls | grep -E '^[0-9a-f]+$')");
+    let before = records();
+    let _run = host.spawn(&mut host.command("root", "exec solocron run users"));
+    host.first("start", "users");
+    assert_eq!(records(), before, "the user's run has written to root's record");
+    host.sh("root", "solocron run roots").expect(75);
+    assert!(host.sh("root", "rm pub/shared.lock; solocron run roots").expect(75).stderr.contains("job=users"));
+}
+
+#[test]
 fn no_signal_goes_to_a_pid_that_was_only_read_from_disk() {
     let table = r#"
         [jobs.replacing]

@@ -6,6 +6,7 @@ mod support;
 mod container;
 mod control;
 mod files;
+mod gvisor;
 mod host;
 mod manuals;
 mod privileges;

@@ -1,6 +1,6 @@
 //! What a job of another user gets from a root daemon, and what it does not.
 
-use crate::host::Host;
+use crate::host::{Host, TABLE};
 use crate::support::*;
 
 /// The values on a line of `/proc/PID/status`.
@@ -189,4 +189,69 @@ fn root_running_a_users_job_by_hand_does_not_lend_it_the_terminal() {
     let Some(host) = Host::with_table(table) else { return };
     let shown = host.sh("root", "script -qec 'solocron run job' /dev/null").stdout;
     assert!(shown.contains("started") && !shown.contains("typed"), "{shown}");
+}
+
+#[test]
+fn a_jobs_paths_reach_nothing_through_proc_that_its_user_cannot() {
+    let Some(host) = Host::with_table("") else { return };
+    host.ok("root", "mkdir -m 700 private; mkdir -m 777 private/app; umask 022; echo SECRET=hunter2 >private/app/env");
+    let roots = host.spawn(&mut host.command("root", "cd private/app; echo ready; exec sleep 1000"));
+    roots.await_output("ready");
+    let mut table = "[defaults]\nuser = 'alice'\n".to_owned();
+    let mut jobs = Vec::new();
+    // A process may follow its own links in /proc whatever its ids are, and the runner shares the daemon's folder.
+    for (way, folder) in [("other", format!("/proc/{}/cwd", roots.pid())), ("own", "/proc/self/cwd".to_owned())] {
+        for (key, file) in [("env_file", "env"), ("lock_file", "env"), ("unless_pidfile", "env"), ("directory", "")] {
+            jobs.push(format!("{way}-{key}"));
+            table += &format!("[jobs.{way}-{key}]\n{key} = '{folder}/{file}'\ncommand = 'cat env && echo $SECRET'\n");
+        }
+    }
+    host.write(TABLE, &table);
+    // With this bit the kernel leaves the capabilities alone when the ids change.
+    for setpriv in ["", "setpriv --securebits +no_setuid_fixup"] {
+        let start = format!("cd private/app; exec {setpriv} solocron daemon");
+        let mut daemon = host.daemon_from(&mut host.command("root", &start));
+        for job in &jobs {
+            let refused = host.sh("root", &format!("solocron run {job}"));
+            let is_denied = refused.stderr.contains("Permission denied") || job == "own-directory";
+            assert!(is_denied && refused.code != 0 && !refused.stdout.contains("hunter2"), "{job}: {refused:?}");
+        }
+        daemon.stop();
+    }
+}
+
+#[test]
+fn a_job_has_no_capability_even_where_the_kernel_would_let_it_keep_some() {
+    let Some(host) = Host::with_table("[jobs.job]\nuser = 'alice'\ncommand = 'cat /proc/self/status'") else { return };
+    let keep = "--securebits +no_setuid_fixup --inh-caps +dac_override --ambient-caps +dac_override";
+    let status = host.ok("root", &format!("setpriv {keep} solocron run job"));
+    for set in ["CapInh", "CapPrm", "CapEff", "CapAmb"] {
+        assert_eq!(field(&status, set), ["0000000000000000"]);
+    }
+}
+
+#[test]
+fn the_id_that_means_no_change_never_leaves_a_job_running_as_root() {
+    let Some(host) = Host::with_table("") else { return };
+    host.ok("root", "echo odd:x:4294967295:61001::/:/bin/sh >>/etc/passwd; echo odd:x:4294967295: >>/etc/group");
+    for (keys, code) in [
+        ("user = '4294967295'", 78),
+        ("user = 'alice'\ngroup = 4294967295", 78),
+        ("user = 'odd'", 126),
+        ("user = 'alice'\ngroup = 'odd'", 126),
+    ] {
+        host.write(TABLE, &format!("[jobs.job]\ncommand = 'id'\n{keys}"));
+        let refused = host.sh("root", "solocron run job").expect(code);
+        assert!(refused.stdout.is_empty() && refused.stderr.contains("not a valid"), "{keys}: {refused:?}");
+    }
+}
+
+#[test]
+fn a_job_does_not_start_when_the_kernel_only_pretends_to_set_its_ids() {
+    let Some(host) = Host::with_table("[jobs.job]\nuser = 'alice'\ncommand = ['/usr/bin/id']") else { return };
+    for call in ["setresuid", "setresgid"] {
+        let pretend = format!("strace -f -o /dev/null -e inject={call}:retval=0 solocron run job");
+        let refused = host.sh("root", &pretend).expect(126);
+        assert!(refused.stdout.is_empty() && refused.stderr.contains("cannot switch to its user"), "{refused:?}");
+    }
 }

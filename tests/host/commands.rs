@@ -162,6 +162,6 @@ fn run_and_pause_do_not_drop_a_store_that_the_daemon_had_from_its_environment() 
         .kill();
     for command in ["run", "pause"] {
         assert!(sandbox.run(&[command, "job"]).expect(1).stderr.contains("SOLOCRON_LOCK_STORE"));
-        Ran::of(sandbox.solocron(&[command, "job"]).env("SOLOCRON_LOCK_STORE", "")).expect(0);
+        Ran::of(sandbox.solocron(&[command, "job"]).env("SOLOCRON_LOCK_STORE", "none")).expect(0);
     }
 }

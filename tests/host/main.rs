@@ -7,12 +7,14 @@ mod chaos;
 mod clock;
 mod commands;
 mod environment;
+mod fleet;
 mod floods;
 mod lock;
 mod overlap;
 mod reload;
 mod slots;
 mod stuck;
+mod syscalls;
 
 use support::*;
 

@@ -169,6 +169,10 @@ fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
     let job = |index| format!("[jobs.j{index}]\nschedule = '*/3 * * * * *'\ncommand = 'true'\n");
     let sandbox = Sandbox::with_table(&(0..100).map(job).collect::<String>());
     let mut daemon = sandbox.daemon();
+    // A job's first run makes its lock file.
+    eventually("every job to have run", || {
+        sandbox.events().iter().filter(|event| event["event"] == "exit").count() >= 100
+    });
     // Freezing the daemon keeps a runner armed. It is one if it has logged nothing and has no child.
     let armed = until("an armed runner", || {
         daemon.signal(Signal::SIGCONT);

@@ -13,11 +13,12 @@ use super::context::{Context, TableArgs};
 use super::layout::Screen;
 use super::print;
 use crate::control::{Frame, Reply, Request};
-use crate::daemon::{InvalidTable, books, fleet, survivors};
+use crate::daemon::{InvalidTable, books, fleet};
 use crate::engine::{Input, Now};
 use crate::journal::pauses;
 use crate::model::text::printable;
 use crate::model::{Health, Holder, Name, RunSpec, StateDir, Status, Trigger, unknown_job};
+use crate::process::tree::{self, LiveRun};
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 
@@ -86,9 +87,9 @@ pub fn snapshot(context: &Context, name: Option<&Name>) -> Result<Status> {
     let (now, (_, mut engine)) =
         (Now { wall: Timestamp::now(), uptime: uptime() }, books::open(&context.state, table.clone()));
     engine.step(now, Input::Pauses(pauses::load(&context.state)?));
-    for (run, (_, job, oldest)) in survivors::of_table(&context.state, &table) {
-        let spec = RunSpec::on_request(run, job.name.clone(), Trigger::Schedule, oldest.started, None);
-        engine.step(now, Input::Adopt { spec, lock: None, kin: Vec::new(), holder: Holder::of(&oldest) });
+    for (run, LiveRun { job, process, .. }) in tree::orphaned_runs(&context.state, &table) {
+        let spec = RunSpec::on_request(run, job.name.clone(), Trigger::Schedule, process.started, None);
+        engine.step(now, Input::Adopt { spec, lock: None, kin: Vec::new(), holder: Holder::of(&process) });
     }
     let jobs: Vec<_> = table.jobs.iter().filter(|job| name.is_none_or(|name| *name == job.name)).cloned().collect();
     let statuses = engine.status(now.wall, |job| name.is_none_or(|name| *name == job.name), ProcessId::is_alive);

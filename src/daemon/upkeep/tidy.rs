@@ -19,8 +19,9 @@ use super::logs::{self, LogFile};
 use super::space::{self, Found};
 use crate::history::{self, Class, History, Mark, Selection};
 use crate::journal::Entry;
-use crate::lock::{self, survey};
+use crate::lock;
 use crate::model::{Event, Name, Retention, RunId, StateDir, What};
+use crate::process::tree;
 
 /// How many events are dealt with in one turn at history, between which others get theirs.
 const BATCH: u32 = 2000;
@@ -129,7 +130,7 @@ impl Tidying<'_> {
         if self.kept.is_none() {
             let (names, mut kept) = index::ask(self.state, |history| Ok((history.names()?, going(history)?)))?;
             // Marks show the runs whose runner was killed, or whose start a full disk kept out of the log.
-            self.live = kept.keys().copied().chain(survey::marked().map(|(_, marker)| marker.run)).collect();
+            self.live = kept.keys().copied().chain(tree::marked_runs()).collect();
             for names in names.chunks(BATCH as usize / 20) {
                 let runs = index::ask(self.state, |history| {
                     names.iter().map(|name| history.last_runs(name)).collect::<Result<Vec<_>>>()
