@@ -50,6 +50,8 @@ struct Record {
 
 enum Step {
     Systemctl(&'static [&'static str], String),
+    /// Stops cron's unit and leaves its jobs running.
+    StopCron(String),
     AwaitMidMinute,
     MarkBooted,
     /// Has the daemon look again, once cron is seen to be there or gone.
@@ -96,6 +98,11 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
     let units: Vec<&str> =
         cron::units(root).filter(|unit| !rivals.is_empty() && !cron::is_masked(root, unit)).collect();
     if let Some(rival) = rivals.first().filter(|_| !cron::has_systemd() || units.is_empty()) {
+        if let Some(unit) = cron::units(root).find(|unit| cron::has_systemd() && cron::is_masked(root, unit)) {
+            bail!(
+                "{rival} although {unit} is masked, and stopping a masked unit kills its jobs; run `systemctl unmask {unit}`, and then takeover again"
+            );
+        }
         bail!(
             "{rival}, but not under systemd; stop and disable it in the middle of a minute, and `solocron daemon --system` takes the crontabs by itself"
         );
@@ -110,7 +117,9 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
     }
     let prepared = steps.len();
     steps.extend((!units.is_empty()).then_some(Step::AwaitMidMinute));
-    steps.extend(units.iter().map(|unit| Step::Systemctl(&["mask", "--now"], unit.to_string())));
+    for unit in &units {
+        steps.extend([Step::StopCron(unit.to_string()), Step::Systemctl(&["mask"], unit.to_string())]);
+    }
     steps.push(Step::Reload { cron_runs: false });
     steps.extend(Path::new(LINK).symlink_metadata().is_err().then_some(Step::Link));
     if dry_run {
@@ -197,6 +206,7 @@ impl std::fmt::Display for Step {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Systemctl(verb, unit) => write!(f, "systemctl {} {unit}", verb.join(" ")),
+            Self::StopCron(unit) => write!(f, "systemctl stop {unit}, leaving its jobs running"),
             Self::AwaitMidMinute => write!(f, "wait for the middle of a minute, when no crontab job is due"),
             Self::MarkBooted => write!(f, "mark @reboot as done for cron"),
             Self::Reload { .. } => write!(f, "solocron reload"),
@@ -213,6 +223,7 @@ fn perform(state: &StateDir, steps: &[Step]) -> Result<()> {
         say(format_args!("  {step}"));
         match step {
             Step::Systemctl(verb, unit) => systemctl::run(&[verb, &[unit.as_str()][..]].concat())?,
+            Step::StopCron(unit) => systemctl::stop_main_process(unit)?,
             Step::AwaitMidMinute => {
                 while !(5..45).contains(&(clock() % 60)) {
                     std::thread::sleep(Duration::from_millis(200));

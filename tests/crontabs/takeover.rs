@@ -2,18 +2,33 @@
 
 use crate::*;
 
+/// As in systemd, stopping cron also kills its jobs, unless the unit is not masked and has `KillMode=process`.
 const SYSTEMCTL: &str = r#"#!/bin/sh
 echo "$(date -u +%H:%M) $*" >>{dir}/out/systemctl
+load_unit() {
+    echo KillMode=control-group
+    [ -L /etc/systemd/system/cron.service ] ||
+        cat /usr/local/lib/systemd/system/cron.service /run/systemd/system/cron.service.d/*.conf
+}
+reload() { load_unit 2>/dev/null | sed -n s/^KillMode=//p | tail -n 1 >/run/kill-mode; }
+kill_tree() { for child in $(cat /proc/$1/task/$1/children); do kill_tree $child; done; kill $1; }
+stop() {
+    [ ! -e {dir}/stubborn ] || return 0
+    if [ $(cat /run/kill-mode) = process ]; then kill $(cat /run/crond.pid); else kill_tree $(cat /run/crond.pid); fi
+}
+[ -e /run/kill-mode ] || reload
 case "$*" in
 "enable --now solocron.service")
     solocron daemon --system >>{dir}/out/daemon 2>&1 &
     until solocron status --health; do sleep 0.05; done ;;
 "enable solocron.service") ;;
-"mask --now cron.service")
-    ln -s /dev/null /etc/systemd/system/cron.service
-    [ -e {dir}/stubborn ] || kill $(cat /run/crond.pid) ;;
-"unmask cron.service") rm /etc/systemd/system/cron.service ;;
-"start cron.service") cron >/dev/null 2>&1 || [ -e {dir}/stubborn ] ;;
+daemon-reload) reload ;;
+"show --value --property=KillMode cron.service") cat /run/kill-mode ;;
+"stop cron.service") stop ;;
+"mask cron.service") ln -s /dev/null /etc/systemd/system/cron.service; reload ;;
+"mask --now cron.service") ln -s /dev/null /etc/systemd/system/cron.service; reload; stop ;;
+"unmask cron.service") rm -f /etc/systemd/system/cron.service; reload ;;
+"start cron.service") cron >/dev/null 2>&1 || kill -0 $(cat /run/crond.pid) ;;
 *) exit 1 ;;
 esac
 "#;
@@ -58,7 +73,7 @@ fn takeover_and_undo_lose_and_repeat_nothing() {
     for shown in [
         "3 jobs",
         "systemctl enable --now solocron.service",
-        "systemctl mask --now cron.service",
+        "systemctl stop cron.service, leaving its jobs running\n  systemctl mask cron.service",
         "/usr/local/bin/crontab",
     ] {
         assert_has(&plan, shown);
@@ -86,6 +101,38 @@ fn takeover_and_undo_lose_and_repeat_nothing() {
     assert_has(&machine.sh("solocron takeover --undo").expect(0).stdout, "nothing to undo");
 }
 
+#[test]
+fn takeover_leaves_crons_jobs_running_whatever_the_units_kill_mode() {
+    for mode in ["process", "control-group"] {
+        let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+        machine.sh(&format!("echo KillMode={mode} >/usr/local/lib/systemd/system/cron.service")).expect(0);
+        machine.write("/etc/cron.d/jobs", "@reboot root echo $$ >{dir}/out/pid; exec sleep infinity\n");
+        let _cron = machine.start_cron();
+        eventually("the job", || machine.out("pid").ends_with('\n'));
+        reach_second(&machine, "10:00:05");
+        machine.sh("solocron takeover").expect(0);
+        assert_eq!(machine.cron(), None);
+        machine.sh("grep -q infinity /proc/$(cat out/pid)/cmdline").expect(0);
+        assert!(!machine.path("/run/systemd/system/cron.service.d").exists());
+    }
+}
+
+#[test]
+fn takeover_leaves_cron_running_when_stopping_it_would_kill_its_jobs() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    let _cron = machine.start_cron();
+    let cron = machine.cron();
+    machine.sh("systemctl mask cron.service").expect(0);
+    assert_has(&machine.sh("solocron takeover").expect(1).stderr, "run `systemctl unmask cron.service`");
+    machine.sh("systemctl unmask cron.service").expect(0);
+
+    machine.write("/run/systemd/system/cron.service.d/zzz-last.conf", "KillMode=mixed\n");
+    reach_second(&machine, "10:00:05");
+    assert_has(&machine.sh("solocron takeover").expect(1).stderr, "a drop-in sets KillMode=mixed");
+    assert_eq!(machine.cron(), cron);
+    assert_eq!(machine.sh("ls /run/systemd/system/cron.service.d").stdout, "zzz-last.conf\n");
+}
+
 fn reach_second(machine: &Machine, time: &str) {
     machine.set_clock(format!("2031-05-05T{time}Z").parse().unwrap());
 }
@@ -104,7 +151,7 @@ fn late_in_a_minute_takeover_lets_cron_start_the_next_minutes_jobs() {
     reach_second(&machine, "10:04:57");
     machine.wake_cron();
     machine.sh("solocron takeover").expect(0);
-    assert_has(&machine.out("systemctl"), "10:05 mask --now cron.service");
+    assert_has(&machine.out("systemctl"), "10:05 stop cron.service");
     eventually("cron's jobs to end", || cron_has_no_runs(&machine));
     machine.sh("solocron reload").expect(0);
     assert_eq!(machine.out("ticks"), "10:05 cron\n");
