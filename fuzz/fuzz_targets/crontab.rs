@@ -9,8 +9,11 @@ use solocron::schedule::Zone;
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((choice, bytes)) = input.split_first() else { return };
     let dialect = [Dialect::User, Dialect::System, Dialect::Supercronic, Dialect::Busybox][usize::from(choice % 4)];
-    let crontab =
-        parse("/crontab".as_ref(), bytes, Rules { dialect, debian: choice & 4 != 0, restricted: choice & 8 != 0 });
+    let crontab = parse(
+        "/crontab".as_ref(),
+        bytes,
+        Rules { dialect, debian: choice & 4 != 0, empty_values: choice & 16 != 0, restricted: choice & 8 != 0 },
+    );
     let (mut jobs, mut problems) = (Jobs::default(), crontab.problems.clone());
     jobs.add(&crontab, |_| Default::default(), &mut problems);
     let jobs = jobs.finish(&[], &mut problems);

@@ -1,6 +1,6 @@
 //! `solocron check`
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -8,10 +8,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
+use super::client::Client;
 use super::context::{Context, TableArgs};
 use super::{INVALID_TABLE, print};
+use crate::control::{Frame, Reply, Request};
 use crate::host::pam;
-use crate::model::{Job, Problem, Sources, StateDir};
+use crate::model::{Health, Job, Name, Problem, Sources, StateDir};
 use crate::process::{Environment, account_for};
 use crate::schedule::{Searches, tzdb_in_use};
 use crate::sys::user::{self, Account};
@@ -35,6 +37,19 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     // Freeing a large table takes longer than the exit that follows.
     std::mem::forget(loaded);
     Ok(status)
+}
+
+/// The daemon's state, and the names of the jobs in its table.
+pub fn jobs_in_force(daemon: &Client) -> Result<(Health, BTreeSet<Name>)> {
+    let (mut health, mut names) = (Health::default(), BTreeSet::new());
+    daemon.ask(&Request::Status { job: None }, |frame| match frame {
+        Frame::Message(Reply::Health(reply)) => health = reply,
+        Frame::Message(Reply::Job(status)) => {
+            names.insert(status.job);
+        }
+        _ => {}
+    })?;
+    Ok((health, names))
 }
 
 /// Adds the warnings that depend on this machine, and prints the problems and the jobs.
@@ -77,7 +92,7 @@ fn account(job: &Job) -> Result<Option<Option<Account>>> {
 }
 
 /// These are warnings only, since a table is often checked on another machine than the one that runs it.
-fn could_start(job: &Job, account: Option<&Account>) -> Result<()> {
+pub fn could_start(job: &Job, account: Option<&Account>) -> Result<()> {
     if let Some(directory) = &job.directory {
         anyhow::ensure!(directory.is_dir(), "{} is not a folder", directory.display());
     }

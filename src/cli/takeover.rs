@@ -19,8 +19,10 @@ use super::context::TableArgs;
 use super::{INVALID_TABLE, check, print};
 use crate::control::{self, Request};
 use crate::daemon::remembered;
-use crate::host::{cron, systemctl};
+use crate::host::{CrontabFile, cron, is_leftover, systemctl};
+use crate::model::text::printable;
 use crate::model::{Problem, Sources, StateDir};
+use crate::process::account_for;
 use crate::sys::{self, user};
 use crate::table::{self, Loaded, crontabs};
 use crate::units::count;
@@ -58,6 +60,7 @@ enum Step {
     Reload {
         cron_runs: bool,
     },
+    VerifyDaemon,
     Link,
     Unlink,
 }
@@ -90,11 +93,16 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
         None => TableArgs { system: true, ..TableArgs::default() }.sources()?,
     };
     ensure!(sources.system, "the running daemon was started without --system; add that, and restart it");
-    let Some(held) = show_jobs(sources) else {
-        print::complain("nothing is changed, since jobs that cron runs would stop; mend the errors above first");
-        return Ok(ExitCode::from(INVALID_TABLE));
-    };
     let (root, rivals) = (Path::new("/"), cron::rivals());
+    let mut loaded = preview(&sources);
+    let _ = check::show(&mut loaded, false);
+    let left_out = match compare_with_cron(&sources, &loaded, !rivals.is_empty()) {
+        Ok(left_out) => left_out,
+        Err(reason) => {
+            print::complain(printable(&format!("nothing is changed, since {reason}")));
+            return Ok(ExitCode::from(INVALID_TABLE));
+        }
+    };
     let units: Vec<&str> =
         cron::units(root).filter(|unit| !rivals.is_empty() && !cron::is_masked(root, unit)).collect();
     if let Some(rival) = rivals.first().filter(|_| !cron::has_systemd() || units.is_empty()) {
@@ -121,6 +129,7 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
         steps.extend([Step::StopCron(unit.to_string()), Step::Systemctl(&["mask"], unit.to_string())]);
     }
     steps.push(Step::Reload { cron_runs: false });
+    steps.push(Step::VerifyDaemon);
     steps.extend(Path::new(LINK).symlink_metadata().is_err().then_some(Step::Link));
     if dry_run {
         list(&steps);
@@ -143,24 +152,66 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
         bail!("the takeover failed, and has been undone");
     }
     say("solocron runs the host's crontabs. `solocron takeover --undo` goes back.");
-    if held > 0 {
-        say(format_args!("It leaves out {}, as cron did; `solocron check` says why.", count(held as u64, "file")));
+    if left_out > 0 {
+        say(format_args!("It leaves out {}, as cron did; `solocron check` says why.", count(left_out as u64, "file")));
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Shows the table as it will be. If it has all that cron runs, returns how many crontabs neither of them runs.
-fn show_jobs(sources: Sources) -> Option<usize> {
+/// The table as it will be once cron is gone.
+fn preview(sources: &Sources) -> Loaded {
     let mut loaded = table::load(&Sources { preview: true, ..sources.clone() });
     loaded.problems.retain(|problem| !crontabs::is_left_to_cron(problem));
-    let _ = check::show(&mut loaded, false);
-    let host = Sources { crontabs: Vec::new(), ..sources };
-    let found = crontabs::read(&host, &mut Loaded::default());
-    let places: Vec<_> = crontabs::layout(&host).places().collect();
-    let loses_jobs = |problem: &Problem| {
-        places.iter().any(|place| problem.file.starts_with(place)) && !found.ignored_by_cron.contains(&problem.file)
-    };
-    (!loaded.rejected && !loaded.errors().any(loses_jobs)).then_some(found.ignored_by_cron.len())
+    loaded
+}
+
+/// Returns how many crontabs with errors neither cron nor solocron runs. Fails if solocron might run less than cron.
+fn compare_with_cron(sources: &Sources, preview: &Loaded, has_cron: bool) -> Result<usize> {
+    let host = Sources { crontabs: Vec::new(), ..sources.clone() };
+    let ignored_by_cron = crontabs::read(&host, &mut Loaded::default()).ignored_by_cron;
+    let layout = crontabs::layout(&host);
+    let places: Vec<_> = layout.places().collect();
+    let is_hosts = |file: &Path| places.iter().any(|place| file.starts_with(place));
+
+    let loses_jobs = |problem: &Problem| is_hosts(&problem.file) && !ignored_by_cron.contains(&problem.file);
+    ensure!(
+        !preview.rejected && !preview.errors().any(loses_jobs),
+        "jobs that cron runs would stop; fix the errors above first"
+    );
+    for job in preview.table.jobs.iter().filter(|job| job.enabled && is_hosts(&job.origin.file)) {
+        // Cron does not run the jobs of an account that is missing or has expired either.
+        if let Ok(account) = account_for(job)
+            && let Err(error) = check::could_start(job, account.as_ref())
+        {
+            bail!("cron runs the job at {}, which solocron could not start: {error:#}; fix that first", job.origin);
+        }
+    }
+    if has_cron && let Some(reason) = cron::unknown_rules(layout.flavour) {
+        let (files, _) = layout.files();
+        let is_left_out = |file: &&CrontabFile| file.ignored.is_some() || ignored_by_cron.contains(&*file.path);
+        let left_out = files.iter().filter(is_left_out).filter(|file| !is_leftover(&file.path));
+        let paths: Vec<String> = left_out.map(|file| file.path.display().to_string()).collect();
+        ensure!(
+            paths.is_empty(),
+            "cron may run files that solocron leaves out ({reason}); fix them as shown above, or remove them: {}",
+            paths.join(", ")
+        );
+    }
+    Ok(ignored_by_cron.len())
+}
+
+/// The daemon may read the crontabs differently from this command, as when an upgrade has left an older one running.
+fn verify_daemon(state: &StateDir) -> Result<()> {
+    let (_, in_force) = check::jobs_in_force(&daemon(state)?.context("the daemon has stopped")?)?;
+    let sources = remembered(state).context("the daemon has not recorded which table it runs")?.sources;
+    let expected = preview(&sources).table.jobs;
+    if let Some(job) = expected.iter().find(|job| job.origin.crontab && !in_force.contains(&job.name)) {
+        bail!(
+            "the daemon has not loaded the job at {}; see `solocron status`, and restart the daemon if solocron has been upgraded",
+            job.origin
+        );
+    }
+    Ok(())
 }
 
 fn undo(state: &StateDir, masked: &[String], dry_run: bool) -> Result<()> {
@@ -210,6 +261,7 @@ impl std::fmt::Display for Step {
             Self::AwaitMidMinute => write!(f, "wait for the middle of a minute, when no crontab job is due"),
             Self::MarkBooted => write!(f, "mark @reboot as done for cron"),
             Self::Reload { .. } => write!(f, "solocron reload"),
+            Self::VerifyDaemon => write!(f, "check that the daemon has every crontab job"),
             Self::Link => write!(f, "link {LINK} to solocron"),
             Self::Unlink => write!(f, "remove {LINK}"),
         }
@@ -241,6 +293,7 @@ fn perform(state: &StateDir, steps: &[Step]) -> Result<()> {
                     );
                 }
             }
+            Step::VerifyDaemon => verify_daemon(state)?,
             Step::Link => {
                 let folder = Path::new(LINK).parent().unwrap_or(Path::new("/"));
                 let link = || {

@@ -7,12 +7,13 @@ use super::calendar::When;
 use super::plan::{Lock, Plan, Spot, Taker, named_lock};
 use super::shell::Scope;
 use super::{Place, Tree, timers};
-use crate::config::crontab::{self, Rules};
-use crate::host::{Flavour, Layout, cron};
+use crate::config::crontab;
+use crate::host::{Layout, cron};
 use crate::model::words::base_name;
 use crate::model::{Command, Job, LockFile, Overlap, Secret, Sources, Table};
 use crate::schedule::Zone;
 use crate::sys::user;
+use crate::table::crontabs::host_rules;
 
 /// Where BT and aaPanel keep their tasks' scripts.
 const PANEL: &str = "/www/server/cron/";
@@ -82,8 +83,7 @@ fn crontabs(tree: &Tree, except: &[PathBuf]) -> Vec<Trigger> {
     unreadable.iter().for_each(|(folder, error)| tree.miss(&tree.inside(folder), error));
     let mut triggers = Vec::new();
     for file in files.iter().filter(|file| file.ignored.is_none() && !except.contains(&tree.real(&file.path))) {
-        let (path, rules) =
-            (tree.inside(&file.path), Rules { debian: layout.flavour == Flavour::Debian, ..file.dialect.into() });
+        let (path, rules) = (tree.inside(&file.path), host_rules(&layout, file.dialect, 0));
         let crontab = crontab::parse(&path, &tree.bytes(&path, rules.largest_file()).unwrap_or_default(), rules);
         for entry in crontab.entries.iter().filter(|_| !crontab.held) {
             let user = entry.user.as_ref().or(file.owner.as_ref()).map_or("root", String::as_str);

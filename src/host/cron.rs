@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use super::{Flavour, debian};
 use crate::model::words::base_name;
 use crate::sys::proc::Process;
 use crate::sys::spawn::SELF;
@@ -14,6 +15,8 @@ use crate::sys::spawn::SELF;
 /// The units of Debian's cron, cronie, dcron, busybox and systemd-cron.
 pub const UNITS: [&str; 6] =
     ["cron.service", "crond.service", "cronie.service", "dcron.service", "busybox-crond.service", "cron.target"];
+/// Those of them that follow neither Debian's rules nor cronie's.
+const OTHER_UNITS: [&str; 3] = ["dcron.service", "busybox-crond.service", "cron.target"];
 const UNIT_FOLDERS: [&str; 4] =
     ["etc/systemd/system", "usr/local/lib/systemd/system", "lib/systemd/system", "usr/lib/systemd/system"];
 const WANTS: &str = "etc/systemd/system/multi-user.target.wants";
@@ -47,6 +50,33 @@ pub fn rivals() -> Vec<Rival> {
     // An image has the links that enable cron, and a container of it no init to follow them.
     let has_init = has_systemd() || ["/run/openrc", "/run/initctl"].iter().any(|path| Path::new(path).exists());
     enabled(root).into_iter().filter(|_| has_init).chain(running).collect()
+}
+
+/// Why the host's cron may run files that solocron leaves out under the rules of `flavour`. None if it runs none.
+pub fn unknown_rules(flavour: Flavour) -> Option<String> {
+    let root = Path::new("/");
+    match flavour {
+        Flavour::Debian => match debian::revision(root, "cron") {
+            None => Some("this host's cron is not Debian's cron 3.0pl1".into()),
+            Some(revision) if revision > debian::NEWEST_KNOWN_REVISION => {
+                Some(format!("cron 3.0pl1-{revision} is newer than the versions that solocron knows"))
+            }
+            Some(_) => runs_with_option('l').then(|| "cron runs with -l, and so reads other file names".into()),
+        },
+        Flavour::Cronie => {
+            if let Some(unit) = units(root).find(|unit| OTHER_UNITS.contains(unit) && !is_masked(root, unit)) {
+                return Some(format!("{unit} is not cronie"));
+            }
+            runs_with_option('p').then(|| "crond runs with -p, and so reads files of any mode".into())
+        }
+        Flavour::Busybox => None,
+    }
+}
+
+/// Whether a cron daemon was started with this option, alone or in a group such as `-fl`.
+fn runs_with_option(letter: char) -> bool {
+    let mut arguments = processes().flat_map(|(process, _)| process.arguments());
+    arguments.any(|argument| argument.starts_with('-') && argument.contains(letter))
 }
 
 pub fn has_systemd() -> bool {

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::debian;
 use crate::model::Dialect;
 
 /// Whose rules the host's crontabs were written for.
@@ -17,6 +18,8 @@ pub enum Flavour {
 
 pub struct Layout {
     pub flavour: Flavour,
+    /// Whether the host's cron reads `NAME=` as an empty value.
+    pub empty_values: bool,
     root: PathBuf,
     /// The spools that are obeyed. `crontab` writes to the first.
     spools: Vec<PathBuf>,
@@ -66,7 +69,8 @@ impl Layout {
             }
         }
         let foreign = if flavour == Flavour::Debian { spools.split_off(1) } else { Vec::new() };
-        Self { flavour, root: root.to_owned(), spools, foreign }
+        let empty_values = flavour != Flavour::Debian || debian::accepts_empty_values(root);
+        Self { flavour, empty_values, root: root.to_owned(), spools, foreign }
     }
 
     pub fn spool_dialect(&self) -> Dialect {
@@ -103,8 +107,12 @@ impl Layout {
             files.push(CrontabFile { ignored: self.fault(&path, false), path, dialect: Dialect::System, owner: None });
         }
         for spool in self.spools.iter().chain(&self.foreign) {
-            // These are the drafts of crontab(1), and its note to busybox crond.
-            let is_draft = |name: &str| name.starts_with("tmp.") || name.ends_with(".new") || name == "cron.update";
+            // These are the drafts of crontab(1), and its note to busybox crond. To Debian's cron, `ann.new` is a user.
+            let is_draft = |name: &str| {
+                name.starts_with("tmp.")
+                    || name.ends_with(".new") && self.flavour != Flavour::Debian
+                    || name == "cron.update"
+            };
             for path in list(spool).into_iter().filter(|path| !is_draft(&name(path))) {
                 let ignored = match self.foreign.contains(spool) {
                     true => Some("Debian's cron does not look in this folder; install the file with `crontab -u USER`"),
@@ -121,7 +129,7 @@ impl Layout {
         let (name, debian) = (name(path), self.flavour == Flavour::Debian);
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_-".contains(letter);
         let (link, file) = (path.symlink_metadata().ok()?, path.metadata().ok());
-        Some(if LEFTOVERS.iter().any(|ending| name.ends_with(ending)) {
+        Some(if is_leftover(path) {
             "its name marks it as a leftover of an editor or a package; remove it, or rename it"
         } else if self.flavour == Flavour::Busybox {
             (!in_spool).then_some("busybox crond reads only its spool; use --dialect user to read it as cronie does")?
@@ -139,6 +147,12 @@ impl Layout {
             return None;
         })
     }
+}
+
+/// Whether a file's name marks it as left behind by an editor or a package manager.
+pub fn is_leftover(path: &Path) -> bool {
+    let name = name(path);
+    LEFTOVERS.iter().any(|ending| name.ends_with(ending))
 }
 
 fn name(path: &Path) -> String {

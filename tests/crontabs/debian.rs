@@ -5,9 +5,11 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use solocron::config::crontab::{Rules, parse};
+use solocron::config::crontab::parse;
+use solocron::host::Layout;
 use solocron::model::Dialect;
 use solocron::sys::proc::Process;
+use solocron::table::crontabs::host_rules;
 
 use crate::*;
 
@@ -197,6 +199,10 @@ fn the_same_files_are_run_and_the_same_are_not() {
         machine.write("/etc/target", &job("linked"));
         machine.write("/etc/cron.d/unended", job("unended").trim_end());
         machine.write("/etc/cron.d/marked", &format!("\u{feff}{}", job("marked")));
+        machine.write("/etc/cron.d/marked-variable", &format!("\u{feff}A=b\n{}", job("marked-variable")));
+        for lines in [10_003, 10_004] {
+            machine.write(&format!("/etc/cron.d/{lines}"), &("#\n".repeat(lines - 1) + &job(&lines.to_string())));
+        }
         let long = format!("* * * * * root true {}\n", "x".repeat(1000));
         #[rustfmt::skip]
         let after = [
@@ -210,6 +216,10 @@ fn the_same_files_are_run_and_the_same_are_not() {
         machine.spool("alice", "* * * * * {dir}/seen alice\n");
         machine.spool("bob", "* * * * * {dir}/seen bob\n");
         machine.spool("root", "* * * * * {dir}/seen root\nnonsense\n");
+        machine
+            .sh("echo ann.new:x:4001:4001::/:/bin/sh >>/etc/passwd; echo 'ann.new:*:19000::::::' >>/etc/shadow")
+            .expect(0);
+        machine.spool("ann.new", "* * * * * {dir}/seen ann.new\n");
         machine.spool("orphan", "* * * * * {dir}/seen orphan\n");
         machine.write("/var/spool/cron/root", "* * * * * {dir}/seen elsewhere\n");
         let modes = "cd /etc/cron.d; chmod 664 loose; chown alice foreign; ln twice ../again; chmod 755 executable
@@ -218,8 +228,12 @@ fn the_same_files_are_run_and_the_same_are_not() {
     };
     let Some(((cron, _), (solocron, _))) = both(&minutes("2031-05-05T12:05Z", 1), prepare) else { return };
     assert_eq!(cron["seen"], solocron["seen"]);
-    let labels: Vec<&str> = cron["seen"].lines().map(|line| &line[13..]).collect();
-    assert_eq!(labels, ["UPPER_case-1", "alice", "comment-unended", "executable", "linked", "plain", "wrapped"]);
+    // Whether that one runs depends on the version of cron.
+    let labels = cron["seen"].lines().map(|line| &line[13..]).filter(|label| *label != "empty-value");
+    assert_eq!(
+        labels.collect::<Vec<_>>().join(" "),
+        "10003 UPPER_case-1 alice ann.new comment-unended executable linked marked-variable plain wrapped"
+    );
 }
 
 #[test]
@@ -269,6 +283,7 @@ fn a_file_is_held_exactly_when_debians_crontab_refuses_it() {
     let others = [
         "A=b", "A=", "A = \"\"", "A=\"b", "A='b' c", "A=b\"", "export A=b", " # note", "\r", "\u{a0}", "\u{feff}# note", "@daily x", "@Daily x",
         "@every 5m x", "@reboot x", "* * * * * * x", "-* * * * * x", "A=b\r", "* * * * * x\r", "\"A B\"=c", "* * * *",
+        "A= ", "A=\r", "A=\u{a0}", "A-b.c=d", "=b", "\u{feff}A=b", "\u{feff}A=", "\u{a0}A=b", "\u{feff}#a=b", "\"A=b", "'A'b=c", "\rA=b",
     ];
     let mut files: Vec<String> = others.iter().flat_map(|line| [format!("{line}\n"), (*line).into()]).collect();
     files.extend((0..300).map(|_| {
@@ -282,7 +297,7 @@ fn a_file_is_held_exactly_when_debians_crontab_refuses_it() {
     let verdicts = machine
         .sh("unset LD_PRELOAD; for file in files/*; do debian-crontab -n $file >/dev/null 2>&1; echo $?; done")
         .stdout;
-    let rules = Rules { debian: true, ..Dialect::User.into() };
+    let rules = host_rules(&Layout::of(&machine.path("/"), None, None), Dialect::User, 0);
     let differs = |(text, code): &(&String, &str)| parse("/x".as_ref(), text.as_bytes(), rules).held != (*code != "0");
     assert_eq!(files.iter().zip(verdicts.lines()).filter(differs).collect::<Vec<_>>(), []);
     assert!(verdicts.lines().count() == files.len() && verdicts.contains('0') && verdicts.contains('1'));

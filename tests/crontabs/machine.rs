@@ -48,8 +48,8 @@ pub struct Machine {
 fn debian_cron() -> Option<&'static Path> {
     static FOLDER: OnceLock<Option<PathBuf>> = OnceLock::new();
     let unpack = || {
-        let script = r#"[ -e debian-cron/usr/sbin/cron ] || { draft=$(mktemp -d -p .) && cd "$draft" &&
-            apt-get download -qq cron && dpkg -x cron_*.deb files && mv -T files ../debian-cron; cd ..; rm -r "$draft"; }"#;
+        let script = r#"[ -e debian-cron/DEBIAN/control ] || { rm -rf debian-cron; draft=$(mktemp -d -p .) && cd "$draft" &&
+            apt-get download -qq cron && dpkg-deb -R cron_*.deb files && mv -T files ../debian-cron; cd ..; rm -r "$draft"; }"#;
         Ran::of(Command::new("sh").args(["-c", script]).current_dir(env!("CARGO_TARGET_TMPDIR")));
         Some(Path::new(env!("CARGO_TARGET_TMPDIR")).join("debian-cron"))
             .filter(|path| path.join("usr/sbin/cron").exists())
@@ -84,6 +84,8 @@ impl Machine {
             Ran::of(sandbox.shell(copy).arg(debian_cron().unwrap())).expect(0);
         })?;
         machine.write("/etc/debian_version", "12\n");
+        let control = fs::read_to_string(debian_cron().unwrap().join("DEBIAN/control")).unwrap();
+        machine.record_package("cron", control.lines().find_map(|line| line.strip_prefix("Version: ")).unwrap());
         machine.faketime = faketime;
         machine.set_clock(now.parse().unwrap());
         Some(machine)
@@ -138,6 +140,12 @@ impl Machine {
 
     pub fn write(&self, path: &str, text: &str) {
         self.put(path, text, 0, 0o644);
+    }
+
+    /// Makes this the only package that dpkg lists as installed.
+    pub fn record_package(&self, name: &str, version: &str) {
+        let entry = format!("Package: {name}\nStatus: install ok installed\nVersion: {version}\n\n");
+        self.write("/var/lib/dpkg/status", &entry);
     }
 
     pub fn spool(&self, user: &str, text: &str) {

@@ -231,7 +231,7 @@ fn no_input_panics_and_no_line_is_dropped_without_a_word() {
         if random.u8(..4) == 0 {
             bytes.insert(random.usize(..=bytes.len()), random.u8(..));
         }
-        let rules = Rules { dialect, debian: random.bool(), restricted: random.bool() };
+        let rules = Rules { dialect, debian: random.bool(), empty_values: random.bool(), restricted: random.bool() };
         let mut crontab = parse("/x".as_ref(), &bytes, rules);
         for (line, number) in crontab.text.lines().zip(1..) {
             let line = line.trim_start_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}');

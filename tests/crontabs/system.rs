@@ -78,6 +78,31 @@ fn a_bad_edit_on_debian_or_an_unreadable_folder_keeps_the_last_good_jobs() {
 }
 
 #[test]
+fn an_empty_value_is_accepted_where_the_installed_cron_accepts_it() {
+    let Some(machine) = Machine::debian() else { return };
+    machine.write("/etc/cron.d/a", "MAILTO=\n@daily root job\n");
+    for (release, package, version, accepted) in [
+        ("12.5", "cron", "3.0pl1-162", false),
+        ("trixie/sid", "cron", "3.0pl1-184ubuntu2", false),
+        ("12.5", "cron", "3.0pl1-187", true),
+        ("13.1", "cron", "3.0pl1-197", true),
+        ("trixie/sid", "cron-daemon-common", "3.0pl1-184ubuntu2", false),
+        ("12.5", "bash", "5.2", false),
+        ("13.1", "bash", "5.2", true),
+    ] {
+        machine.write("/etc/debian_version", release);
+        machine.record_package(package, version);
+        assert_eq!(job_stems(&machine.check()) == ["job"], accepted, "{release} with {package} {version}");
+    }
+
+    machine.record_package("cron", "3.0pl1-162");
+    let daemon = machine.daemon();
+    daemon.await_output("an empty value");
+    machine.record_package("cron", "3.0pl1-197");
+    eventually("the job to load after cron's upgrade", || machine.jobs_of("root") == ["job"]);
+}
+
+#[test]
 fn the_hosts_jobs_take_only_notify_from_the_table_and_nothing_from_the_daemon() {
     let Some(machine) = Machine::plain() else { return };
     let defaults = "[defaults]\nenv.A = 'default'\ndirectory = '/'\nnotify = { command = 'touch {dir}/out/told' }\n";

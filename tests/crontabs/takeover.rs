@@ -173,6 +173,57 @@ fn takeover_changes_nothing_when_a_job_would_be_lost_and_goes_back_when_it_fails
     assert!(!machine.path("/etc/systemd/system/cron.service").is_symlink() && machine.jobs_of("root").is_empty());
 }
 
+#[track_caller]
+fn assert_refused(machine: &Machine, reason: &str) {
+    assert_has(&machine.sh("solocron takeover").expect(78).stderr, reason);
+    assert!(machine.out("systemctl").is_empty() && !machine.path("/var/lib/solocron").exists());
+}
+
+#[test]
+fn takeover_leaves_out_a_file_only_if_the_installed_cron_is_known_to() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    machine.write("/etc/cron.d/other", "@every 5m root job\n");
+    machine.write("/etc/cron.d/jobs.dpkg-old", "@daily root job\n");
+    machine.sh("solocron takeover --dry-run").expect(0);
+    machine.record_package("cron", "3.0pl1-999");
+    assert_refused(&machine, "cron 3.0pl1-999 is newer");
+    machine.record_package("cronie", "1.7.2-1");
+    assert_refused(&machine, "or remove them: /etc/cron.d/other\n");
+    machine.sh("rm /etc/cron.d/other; solocron takeover --dry-run").expect(0);
+}
+
+#[test]
+fn takeover_refuses_to_drop_a_file_that_cron_runs_under_its_lsb_option() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    machine.write("/etc/cron.d/example.org-backup", "@reboot root echo ran >{dir}/out/lsb\n");
+    let _cron = machine.sandbox.spawn(&mut machine.command("root", "exec cron -f -l"));
+    eventually("cron to run the file", || machine.out("lsb") == "ran\n");
+    assert_refused(&machine, "cron runs with -l");
+}
+
+#[test]
+fn takeover_refuses_when_a_job_that_cron_starts_would_fail_to_start() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    machine.spool("gone", "@daily job\n");
+    machine.sh("solocron takeover --dry-run").expect(0);
+    machine.spool("alice", "HOME=/missing\n@daily job\n");
+    assert_refused(&machine, "crontabs/alice:2, which solocron could not start: /missing is not a folder");
+}
+
+#[test]
+fn takeover_goes_back_when_the_daemon_loads_less_than_the_command_did() {
+    let Some(machine) = host("2031-05-05T10:00:05Z") else { return };
+    machine.write("/etc/cron.d/quiet", "MAILTO=\n@daily root job\n");
+    machine.record_package("cron", "3.0pl1-197");
+    let _cron = machine.start_cron();
+    // This daemon sees no list of packages, and so reads the file as Debian 12 does.
+    let _daemon =
+        machine.daemon_from("unshare -m sh -c 'mount -t tmpfs tmpfs /var/lib/dpkg; exec solocron daemon --system'");
+    reach_second(&machine, "10:00:05");
+    assert_has(&machine.sh("solocron takeover").expect(1).stderr, "has not loaded the job at /etc/cron.d/quiet:2");
+    assert!(machine.cron().is_some() && machine.jobs_of("root").is_empty());
+}
+
 #[test]
 fn undo_reads_a_version_1_record_and_copes_with_cron_being_gone() {
     let Some(machine) = host("2031-05-05T10:00:05Z") else { return };

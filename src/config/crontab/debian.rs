@@ -3,9 +3,12 @@
 //! It ignores a whole file for one line that it cannot read. Within a time field it reads as far as it can and drops
 //! the rest, and a range that wraps round matches nothing.
 
-const BLANKS: [char; 2] = [' ', '\t'];
+use super::syntax::unquote;
+
+pub const BLANKS: [char; 2] = [' ', '\t'];
 const LONGEST_COMMAND: usize = 998;
-pub const MOST_LINES: u32 = 10_000;
+/// 10,000, and the three that crontab(1) puts at the top.
+pub const MOST_LINES: u32 = 10_003;
 
 const NICKNAMES: [&str; 8] =
     ["@reboot", "@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly"];
@@ -27,8 +30,20 @@ pub fn refusal(cause: impl std::fmt::Display) -> String {
     format!("Debian's cron ignores this whole file because of {cause}, so it is held; mend that, and its jobs will run")
 }
 
-/// What it cannot read in a line that other crons take for blank, a comment or a variable.
-pub fn refuses_other(line: &str, assignment: Option<&str>) -> Option<&'static str> {
+/// Whether it takes a line for a variable. It allows any name without a blank, even one with a byte order mark.
+pub fn is_assignment(line: &str, empty_values: bool) -> bool {
+    const SPACES: [char; 6] = [' ', '\t', '\n', '\x0b', '\x0c', '\r'];
+    let Some((name, value)) = line.trim_start_matches(BLANKS).split_once('=') else { return false };
+    let (name, value) = (name.trim_end_matches(SPACES), value.trim_matches(SPACES));
+    let has_quote = |text: &str| text.starts_with(['"', '\'']);
+    let is_enclosed = |text: &str| unquote(text).is_some_and(|inner| !inner.contains(&text[..1]));
+    let name_is_good = if has_quote(name) { is_enclosed(name) } else { !name.contains(SPACES) };
+    let value_is_good = if has_quote(value) { is_enclosed(value) } else { empty_values || !value.is_empty() };
+    !name.starts_with('#') && name_is_good && value_is_good
+}
+
+/// What it cannot read in a line that other crons take for blank, a comment or a variable, and it does not.
+pub fn refuses_other(line: &str, value: Option<&str>) -> Option<&'static str> {
     let start = line.trim_start_matches(BLANKS);
     if start.starts_with('\u{feff}') {
         Some("the byte order mark")
@@ -37,7 +52,10 @@ pub fn refuses_other(line: &str, assignment: Option<&str>) -> Option<&'static st
     } else if start.starts_with(|first: char| first.is_whitespace() && first != '\n') {
         Some("a non-breaking or wide space")
     } else {
-        assignment.filter(|value| value.is_empty()).map(|_| "an empty value that is not written \"\"")
+        match value? {
+            "" => Some("an empty value that is not written \"\""),
+            _ => Some("quotes round only part of a name or value"),
+        }
     }
 }
 

@@ -59,11 +59,15 @@ impl<'a> Reader<'a> {
         } else if self.rules.debian && number == debian::MOST_LINES + 1 {
             self.refuse(line, "more than 10,000 lines");
         }
-        let is_inert = line.is_empty() || line.starts_with('#');
-        let variable = assignment(line).filter(|_| !is_inert);
-        let refusal = debian::refuses_other(raw, variable.map(|(_, value)| value));
-        if let Some(cause) = refusal.filter(|_| self.rules.debian && (is_inert || variable.is_some())) {
-            self.refuse(line, cause);
+        let is_debian_variable = self.rules.debian && debian::is_assignment(raw, self.rules.empty_values);
+        let is_inert = !is_debian_variable && (line.is_empty() || line.starts_with('#'));
+        let variable = match is_debian_variable {
+            true => assignment(raw.trim_start_matches(debian::BLANKS)),
+            false => assignment(line).filter(|_| !is_inert),
+        };
+        let is_refusable = self.rules.debian && !is_debian_variable && (is_inert || variable.is_some());
+        if is_refusable && let Some(cause) = debian::refuses_other(raw, variable.map(|(_, value)| value)) {
+            return self.refuse(line, cause);
         }
         if is_inert {
             return self.keys.extend(keys_of(line).map(|keys| self.span(keys)));
@@ -73,6 +77,9 @@ impl<'a> Reader<'a> {
         let read = match variable {
             _ if line.contains('\0') => Err((line, "this line has a NUL byte; save the file as UTF-8 text".into())),
             Some((name, value)) => self.variable(number, name, value, intact),
+            None if is_debian_variable => {
+                Err((line, "this variable's name is empty or has an invisible character; type the name again".into()))
+            }
             None => {
                 let keys = std::mem::take(&mut self.keys);
                 self.entry(number, raw, intact).map(|entry| self.add(line, entry.map(|entry| Entry { keys, ..entry })))
@@ -160,10 +167,6 @@ impl<'a> Reader<'a> {
         let is_supercronic = self.rules.dialect == Dialect::Supercronic;
         let quoted = unquote(written).filter(|inner| is_supercronic || !inner.contains(&written[..1]));
         if quoted.is_none() && written.starts_with(['"', '\'']) && !is_supercronic {
-            if self.rules.debian {
-                self.refuse(name, "a value with quotes round only part of it");
-                return Ok(());
-            }
             let text = "the quotes do not enclose the whole value; close them, and put any comment on its own line";
             return Err((name, text.into()));
         }
@@ -208,6 +211,8 @@ impl<'a> Reader<'a> {
             "typographic quotes become part of the value; use plain ones"
         } else if unquote(written).is_none() && written.contains(" #") {
             "this comment becomes part of the value; put it on its own line"
+        } else if name.starts_with('\u{feff}') {
+            "Debian's cron takes the byte order mark for part of this name, so the variable has no effect; save the file without the mark"
         } else if name == "CRON_TZ" && self.rules.debian {
             "Debian's cron takes CRON_TZ for a plain variable, so schedules stay in the host's zone; to move a job, put `# solocron: timezone = \"ZONE\"` above it"
         } else {

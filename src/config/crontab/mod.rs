@@ -31,13 +31,15 @@ pub struct Rules {
     pub dialect: Dialect,
     /// It is one of a Debian host's own, in which only what Debian's cron would run may run.
     pub debian: bool,
+    /// `NAME=` sets an empty value. Only Debian's cron before 3.0pl1-187 takes it for a bad line.
+    pub empty_values: bool,
     /// It is the crontab of a user other than root, for whom root runs it.
     pub restricted: bool,
 }
 
 impl From<Dialect> for Rules {
     fn from(dialect: Dialect) -> Self {
-        Self { dialect, debian: false, restricted: false }
+        Self { dialect, debian: false, empty_values: true, restricted: false }
     }
 }
 

@@ -112,8 +112,9 @@ pub fn layout(sources: &Sources) -> Layout {
 }
 
 /// The rules for a crontab of the host that the user `uid` can write.
-fn host_rules(layout: &Layout, dialect: Dialect, uid: u32) -> Rules {
-    Rules { dialect, debian: layout.flavour == Flavour::Debian, restricted: uid != 0 }
+pub fn host_rules(layout: &Layout, dialect: Dialect, uid: u32) -> Rules {
+    let debian = layout.flavour == Flavour::Debian;
+    Rules { dialect, debian, empty_values: layout.empty_values, restricted: uid != 0 }
 }
 
 /// Without `obey_host` the host's crontabs are read only for their problems.
@@ -198,6 +199,10 @@ impl<'a> Gathering<'a> {
             if let Some(crontab) = crontab {
                 self.add(crontab, owner.as_deref(), true);
             }
+        }
+        // An upgrade of cron can make these files acceptable.
+        if !layout.empty_values && !self.found.ignored_by_cron.is_empty() {
+            self.loaded.watch.insert(Path::new("/").join(host::debian::DPKG_STATUS));
         }
     }
 
