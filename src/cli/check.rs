@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Write;
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -16,6 +17,8 @@ use crate::host::pam;
 use crate::model::{Health, Job, Name, Problem, Sources, StateDir};
 use crate::process::{Environment, account_for};
 use crate::schedule::{Searches, tzdb_in_use};
+use crate::sys::proc;
+use crate::sys::spawn::SELF;
 use crate::sys::user::{self, Account};
 use crate::table::{self, Loaded};
 use crate::units::count;
@@ -25,18 +28,72 @@ pub struct Args {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+    /// Only check that restarting the daemon would lose none of its jobs
+    #[arg(long, conflicts_with = "json")]
+    restart: bool,
     #[command(flatten)]
     table: TableArgs,
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let mut loaded = table::load(&Sources { preview: true, ..Context::new(state, &args.table)?.sources });
+    let context = Context::new(state, &args.table)?;
+    if args.restart {
+        return check_restart(&context);
+    }
+    let mut loaded = table::load(&Sources { preview: true, ..context.sources });
     let printed = show(&mut loaded, args.json);
     let valid = loaded.errors().next().is_none();
     let status = if valid { printed.map(|()| ExitCode::SUCCESS)? } else { ExitCode::from(INVALID_TABLE) };
     // Freeing a large table takes longer than the exit that follows.
     std::mem::forget(loaded);
     Ok(status)
+}
+
+/// A running daemon keeps the last good jobs of a broken file, which a new daemon would not have.
+///
+/// The files are read by this program and not by the daemon, which during an upgrade is an older release.
+fn check_restart(context: &Context) -> Result<ExitCode> {
+    let (health, in_force) = match context.daemon()? {
+        Some(daemon) => jobs_in_force(&daemon)?,
+        None => Default::default(),
+    };
+    if let Some(pid) = health.pid {
+        adopt_daemons_variables(pid as i32)?;
+    }
+    let mut loaded = context.load();
+    loaded.require_store();
+    if loaded.rejected {
+        print::problems(&loaded.problems);
+        print::complain("a new daemon would not start; fix the errors above first");
+        return Ok(ExitCode::from(INVALID_TABLE));
+    }
+    let lost: Vec<&str> = in_force.iter().filter(|name| loaded.table.job(name).is_none()).map(Name::as_str).collect();
+    // If every file is good, a missing job has been removed on purpose, and the daemon has yet to reload.
+    let is_all_good = loaded.failed.is_empty() && loaded.errors().next().is_none();
+    if lost.is_empty() || is_all_good {
+        writeln!(std::io::stdout(), "a restart would lose no job")?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    print::problems(&loaded.problems);
+    let names = lost[..lost.len().min(20)].join(", ") + if lost.len() > 20 { ", …" } else { "" };
+    print::complain(format_args!(
+        "a restart would stop {} that the daemon still runs ({names}); fix the files above first",
+        count(lost.len() as u64, "job")
+    ));
+    Ok(ExitCode::from(INVALID_TABLE))
+}
+
+/// If the daemon has store variables that this process lacks, runs this command again with them and does not return.
+/// Some tables are valid only with them, and they are usually set in the daemon's unit alone.
+fn adopt_daemons_variables(daemon: i32) -> Result<()> {
+    let variables = ["SOLOCRON_LOCK_STORE", "SOLOCRON_FLEET"].map(|name| (name, proc::variable(daemon, name)));
+    let missing = variables.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    let missing: Vec<(&str, String)> = missing.filter_map(|(name, value)| Some((name, value?))).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let error = Command::new(SELF).arg0("solocron").args(std::env::args_os().skip(1)).envs(missing).exec();
+    Err(anyhow::Error::new(error).context("cannot run the check with the daemon's variables"))
 }
 
 /// The daemon's state, and the names of the jobs in its table.

@@ -6,7 +6,7 @@ mod store;
 mod trust;
 mod watch;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,6 +18,7 @@ use crate::config::{Included, Reader, Source};
 use crate::model::{Job, Overlap, Problem, Settings, Sources, Table, decode, passwd_home};
 use crate::schedule::{TZDATA_VERSION_FILE, Zone, forget_zones};
 use crate::sys;
+use crate::units::count;
 
 /// The result of reading every source.
 #[derive(Default)]
@@ -78,7 +79,23 @@ pub fn reload(sources: &Sources, last_good: &Table) -> Loaded {
     if loaded.rejected {
         loaded.table = crontabs::refreshed(sources, last_good);
     }
+    warn_of_kept_jobs(&mut loaded);
     loaded
+}
+
+/// Adds a warning for each file that cannot be loaded now, and whose last good jobs are still in the table.
+fn warn_of_kept_jobs(loaded: &mut Loaded) {
+    let mut kept: BTreeMap<&Path, u64> = BTreeMap::new();
+    for job in loaded.table.jobs.iter().filter(|job| loaded.has_failed(&job.origin.file)) {
+        *kept.entry(&job.origin.file).or_default() += 1;
+    }
+    for (file, jobs) in kept {
+        let text = format!(
+            "the daemon still runs {} from the last good version of this file; fix the file before a restart or reboot, which would stop that",
+            count(jobs, "job")
+        );
+        loaded.problems.push(Problem::warning(file, text));
+    }
 }
 
 impl Loaded {
@@ -94,12 +111,17 @@ impl Loaded {
         }
     }
 
+    /// Whether this file, or the folder that it is in, could not be used.
+    pub fn has_failed(&self, file: &Path) -> bool {
+        file.ancestors().take(2).any(|path| self.failed.contains(path))
+    }
+
     /// Carries over from the last good table the jobs of those files that cannot be used now.
     pub fn keep_failed_from(&mut self, last_good: &Table) {
-        let kept = last_good.jobs.iter().filter(|job| {
-            job.origin.file.ancestors().take(2).any(|path| self.failed.contains(path))
-                && self.table.job(&job.name).is_none()
-        });
+        let kept = last_good
+            .jobs
+            .iter()
+            .filter(|job| self.has_failed(&job.origin.file) && self.table.job(&job.name).is_none());
         let kept: Vec<Arc<Job>> = kept.cloned().collect();
         self.table.jobs.extend(kept);
         self.table.jobs.sort_by(|a, b| a.name.cmp(&b.name));

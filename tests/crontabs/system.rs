@@ -47,7 +47,7 @@ fn each_file_that_does_not_run_is_reported_with_its_reason() {
         ("b.dpkg-old:0 warning", "leftover"),
         ("foreign:0 error", "it belongs to bob"),
         ("loose:0 error", "others can write to it"),
-        ("unended:2 error", "a last line with no newline, so it is held"),
+        ("unended:2 error", "a last line with no newline, so it is not loaded"),
         ("crontab:1 warning", "takes CRON_TZ for a plain variable"),
         ("crontab:2 warning", "never runs a range that wraps round"),
         ("alice:0 error", "limit of 1.0 MiB"),
@@ -70,11 +70,58 @@ fn a_bad_edit_on_debian_or_an_unreadable_folder_keeps_the_last_good_jobs() {
     machine.write("/etc/cron.d/a", "@daily root old\n");
     let _daemon = machine.daemon();
     machine.write("/etc/cron.d/a", "@daily root new\nnonsense\n");
-    assert_has(&machine.sh("solocron reload").expect(78).stderr, "so it is held");
+    machine.write("/etc/cron.d/never-loaded", "nonsense\n");
+    let said = machine.sh("solocron reload").expect(78).stderr;
+    assert_has(&said, "still runs 1 job from the last good version of this file\n--> /etc/cron.d/a\n");
+    assert_eq!((said.matches("so it is not loaded").count(), said.matches("still runs").count()), (2, 1), "{said}");
     assert_eq!(machine.jobs_of("root"), ["old"]);
     machine.sh("rm -r /etc/cron.d; touch /etc/cron.d").expect(0);
     assert_has(&machine.sh("solocron reload").expect(78).stderr, "cannot list the crontabs");
     assert_eq!(machine.jobs_of("root"), ["old"]);
+}
+
+/// Runs the package's postinst as an upgrade does, with systemd's commands replaced by ones that restart nothing.
+/// Returns whether it asked for a restart, and what it said.
+fn upgrade(machine: &Machine) -> (bool, String) {
+    for program in ["systemctl", "deb-systemd-helper", "deb-systemd-invoke"] {
+        machine.sandbox.script(&format!("root/usr/local/bin/{program}"), "#!/bin/sh\necho \"$*\" >>{dir}/out/calls\n");
+    }
+    machine.sandbox.write("postinst", include_str!("../../packaging/deb/postinst"));
+    let ran = machine.sh("mkdir -p /run/systemd/system; : >out/calls; sh postinst configure 0.1.0-1").expect(0);
+    (machine.out("calls").contains("restart solocron.service"), ran.stderr)
+}
+
+#[test]
+fn an_upgrade_restarts_the_daemon_unless_that_would_lose_jobs() {
+    let Some(machine) = Machine::debian() else { return };
+    let files = [
+        ("/etc/solocron/solocron.toml", "include = ['jobs.d/*.toml']\n", "would not start"),
+        ("/etc/solocron/jobs.d/a.toml", "[jobs.included]\ncommand = 'true'\n", "still runs (included)"),
+        ("/etc/cron.d/a", "# solocron: name = 'line'\n@daily root true\n", "still runs (line)"),
+    ];
+    for (path, text, _) in files {
+        machine.write(path, text);
+    }
+    machine.write("/etc/solocron/jobs.d/never-loaded.toml", "nonsense\n");
+    machine.write("/etc/cron.d/never-loaded", "nonsense\n");
+    let _daemon = machine.daemon();
+    for (path, text, reason) in files {
+        machine.write(path, &format!("{text}nonsense\n"));
+        let (restarted, said) = upgrade(&machine);
+        assert!(!restarted && said.contains(reason) && said.contains(path), "{path}: {said}");
+        machine.write(path, text);
+        assert_eq!(upgrade(&machine), (true, String::new()), "{path}");
+    }
+}
+
+#[test]
+fn an_upgrade_checks_the_table_with_the_daemons_variables() {
+    let Some(machine) = Machine::debian() else { return };
+    let table = "[jobs.a]\ncommand = 'true'\nlock_store = 'redis+unix://{dir}/none'\n";
+    machine.write("/etc/solocron/solocron.toml", table);
+    let _daemon = machine.daemon_from("env SOLOCRON_FLEET=web solocron daemon --system");
+    assert_has(&machine.sh("solocron check").expect(78).stderr, "no fleet");
+    assert_eq!(upgrade(&machine), (true, String::new()));
 }
 
 #[test]

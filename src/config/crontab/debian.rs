@@ -25,9 +25,9 @@ const FIELDS: [Field; 5] = [
     ("weekday", 0, 7, &WEEKDAYS),
 ];
 
-/// Says why a file is held.
+/// Says why a file is not loaded. Whether jobs from an earlier version of it still run is for the daemon to say.
 pub fn refusal(cause: impl std::fmt::Display) -> String {
-    format!("Debian's cron ignores this whole file because of {cause}, so it is held; mend that, and its jobs will run")
+    format!("Debian's cron ignores this whole file because of {cause}, so it is not loaded; fix that line")
 }
 
 /// Whether it takes a line for a variable. It allows any name without a blank, even one with a byte order mark.

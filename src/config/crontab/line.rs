@@ -253,7 +253,7 @@ impl<'a> Reader<'a> {
         let expression = match as_debian_reads {
             Some(Some(read)) => self.as_debian(times, read),
             Some(None) => {
-                self.warn(times, "Debian's cron never runs a range that wraps round, so this line is held; split the range, as in `22-23,0-2`, and end a week with 7");
+                self.warn(times, "Debian's cron never runs a range that wraps round, so this line does not run; split the range, as in `22-23,0-2`, and end a week with 7");
                 return Ok(None);
             }
             None if self.rules.is_cronie() && times.contains('~') => {

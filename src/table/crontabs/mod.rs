@@ -183,7 +183,7 @@ impl<'a> Gathering<'a> {
                         self.loaded.failed.insert(path.as_path().into());
                     }
                     let reason = reason.unwrap_or("there is no user of its name; remove it, or add the user");
-                    self.loaded.problems.push(Problem::warning(path, format!("this file is not run: {reason}")));
+                    self.loaded.problems.push(Problem::warning(path, format!("this file is not loaded: {reason}")));
                     continue;
                 }
             };
