@@ -191,6 +191,7 @@ fn apply(daemon: &Rc<Daemon>, loaded: Loaded, asked: bool) -> String {
     daemon.input(Input::Tick);
     if changes.is_some()
         || (old.listen, old.retention, &old.defaults) != (table.listen, table.retention, &table.defaults)
+        || old.secret_variables != table.secret_variables
     {
         daemon.armed.borrow_mut().clear();
         let table = Arc::new(table);

@@ -1,5 +1,6 @@
 //! The table: every job, wherever it is written, and the files it comes from.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -19,6 +20,9 @@ pub struct Table {
     pub background_is_set: bool,
     /// Some of its files could not be used.
     pub incomplete: bool,
+    /// The daemon's variables that a file has named as secrets since the daemon started. A file may stop naming one
+    /// only because it is broken, while its last good jobs still run.
+    pub secret_variables: BTreeSet<String>,
     pub listen: Option<SocketAddr>,
     pub retention: Retention,
 }

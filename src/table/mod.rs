@@ -2,6 +2,7 @@
 
 mod consistency;
 pub mod crontabs;
+mod secrets;
 mod store;
 mod trust;
 mod watch;
@@ -29,6 +30,8 @@ pub struct Loaded {
     pub rejected: bool,
     /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
     pub failed: HashSet<Arc<Path>>,
+    /// The crontabs of users other than root.
+    users_files: HashSet<Arc<Path>>,
     /// Something at fault may mend itself with no file changing, as when a name service is down.
     pub retry: bool,
     /// Files whose change, and folders in which any change, calls for a reload. They need not exist.
@@ -44,6 +47,10 @@ pub fn default_path() -> PathBuf {
 }
 
 pub fn load(sources: &Sources) -> Loaded {
+    load_after(sources, &Table::default())
+}
+
+fn load_after(sources: &Sources, last_good: &Table) -> Loaded {
     let mut loaded = Loaded::default();
     let mut base = base_settings();
     if sources.overlapping {
@@ -64,6 +71,7 @@ pub fn load(sources: &Sources) -> Loaded {
     if let Some(main) = &sources.config {
         loaded.included_files(main, &include, sources.config_is_default);
     }
+    loaded.table.secret_variables.clone_from(&last_good.secret_variables);
     crontabs::load(sources, &mut loaded);
     consistency::check(sources, &mut loaded);
     loaded.table.incomplete = !loaded.failed.is_empty();
@@ -73,11 +81,12 @@ pub fn load(sources: &Sources) -> Loaded {
 
 /// Loads the table again for a daemon. What cannot be used now is carried over from the last good table.
 pub fn reload(sources: &Sources, last_good: &Table) -> Loaded {
-    let mut loaded = load(sources);
+    let mut loaded = load_after(sources, last_good);
     loaded.keep_failed_from(last_good);
     loaded.require_store();
     if loaded.rejected {
-        loaded.table = crontabs::refreshed(sources, last_good);
+        let secret_variables = std::mem::take(&mut loaded.table.secret_variables);
+        loaded.table = crontabs::refreshed(sources, &Table { secret_variables, ..last_good.clone() });
     }
     warn_of_kept_jobs(&mut loaded);
     loaded

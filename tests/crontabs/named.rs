@@ -96,3 +96,43 @@ fn under_supercronics_rules_background_work_keeps_the_lock() {
     eventually("two skips", || skips(&sandbox) >= 2);
     assert_eq!(sandbox.overlaps(), 0);
 }
+
+#[test]
+fn a_secret_that_only_a_broken_file_names_is_not_inherited_by_another_users_job() {
+    if !as_root() {
+        return;
+    }
+    let job = "[jobs.a]\ncommand = 'true'\n";
+    let utf16: String = format!("{job}ping = {{ env = 'TOKEN' }}").chars().flat_map(|letter| [letter, '\0']).collect();
+    for (file, text) in [
+        ("jobs.d/a.toml", format!("{job}env.KEY = {{ env = 'TOKEN' }}\ntimeout = 5")),
+        ("jobs.d/a.toml", format!("{job}ping = {{ evn = \"TOKEN\" }}")),
+        ("jobs.d/a.toml", format!("{job}ping = {{ env = “TOKEN” }}")),
+        ("jobs.d/a.toml", format!("{job}ping = {{ env = TOKEN")),
+        ("jobs.d/a.toml", utf16),
+        ("other", "# solocron: env.KEY = { env = 'TOKEN' }\n61 * * * * root true\n".to_owned()),
+    ] {
+        let sandbox = Sandbox::with_table("include = 'jobs.d/*.toml'");
+        sandbox.write("crontab", "# solocron: name = 'job'\n@daily nobody echo $OPEN:$TOKEN\n");
+        sandbox.write("other", "");
+        sandbox.write(file, &text);
+        let mut run =
+            sandbox.solocron(&["run", "job", "--dialect", "system", "--crontab", "crontab", "--crontab", "other"]);
+        assert_eq!(Ran::of(run.env("OPEN", "yes").env("TOKEN", "hunter2")).expect(0).stdout, "yes:\n", "{text}");
+    }
+}
+
+#[test]
+fn a_secret_stays_one_when_a_broken_edit_takes_its_name_out_of_the_file() {
+    if !as_root() {
+        return;
+    }
+    let sandbox = Sandbox::with_table("include = 'a.toml'");
+    sandbox.write("a.toml", "[jobs.a]\ncommand = 'true'\nenv.KEY = { env = 'TOKEN' }");
+    sandbox.write("crontab", "# solocron: name = 'job'\n@daily nobody echo $OPEN:$TOKEN\n");
+    let mut command = sandbox.solocron(&["daemon", "--dialect", "system", "--crontab", "crontab"]);
+    let _daemon = sandbox.daemon_from(command.env("OPEN", "yes").env("TOKEN", "hunter2"));
+    sandbox.write("a.toml", "[jobs.a]\ncomm");
+    sandbox.run(&["reload"]).expect(78);
+    assert_eq!(sandbox.run(&["run", "job"]).expect(0).stdout, "yes:\n");
+}

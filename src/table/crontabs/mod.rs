@@ -153,8 +153,12 @@ impl<'a> Gathering<'a> {
         Self { bases: Bases::new(&loaded.table, inherited), loaded, jobs: Jobs::default(), found: Found::default() }
     }
 
-    fn finish(self) -> Found {
+    fn finish(mut self) -> Found {
         let mut jobs = self.jobs.finish(&self.loaded.table.jobs, &mut self.loaded.problems);
+        // A user's crontab can name no secret, and must not be able to keep a variable from other users' jobs.
+        let broken = self.loaded.errors().map(|error| &error.file).chain(&self.loaded.failed);
+        let broken = broken.filter(|file| !self.loaded.users_files.contains(*file)).cloned().collect();
+        self.bases.collect_secrets(self.loaded, &jobs, &broken);
         self.bases.bequeath(&self.loaded.table, &mut jobs);
         Found { jobs, ..self.found }
     }
@@ -169,6 +173,9 @@ impl<'a> Gathering<'a> {
         for CrontabFile { path, dialect, owner, ignored } in files {
             // A change of mode can mend it.
             self.loaded.watch.insert(path.clone());
+            if owner.as_deref().is_some_and(|owner| self.bases.uid(owner) != Ok(Some(0))) {
+                self.loaded.users_files.insert(path.as_path().into());
+            }
             let uid = match (ignored, owner.as_deref().map_or(Ok(Some(0)), |owner| self.bases.uid(owner))) {
                 (None, Ok(Some(uid))) => uid,
                 (None, Err(error)) => {

@@ -1,6 +1,6 @@
 //! The settings that a crontab's line starts from: its user, environment, folder and mail.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,9 +9,10 @@ use nix::unistd::User;
 
 use crate::config::crontab::{Merged, Rules};
 use crate::config::env_file;
-use crate::model::{Background, Dialect, Mail, Notify, Secret, Settings, Table, read_limited};
+use crate::model::{Background, Dialect, Mail, Problem, Secret, Settings, Table, read_limited};
 use crate::schedule::Zone;
 use crate::sys::{fd, user};
+use crate::table::{Loaded, secrets};
 
 /// The files from which PAM gives cron's jobs variables, and then the accounts. A change to any bears on the jobs.
 pub const FILES: [&str; 3] = ["/etc/environment", "/etc/default/locale", "/etc/passwd"];
@@ -119,16 +120,34 @@ impl Bases {
         }
     }
 
-    /// Hands other users' jobs the daemon's variables, but for those that any job names as a secret. It comes last,
-    /// since a crontab's keys can name one.
+    /// Adds to the table's `secret_variables` those that a job names, or that one of the `broken` files may name.
+    pub fn collect_secrets(&mut self, loaded: &mut Loaded, jobs: &[Merged], broken: &BTreeSet<Arc<Path>>) {
+        let Table { jobs: table_jobs, defaults, secret_variables, .. } = &mut loaded.table;
+        let all = table_jobs.iter().map(|job| &**job).chain(jobs.iter().map(|merged| &merged.job));
+        let settings = all.map(|job| &job.settings).chain([&*defaults]);
+        secret_variables.extend(settings.flat_map(|settings| secrets::named_in(settings)).cloned());
+        for file in broken {
+            match secrets::possibly_named_in(file) {
+                Ok(names) => secret_variables.extend(names.into_iter().filter(|name| std::env::var_os(name).is_some())),
+                Err(_) if self.heirs.is_empty() => {}
+                Err(error) => {
+                    let text = format!(
+                        "other users' jobs get none of the daemon's variables, since this may name any as a secret and cannot be read: {error}; fix or remove it"
+                    );
+                    loaded.problems.push(Problem::error(file.clone(), text));
+                    self.inherited.clear();
+                }
+            }
+        }
+    }
+
+    /// Gives other users' jobs the daemon's variables, except the secrets. It comes last, since a crontab's keys can
+    /// name one.
     pub fn bequeath(&self, table: &Table, jobs: &mut [Merged]) {
         if self.heirs.is_empty() {
             return;
         }
-        let all = table.jobs.iter().map(|job| &**job).chain(jobs.iter().map(|merged| &merged.job));
-        let secrets: HashSet<&String> =
-            all.map(|job| &job.settings).chain([&table.defaults]).flat_map(|settings| secret_names(settings)).collect();
-        let open: Vec<&String> = self.inherited.iter().filter(|name| !secrets.contains(name)).collect();
+        let open: Vec<&String> = self.inherited.iter().filter(|name| !table.secret_variables.contains(*name)).collect();
         // Jobs that shared their settings go on doing so. Keeping the old ones keeps their addresses unique.
         let mut made = HashMap::new();
         for Merged { job, .. } in jobs {
@@ -144,16 +163,6 @@ impl Bases {
             }
         }
     }
-}
-
-/// The variables that settings name as `{ env = … }`.
-fn secret_names(settings: &Settings) -> impl Iterator<Item = &String> {
-    let urls = settings.notify.iter().filter_map(|notify| match notify {
-        Notify::Webhook { url, .. } => Some(url),
-        Notify::Mail(_) | Notify::Command(_) => None,
-    });
-    let secrets = settings.env.values().chain(&settings.lock_store).chain(&settings.ping).chain(urls);
-    secrets.filter_map(|secret| if let Secret::Env(name) = secret { Some(name) } else { None })
 }
 
 /// As in PAM, a line that cannot be read is passed over. Cron's own variables outrank these, except for `PATH`.
