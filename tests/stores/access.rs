@@ -74,23 +74,8 @@ fn a_run_outlives_the_rotation_of_its_password(kind: Kind) {
 on_each_store!(tls_is_verified_and_unix_sockets_work: redis Redis, mariadb MariaDb, mysql MySql, postgres Postgres);
 
 fn tls_is_verified_and_unix_sockets_work(kind: Kind) {
-    let (mut server, shared, secure) = (Server::start(kind), Sandbox::new(), new_address());
-    let new_key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-    let certificates = format!(
-        "{new_key} -subj /CN=ca -keyout ca.key -out ca.pem && {new_key} -subj /CN=other -keyout other.key -out other.pem && \
-         {new_key} -subj /CN=store -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
-         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}",
-        secure.ip()
-    );
-    Ran::of(&mut server.folder.shell(&certificates)).expect(0);
-    let options = kind.pick(
-        format!("--tls-port {} --tls-cert-file {{dir}}/cert.pem --tls-key-file {{dir}}/key.pem --tls-ca-cert-file {{dir}}/ca.pem", secure.port()),
-        "--ssl-cert={dir}/cert.pem --ssl-key={dir}/key.pem --require-secure-transport=ON".into(),
-        "--ssl=on --ssl_cert_file={dir}/cert.pem --ssl_key_file={dir}/key.pem".into(),
-    );
-    server.options.extend(server.folder.fill(&options).split(' ').map(str::to_owned));
-    server.crash();
-    server.launch();
+    let (mut server, shared) = (Server::start(kind), Sandbox::new());
+    let secure = server.enable_tls();
     if kind == Kind::Postgres {
         server.admin().ask(&format!("SET password_encryption = 'scram-sha-256'; ALTER USER app PASSWORD '{PASSWORD}'"));
     }

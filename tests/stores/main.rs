@@ -32,6 +32,7 @@ mod faults;
 mod hosts;
 mod relay;
 mod scripts;
+mod security;
 mod servers;
 mod slots;
 

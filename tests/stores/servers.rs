@@ -223,6 +223,29 @@ impl Server {
         });
     }
 
+    /// Restarts the server with `cert.pem`, which is for its IP address and signed by `ca.pem`. `other.pem` is another
+    /// authority. Returns the address at which Redis speaks TLS.
+    pub fn enable_tls(&mut self) -> SocketAddr {
+        let secure = new_address();
+        let new_key = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        let certificates = format!(
+            "{new_key} -subj /CN=ca -keyout ca.key -out ca.pem && {new_key} -subj /CN=other -keyout other.key -out other.pem && \
+         {new_key} -subj /CN=store -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
+         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{}",
+            secure.ip()
+        );
+        Ran::of(&mut self.folder.shell(&certificates)).expect(0);
+        let options = self.kind.pick(
+        format!("--tls-port {} --tls-cert-file {{dir}}/cert.pem --tls-key-file {{dir}}/key.pem --tls-ca-cert-file {{dir}}/ca.pem", secure.port()),
+        "--ssl-cert={dir}/cert.pem --ssl-key={dir}/key.pem --require-secure-transport=ON".into(),
+        "--ssl=on --ssl_cert_file={dir}/cert.pem --ssl_key_file={dir}/key.pem".into(),
+    );
+        self.options.extend(self.folder.fill(&options).split(' ').map(str::to_owned));
+        self.crash();
+        self.launch();
+        secure
+    }
+
     /// Ends the server with no chance to save anything.
     pub fn crash(&mut self) {
         for mut process in self.processes.drain(..).rev() {

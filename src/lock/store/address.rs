@@ -5,6 +5,9 @@ use std::fmt;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use url::Url;
 
+use super::libpq;
+use super::parameters::Parameters;
+use super::tls::{Mode, Tls};
 use crate::model::Secret;
 
 const ESCAPE: &str = "in a user name or password, write @ / ? # and % as %40 %2F %3F %23 and %25";
@@ -19,15 +22,17 @@ pub enum Kind {
 /// Its `Display` has no credentials.
 pub struct Address {
     pub kind: Kind,
+    /// With its parameters about security as the kind's driver spells them.
     pub url: Url,
 }
 
 impl Address {
     pub fn of(secret: &Secret) -> Result<Self> {
         let text = secret.reveal().context("cannot get the store's URL")?;
-        // libpq lets a URL for a Unix socket have a user and no host.
-        let text = text.trim().replacen("@/", "@localhost/", 1);
-        let url = Url::parse(&text).map_err(|error| anyhow!("the store's URL cannot be read ({error}); {ESCAPE}"))?;
+        let text = text.trim();
+        let filled = with_localhost(text);
+        let url = Url::parse(filled.as_deref().unwrap_or(text));
+        let mut url = url.map_err(|error| anyhow!("the store's URL cannot be read ({error}); {ESCAPE}"))?;
         let kind = match url.scheme() {
             "redis" | "rediss" | "redis+unix" => Kind::Redis,
             "mysql" | "mariadb" => Kind::MySql,
@@ -38,11 +43,82 @@ impl Address {
         };
         // A password with one of those characters would be taken for the host, and so be looked up and logged.
         ensure!(!url[url::Position::BeforePath..].contains('@'), "the store's URL has an @ after its host; {ESCAPE}");
+        ensure!(
+            url.fragment().is_none_or(|fragment| fragment == "insecure"),
+            "the store's URL has a #, and what follows it would be ignored; write it as %23"
+        );
+
+        let given = Parameters::of(&url);
+        let (mut tls, mut parameters) = Tls::from_parameters(&given)?;
+        let mode = match kind {
+            Kind::Redis => redis_mode(&url, &tls)?,
+            Kind::MySql => tls.mode(),
+            Kind::Postgres => {
+                libpq::add_security(&mut tls, &given)?;
+                let host = url.host_str().filter(|host| filled.is_none() && !host.is_empty());
+                let is_socket = libpq::add_place(&mut parameters, host, url.port())?;
+                // PostgreSQL has no TLS on a Unix socket, and libpq asks for none there, whatever the mode.
+                if is_socket { Mode::Disabled } else { tls.mode() }
+            }
+        };
+        if mode != Mode::Disabled {
+            tls.add_files_to(&mut parameters)?;
+        }
+        if let Some(name) = mode_name(kind, mode) {
+            parameters.set("sslmode", name);
+        }
+        url.query_pairs_mut().clear().extend_pairs(parameters.0);
         Ok(Self { kind, url })
     }
 
     pub fn parameter(&self, name: &str) -> Option<String> {
-        self.url.query_pairs().find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+        Parameters::of(&self.url).get(name).map(str::to_owned)
+    }
+}
+
+/// Puts `localhost` into a URL that has a user and no host, which libpq allows and the URL parser does not.
+fn with_localhost(text: &str) -> Option<String> {
+    let (scheme, rest) = text.split_once("://")?;
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let (login, place) = authority.rsplit_once('@')?;
+    let lacks_host = match scheme {
+        "postgres" | "postgresql" => place.is_empty() || place.starts_with(':'),
+        _ => place.is_empty() && path.starts_with('/'),
+    };
+    lacks_host.then(|| format!("{scheme}://{login}@localhost{place}{path}"))
+}
+
+/// Redis's driver takes the mode from the scheme and `#insecure`, so the parameters must ask for no more than that.
+fn redis_mode(url: &Url, tls: &Tls) -> Result<Mode> {
+    if url.scheme() != "rediss" {
+        ensure!(
+            tls.mode() < Mode::Required,
+            "the store's URL has a parameter that asks for TLS, and a scheme without it; start it with rediss://"
+        );
+        return Ok(Mode::Disabled);
+    }
+    if url.fragment().is_none() {
+        return Ok(Mode::Verified);
+    }
+    ensure!(
+        !tls.demands_verification(),
+        "the store's URL has both #insecure and a parameter that asks for verification; remove one"
+    );
+    Ok(Mode::Required)
+}
+
+/// A mode as the SQL drivers' `sslmode`.
+fn mode_name(kind: Kind, mode: Mode) -> Option<&'static str> {
+    let (mysql, postgres) = match mode {
+        Mode::Disabled => ("disabled", "disable"),
+        Mode::Preferred => ("preferred", "prefer"),
+        Mode::Required => ("required", "require"),
+        Mode::Verified => ("verify_identity", "verify-full"),
+    };
+    match kind {
+        Kind::Redis => None,
+        Kind::MySql => Some(mysql),
+        Kind::Postgres => Some(postgres),
     }
 }
 

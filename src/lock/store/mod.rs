@@ -8,13 +8,16 @@ mod acquire;
 mod address;
 mod connection;
 mod lease;
+mod libpq;
 mod mysql;
 mod overview;
+mod parameters;
 mod postgres;
 mod record;
 mod redis;
 mod rules;
 mod sql;
+mod tls;
 mod view;
 
 use std::time::Duration;

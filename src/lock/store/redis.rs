@@ -119,11 +119,10 @@ fn on_native(script: &str, lock: NativeLock) -> redis::Cmd {
 /// The files that the URL names, by the parameters that the SQL drivers also take.
 fn certificates(address: &Address) -> Result<TlsCertificates> {
     let file = |name| {
-        let read = |path| std::fs::read(&path).map_err(|error| anyhow!("cannot read the {name} {path}: {error}"));
+        let read = |path| std::fs::read(path).map_err(|error| anyhow!("cannot read the file in its {name}: {error}"));
         address.parameter(name).map(read).transpose()
     };
     let (certificate, key) = (file("ssl-cert")?, file("ssl-key")?);
-    ensure!(certificate.is_some() == key.is_some(), "its URL has only one of ssl-cert and ssl-key; give both");
     let client_tls = certificate.zip(key).map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
     Ok(TlsCertificates { client_tls, root_cert: file("ssl-ca")? })
 }

@@ -60,7 +60,7 @@ pub struct Sql<D> {
 
 impl<D: Dialect> Sql<D> {
     pub async fn open(url: &Url) -> Result<Self> {
-        Ok(Self { session: D::open(url).await?, is_native: false })
+        Ok(Self { session: D::open(url).await.map_err(with_certificate_remedy)?, is_native: false })
     }
 
     pub async fn read(&mut self, names: &[String]) -> Result<Reading> {
@@ -177,4 +177,21 @@ pub fn is_crowded(error: &anyhow::Error) -> bool {
                 .iter()
                 .any(|sign| text.contains(sign))
     })
+}
+
+/// Adds the remedy to an error about the server's certificate.
+fn with_certificate_remedy(error: anyhow::Error) -> anyhow::Error {
+    use rustls::CertificateError::{NotValidForName, NotValidForNameContext, UnknownIssuer};
+    let Some(sqlx::Error::Io(cause)) = error.downcast_ref() else { return error };
+    let Some(rustls::Error::InvalidCertificate(fault)) = cause.get_ref().and_then(|cause| cause.downcast_ref()) else {
+        return error;
+    };
+    match fault {
+        UnknownIssuer => anyhow!("{error}; name the file of its certificate's authority with ssl-ca=FILE"),
+        NotValidForName | NotValidForNameContext { .. } => anyhow!(
+            "{error}; give the name that its certificate has, as the host (with hostaddr=IP for PostgreSQL) or as \
+             MySQL's tls-sni-servername"
+        ),
+        _ => error,
+    }
 }

@@ -1,0 +1,195 @@
+//! What a store's URL asks for by way of security.
+//!
+//! The URL is often an application's, written for another driver. Our drivers ignore a parameter that they do not
+//! know, which for one about security would weaken the connection in silence. So each such parameter is either
+//! translated here or refused. No error shows a parameter's value, which may be a secret.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::parameters::{Parameters, normalized};
+
+/// A parameter is about security if its name, in lower case, contains one of these.
+const SECURITY_WORDS: [&str; 15] = [
+    "auth",
+    "binding",
+    "cert",
+    "cipher",
+    "crypt",
+    "gss",
+    "kerberos",
+    "krb",
+    "publickey",
+    "require",
+    "secur",
+    "ssl",
+    "tls",
+    "trust",
+    "verif",
+];
+
+/// How well a connection is protected, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mode {
+    Disabled,
+    /// Encrypted if the server offers it.
+    Preferred,
+    /// Encrypted, with any certificate.
+    Required,
+    /// Encrypted, with a certificate from a trusted authority for the server's name.
+    ///
+    /// There is no mode that checks the authority alone. The SQL drivers trust the public authorities beside a
+    /// private one, so it would accept anyone who has a public certificate for any name.
+    Verified,
+}
+
+/// The sum of the parameters about security. Where they disagree, the strictest holds.
+#[derive(Default)]
+pub struct Tls {
+    /// The strictest mode that a parameter names.
+    named_mode: Option<Mode>,
+    /// There is an `ssl=true`, which does not say whether to verify.
+    is_switched_on: bool,
+    pub ca_file: Option<File>,
+    cert_file: Option<File>,
+    key_file: Option<File>,
+}
+
+pub struct File {
+    path: String,
+    /// The parameter or variable that names it.
+    source: String,
+}
+
+fn is_about_security(name: &str) -> bool {
+    let name = name.to_lowercase();
+    SECURITY_WORDS.iter().any(|word| name.contains(word)) || matches!(&*normalized(&name), "ca" | "cafile" | "capath")
+}
+
+/// Whether a driver honours a parameter as it stands, whatever words are in its name or value.
+fn is_for_the_driver(name: &str) -> bool {
+    matches!(name, "password" | "pass" | "options" | "tls-sni-servername") || name.starts_with("options[")
+}
+
+impl Tls {
+    /// Takes in the parameters that are about security, and returns the others.
+    pub fn from_parameters(parameters: &Parameters) -> Result<(Self, Parameters)> {
+        let (mut tls, mut others) = (Self::default(), Parameters::default());
+        for (name, value) in &parameters.0 {
+            if !is_for_the_driver(name) {
+                if is_about_security(name) {
+                    tls.add(name, value, &format!("the parameter `{}` of the store's URL", name.escape_debug()))?;
+                    continue;
+                }
+                // In `?pool=5?sslmode=require`, the second parameter is part of the first one's value.
+                let mut in_value = value.split(['?', ';']).skip(1).filter_map(|pair| pair.split_once('='));
+                ensure!(
+                    !in_value.any(|(name, _)| is_about_security(name)),
+                    "the store's URL has a parameter about security after a second ? or a semicolon; put & before it"
+                );
+            }
+            others.0.push((name.clone(), value.clone()));
+        }
+        Ok((tls, others))
+    }
+
+    /// Takes in one parameter about security. `source` says where it was found, for an error.
+    pub fn add(&mut self, name: &str, value: &str, source: &str) -> Result<()> {
+        let word = match &*normalized(value) {
+            "1" | "yes" | "on" => "true".to_owned(),
+            "0" | "no" | "off" => "false".to_owned(),
+            word => word.to_owned(),
+        };
+        let file = || File { path: value.to_owned(), source: source.to_owned() };
+        match (&*normalized(name), &*word) {
+            ("sslmode", "disable" | "disabled" | "allow") => self.at_least(Mode::Disabled),
+            ("sslmode", "prefer" | "preferred") => self.at_least(Mode::Preferred),
+            ("sslmode", "require" | "required") => self.at_least(Mode::Required),
+            ("sslmode", "verifyca" | "verifyfull" | "verifyidentity") => self.at_least(Mode::Verified),
+            ("sslmode", _) => bail!("{source} names no known mode; use disable, prefer, require or verify-full"),
+
+            ("sslca" | "sslrootcert" | "sslcacerts", "system") => {
+                bail!("{source} asks for the system's authorities; give their file, or use only sslmode=verify-full")
+            }
+            ("sslca" | "sslrootcert" | "sslcacerts", _) => self.ca_file = Some(file()),
+            ("sslcert" | "sslcertfile", _) => self.cert_file = Some(file()),
+            ("sslkey" | "sslkeyfile", _) => self.key_file = Some(file()),
+
+            ("ssl" | "tls" | "usessl", "true") => self.is_switched_on = true,
+            ("ssl" | "tls" | "usessl" | "requiressl", "false") | ("tls", "preferred") => {}
+            ("requiressl", "true") | ("tls", "skipverify") => self.at_least(Mode::Required),
+            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": true })) => self.at_least(Mode::Verified),
+            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": false })) => self.at_least(Mode::Required),
+
+            ("sslaccept", "strict") | ("sslcertreqs", "required" | "certrequired") => self.at_least(Mode::Verified),
+            ("sslaccept", "acceptinvalidcerts") | ("sslcertreqs", "none" | "certnone") => {
+                self.at_least(Mode::Preferred);
+            }
+            (
+                "verifyservercertificate"
+                | "sslverifyservercert"
+                | "sslverifycert"
+                | "sslverifyidentity"
+                | "sslcheckhostname",
+                "true" | "false",
+            ) => self.at_least(if word == "true" { Mode::Verified } else { Mode::Preferred }),
+
+            // These demand nothing that a connection lacks. TLS is never older than 1.2.
+            ("channelbinding" | "gssencmode", "disable" | "prefer")
+            | ("sslminprotocolversion", "tlsv1" | "tlsv11" | "tlsv12")
+            | ("sslmaxprotocolversion", "tlsv13")
+            | ("sslcertmode", "allow")
+            | ("sslnegotiation", "postgres")
+            | ("sslsni" | "allowpublickeyretrieval" | "trustservercertificate", "true")
+            | ("sslcompression" | "krbsrvname" | "gsslib" | "gssdelegation", _) => {}
+
+            _ => bail!(
+                "{source} asks for security that solocron cannot give; remove it, and have the server verified with \
+                 sslmode=verify-full or rediss://"
+            ),
+        }
+        Ok(())
+    }
+
+    fn at_least(&mut self, mode: Mode) {
+        self.named_mode = self.named_mode.max(Some(mode));
+    }
+
+    /// Whether a parameter asks for verification outright, and not only by `ssl=true`.
+    pub fn demands_verification(&self) -> bool {
+        self.named_mode == Some(Mode::Verified) || self.ca_file.is_some()
+    }
+
+    /// The mode that the parameters come to. Files go unused only if TLS is disabled in so many words.
+    pub fn mode(&self) -> Mode {
+        match self.named_mode {
+            Some(Mode::Disabled) if !self.is_switched_on => Mode::Disabled,
+            _ if self.demands_verification() => Mode::Verified,
+            // Some drivers take `ssl=true` to verify and some do not, so the safe reading holds.
+            None if self.is_switched_on => Mode::Verified,
+            _ if self.is_switched_on || self.cert_file.is_some() => Mode::Required,
+            named => named.unwrap_or(Mode::Preferred),
+        }
+    }
+
+    /// Adds the files to the parameters, under the names that all three back ends take.
+    pub fn add_files_to(&self, parameters: &mut Parameters) -> Result<()> {
+        ensure!(
+            self.cert_file.is_some() == self.key_file.is_some(),
+            "the store's URL has only one of ssl-cert and ssl-key; give both, or name an authority's file with ssl-ca"
+        );
+        for (name, file) in [("ssl-ca", &self.ca_file), ("ssl-cert", &self.cert_file), ("ssl-key", &self.key_file)] {
+            let Some(File { path, source }) = file else { continue };
+            // The SQL drivers' own error would not say which file is meant.
+            if let Err(error) = std::fs::File::open(path) {
+                bail!("cannot read the file in {source}: {error}; give the path of a PEM file");
+            }
+            parameters.set(name, path);
+        }
+        Ok(())
+    }
+}
+
+fn is_json(text: &str, expected: &Value) -> bool {
+    serde_json::from_str::<Value>(text).is_ok_and(|value| value == *expected)
+}

@@ -1,0 +1,177 @@
+//! What a URL or the environment asks for by way of security is honoured or refused, and never ignored.
+
+use crate::*;
+
+/// A URL's parameters, the variables, and a part of the error. With no error, the store must be usable.
+type Case<'a> = (&'a str, &'a str, Option<&'a str>);
+
+const WORKS: Option<&str> = None;
+const UNTRUSTED: Option<&str> = Some("invalid peer certificate");
+const REFUSED: Option<&str> = Some("asks for security that solocron cannot give");
+
+/// Tries all the cases at once, since each that fails takes seconds to give up. `{dir}` is the server's folder.
+#[track_caller]
+fn check(server: &Server, url: &str, cases: &[Case]) {
+    let start = |(parameters, variables, _): &Case| {
+        let url = server.folder.fill(&format!("{url}?{parameters}"));
+        let host = Host::new("web-1", url, &server.folder, "[jobs.report]\ncommand = 'true'");
+        let variables = server.folder.fill(variables);
+        let variables = variables.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+        let pause = host.spawn(host.solocron(&["pause", "report"]).env("HOME", host.root()).envs(variables));
+        (pause, host)
+    };
+    let mut started: Vec<_> = cases.iter().map(start).collect();
+    let mut wrong = Vec::new();
+    for ((pause, _), (parameters, variables, error)) in started.iter_mut().zip(cases) {
+        let (code, said) = (pause.wait(), pause.output());
+        let is_right = error.map_or(code == 0, |error| code == 1 && said.contains(error));
+        if !is_right || said.contains("hunter") {
+            wrong.push(format!("{variables} ?{parameters}: wanted {error:?}, got status {code}: {}", said.trim()));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+fn bare_url(server: &Server) -> String {
+    server.url().split('?').next().unwrap().to_owned()
+}
+
+// MySQL makes itself a certificate, and so always has TLS.
+on_each_store!(a_server_without_tls_is_refused_when_tls_is_asked_for: mariadb MariaDb, postgres Postgres);
+
+fn a_server_without_tls_is_refused_when_tls_is_asked_for(kind: Kind) {
+    let (server, no_tls) = (Server::start(kind), Some("does not support TLS"));
+    let cases = [
+        ("ssl=true", "", no_tls),
+        ("requireSSL=true", "", no_tls),
+        ("ssl-ca=/dev/null", "", no_tls),
+        ("tls=skip-verify", "", no_tls),
+        ("", "PGREQUIRESSL=1", kind.pick(WORKS, WORKS, no_tls)),
+    ];
+    check(&server, &bare_url(&server), &cases);
+}
+
+on_each_store!(other_drivers_ways_to_ask_for_verification_get_it: mariadb MariaDb, mysql MySql, postgres Postgres);
+
+fn other_drivers_ways_to_ask_for_verification_get_it(kind: Kind) {
+    let mut server = Server::start(kind);
+    let url = bare_url(&server);
+    server.enable_tls();
+    let cases = [
+        ("pool=5&charset=utf8mb4&schema=public&encoding=utf8&reconnect=true&process_limit=2&ttl_seconds=1", "", WORKS),
+        ("sslaccept=strict", "", UNTRUSTED),
+        ("sslaccept=strict&ssl-ca={dir}/ca.pem", "", WORKS),
+        ("sslaccept=accept_invalid_certs", "", WORKS),
+        (r#"ssl={"rejectUnauthorized":true}"#, "", UNTRUSTED),
+        (r#"ssl={"rejectUnauthorized":false}"#, "", WORKS),
+        (r#"ssl={"rejectUnauthorized":false,"passphrase":"hunter2"}"#, "", REFUSED),
+        ("ssl_mode=verify_identity", "", UNTRUSTED),
+        ("sslMode=VERIFY_IDENTITY&ssl_ca={dir}/ca.pem", "", WORKS),
+        ("ssl=true", "", UNTRUSTED),
+        ("ssl=true&sslmode=require", "", WORKS),
+        ("useSSL=true&verifyServerCertificate=true", "", UNTRUSTED),
+        ("useSSL=true&verifyServerCertificate=false", "", WORKS),
+        ("ssl-ca={dir}/other.pem", "", UNTRUSTED),
+        ("ssl-ca={dir}/ca.pem", "", WORKS),
+        ("sslmode=require&sslrootcert={dir}/other.pem", "", UNTRUSTED),
+        ("sslmode=require&sslrootcert={dir}/ca.pem", "", WORKS),
+        ("sslmode=require&sslrootcert={dir}/absent", "", Some("cannot read the file in the parameter `sslrootcert`")),
+        ("sslmode=require&sslrootcert=system", "", Some("the system's authorities")),
+        ("sslmode=no-verify", "", Some("names no known mode")),
+        ("sslmode=require&channel_binding=require", "", REFUSED),
+        ("channel_binding=prefer&gssencmode=disable&ssl_min_protocol_version=TLSv1.2", "", WORKS),
+        ("ssl_min_protocol_version=TLSv1.3", "", REFUSED),
+        ("sslcrl={dir}/ca.pem", "", REFUSED),
+        ("sslpassword=hunter2", "", REFUSED),
+        ("pool=5?sslmode=verify-full", "", Some("put & before it")),
+        ("application_name=app#1&sslmode=verify-full", "", Some("%23")),
+    ];
+    check(&server, &url, &cases);
+
+    // The certificate is not for this name, though its authority is the right one.
+    let renamed = kind
+        .pick("", "tls-sni-servername=db.test", &format!("host=db.test&hostaddr={}", server.address.ip()))
+        .to_owned();
+    let asked = format!("{renamed}&sslmode={}&ssl-ca={{dir}}/ca.pem", kind.pick("", "verify_ca", "verify-ca"));
+    check(&server, &url, &[(&asked, "", Some("give the name that its certificate has"))]);
+}
+
+on_each_store!(libpqs_variables_about_security_are_honoured_or_refused: postgres Postgres);
+
+fn libpqs_variables_about_security_are_honoured_or_refused(kind: Kind) {
+    let mut server = Server::start(kind);
+    server.enable_tls();
+    server.folder.write("wrong/.postgresql/root.crt", &server.folder.read("other.pem"));
+    server.folder.write("right/.postgresql/root.crt", &server.folder.read("ca.pem"));
+    let cases = [
+        ("", "PGSSLMODE=verify-full", UNTRUSTED),
+        ("sslmode=require", "PGSSLMODE=verify-full", WORKS),
+        ("", "PGSSLMODE=verify-ful", Some("the variable PGSSLMODE names no known mode")),
+        ("", "PGSSLMODE=require PGSSLROOTCERT={dir}/other.pem", UNTRUSTED),
+        ("", "PGSSLMODE=require PGSSLROOTCERT={dir}/ca.pem", WORKS),
+        ("", "PGSSLROOTCERT={dir}/other.pem", WORKS),
+        ("", "PGSSLROOTCERT=system", Some("the system's authorities")),
+        ("sslmode=require", "HOME={dir}/wrong", UNTRUSTED),
+        ("sslmode=verify-full", "HOME={dir}/right", WORKS),
+        ("sslmode=require&sslcert={dir}/cert.pem", "PGSSLKEY={dir}/key.pem", WORKS),
+        ("", "PGCHANNELBINDING=require", REFUSED),
+        ("channel_binding=disable", "PGCHANNELBINDING=require", WORKS),
+        ("", "PGGSSENCMODE=require", REFUSED),
+        ("", "PGREQUIREAUTH=scram-sha-256", REFUSED),
+        ("", "PGSSLCRL={dir}/ca.pem", REFUSED),
+        ("", "PGSERVICE=shop", Some("pg_service.conf")),
+        ("service=shop", "", Some("pg_service.conf")),
+    ];
+    check(&server, &bare_url(&server), &cases);
+}
+
+on_each_store!(a_url_with_no_host_reaches_the_server_that_psql_does: postgres Postgres);
+
+fn a_url_with_no_host_reaches_the_server_that_psql_does(kind: Kind) {
+    let server = Server::start(kind);
+    let (ip, port) = (server.address.ip(), server.address.port());
+    let url = format!("postgres://app:{PASSWORD_IN_URL}@/postgres");
+    let places = [
+        format!("PGHOST={ip} PGPORT={port}"),
+        format!("PGHOSTADDR={ip} PGPORT={port}"),
+        format!("PGHOST={{dir}} PGPORT={port} PGSSLMODE=require"),
+    ];
+    for place in &places {
+        Ran::of(&mut server.folder.shell(&format!("{place} psql -X -c 'SELECT 1' {url}"))).expect(0);
+    }
+    check(&server, &url, &places.each_ref().map(|place| ("", place.as_str(), WORKS)));
+    let label = format!("cannot use PostgreSQL at {ip}");
+    let cases = [
+        (&*format!("host={ip}&port={port}"), "PGHOST={dir}/absent", WORKS),
+        ("password=wrong", &places[0], Some(&label)),
+        ("", "PGHOST={dir} PGPORT=5432x", Some("PGPORT is not a port number")),
+        ("", "PGHOST={dir} PGHOSTADDR=db", Some("not an IP address")),
+    ];
+    check(&server, &url, &cases);
+    let with_port = url.replace("@/", &format!("@:{port}/"));
+    check(&server, &with_port, &[("", &format!("PGHOST={ip}"), WORKS)]);
+}
+
+on_each_store!(a_redis_url_gets_the_tls_that_it_asks_for_or_is_refused: redis Redis);
+
+fn a_redis_url_gets_the_tls_that_it_asks_for_or_is_refused(kind: Kind) {
+    let mut server = Server::start(kind);
+    let secure = server.enable_tls();
+    let no_tls = Some("start it with rediss://");
+    let cases = [
+        ("pool_size=5&ssl=false", "", WORKS),
+        ("ssl=true", "", no_tls),
+        ("ssl-ca={dir}/ca.pem", "", no_tls),
+        ("ssl_cert_reqs=required", "", no_tls),
+    ];
+    check(&server, &server.url(), &cases);
+
+    let cases = [
+        ("ssl_certfile={dir}/cert.pem&ssl_keyfile={dir}/key.pem&ssl_ca_certs={dir}/ca.pem", "", WORKS),
+        ("ssl_certfile={dir}/cert.pem&ssl_keyfile={dir}/key.pem&ssl_ca_certs={dir}/other.pem", "", UNTRUSTED),
+        ("ssl-cert={dir}/cert.pem&ssl-key={dir}/key.pem&ssl-ca={dir}/other.pem#insecure", "", Some("remove one")),
+        ("ssl-cert={dir}/cert.pem&ssl-key=hunter2", "", Some("cannot read the file in the parameter `ssl-key`")),
+        ("ssl_ciphers=HIGH", "", REFUSED),
+    ];
+    check(&server, &server.url_at(secure).replace("redis:", "rediss:"), &cases);
+}
