@@ -33,9 +33,12 @@ const toMinute = format({ hour: "2-digit", minute: "2-digit", hourCycle: "h23" }
 const toDay = format({ month: "short", day: "numeric" });
 const toDate = format({ weekday: "short", month: "short", day: "numeric", timeZoneName: "short" });
 
-// Rewriting the same text would drop a selection, and have a screen reader say it again.
+// Rewriting text would drop a selection in it, and have a screen reader say it again. So text that grows is added to.
 function say(element, text) {
-  if (element.textContent !== text) element.textContent = text;
+  const old = element.textContent;
+  if (old === text) return;
+  if (old && text.startsWith(old)) element.lastChild.appendData(text.slice(old.length));
+  else element.textContent = text;
 }
 
 // Makes a parent's children match `items`. Elements are kept by key, so a refresh loses no click and no focus.
@@ -106,7 +109,6 @@ function drawMark(button, mark, job) {
 // A job's state in a few words, and whether it is bad, busy or neither.
 function noteOf(job) {
   const now = ms(data.now), last = job.last_exit, words = [];
-  const failed = last && last.outcome !== "success";
   const [run] = job.running;
   if (run) words.push(`running ${length(now - ms(run.since))}${run.host ? " on " + run.host : ""}`);
   else if (last) words.push(`${last.outcome.replace("_", " ")} ${length(now - ms(last.time))} ago`);
@@ -115,7 +117,7 @@ function noteOf(job) {
   if (job.pause) words.push("paused");
   else if (job.state === "disabled") words.push("disabled");
   else if (job.next) words.push(`next in ${length(ms(job.next) - now)}`);
-  const tone = job.blocked || failed && !job.running.length ? "bad" : job.running.length ? "busy" : "";
+  const tone = job.in_trouble ? "bad" : job.running.length ? "busy" : "";
   return { text: words.join(" · ") || "not run yet", tone };
 }
 
@@ -176,7 +178,7 @@ function drawLinks(times) {
 }
 
 function draw() {
-  const times = ticks(), troubled = data.jobs.filter(job => noteOf(job).tone === "bad").length;
+  const times = ticks(), troubled = data.in_trouble;
   const shown = data.total > data.jobs.length ? `${view.skip + 1}–${view.skip + data.jobs.length} of ` : "";
   const jobs = `${shown}${data.total} ${data.total === 1 ? "job" : "jobs"}`;
   document.title = `${troubled ? `(${troubled}) ` : ""}solocron on ${data.host}`;
@@ -272,7 +274,10 @@ $("rows").onclick = ({ target: { mark } }) => {
   const span = Math.max(10, Math.round(view.span / 20));
   change({ span, until: Math.round((mark.from + mark.to) / 2000 + span / 2) });
 };
-document.onkeydown = ({ key }) => key === "Escape" && view.run && change({ run: null });
+// Not `onkeydown`: a handler of that kind cancels the key whenever it returns false.
+document.addEventListener("keydown", ({ key }) => {
+  if (key === "Escape" && view.run) change({ run: null });
+});
 document.onvisibilitychange = () => document.hidden || refresh();
 window.onresize = () => data && draw();
 refresh();

@@ -99,6 +99,28 @@ impl Browser {
         }
     }
 
+    /// Presses and releases a key, so that the page can cancel what it would do.
+    pub fn press(&mut self, key: &str) {
+        let event = match key {
+            "Backspace" => json!({ "key": key, "windowsVirtualKeyCode": 8 }),
+            "Tab" => json!({ "key": key, "windowsVirtualKeyCode": 9 }),
+            "Enter" => json!({ "key": key, "windowsVirtualKeyCode": 13, "text": "\r" }),
+            "Escape" => json!({ "key": key, "windowsVirtualKeyCode": 27 }),
+            "Ctrl+C" => json!({ "key": "c", "windowsVirtualKeyCode": 67, "modifiers": 2 }),
+            "Ctrl+V" => json!({ "key": "v", "windowsVirtualKeyCode": 86, "modifiers": 2 }),
+            letter => json!({ "key": letter, "text": letter }),
+        };
+        for kind in ["keyDown", "keyUp"] {
+            let mut event = event.clone();
+            event["type"] = kind.into();
+            self.call("Input.dispatchKeyEvent", event);
+        }
+    }
+
+    pub fn type_text(&mut self, text: &str) {
+        text.chars().for_each(|letter| self.press(&letter.to_string()));
+    }
+
     /// Saves a picture in the folder that `SOLOCRON_TEST_SCREENSHOTS` names, if it is set.
     pub fn screenshot(&mut self, sandbox: &Sandbox, name: &str) {
         if let Ok(folder) = std::env::var("SOLOCRON_TEST_SCREENSHOTS") {

@@ -159,7 +159,71 @@ fn the_page_fits_a_phone_follows_the_colour_scheme_and_finds_its_way_through_man
     browser.value("one('#next').click()");
     browser.wait("all('#rows .row').length === 15");
     browser.click("#filter");
-    browser.call("Input.insertText", json!({ "text": "INVOICE" }));
+    browser.type_text("INVOICE");
     browser.wait("all('.name').map(name => name.textContent).join() === 'send-invoices'");
     assert_eq!(browser.complaints, [] as [Value; 0]);
+}
+
+#[test]
+fn the_keyboard_searches_moves_the_focus_copies_growing_output_and_closes_a_run() {
+    if !has("chromium") {
+        return;
+    }
+    let sandbox = Sandbox::with_table(&format!(
+        "{LISTEN}[jobs.backup]\nschedule = '@reboot'\ncommand = 'echo report; {{dir}}/work; echo finished'\n\
+         [jobs.report]\ncommand = 'true'\n"
+    ));
+    let _daemon = sandbox.daemon();
+    let mut browser = open(&sandbox, "span=120");
+    let shows = |names: &str| format!("all('.name').map(name => name.textContent).join() === '{names}'");
+    browser.wait(&shows("backup,report"));
+
+    browser.click("#filter");
+    browser.type_text("bax");
+    browser.press("Backspace");
+    assert_eq!(browser.value("one('#filter').value"), "ba");
+    browser.wait(&shows("backup"));
+    browser.press("Tab");
+    browser.press("Tab");
+    browser.press("Enter");
+    browser.wait("location.hash.includes('span=900')");
+
+    browser.wait("one('[data-key=backup] .running')");
+    browser.value("one('[data-key=backup] .running').focus()");
+    browser.press("Enter");
+    browser.wait("one('#output').textContent === 'report\\n' && document.activeElement === one('#panel')");
+    browser.value("const text = one('#output').firstChild; getSelection().setBaseAndExtent(text, 0, text, 6)");
+    sandbox.release();
+    browser.wait("one('#output').textContent === 'report\\nfinished\\n'");
+    assert_eq!(browser.value("getSelection().toString()"), "report");
+    browser.press("Ctrl+C");
+    browser.press("Escape");
+    browser.wait("one('#panel').hidden");
+
+    browser.click("#filter");
+    browser.value("one('#filter').select()");
+    browser.press("Ctrl+V");
+    browser.wait(&shows("report"));
+    assert_eq!(browser.complaints, [] as [Value; 0]);
+}
+
+#[test]
+fn jobs_in_trouble_are_counted_beyond_those_shown() {
+    if !has("chromium") {
+        return;
+    }
+    let jobs: String = (0..60).map(|number| format!("[jobs.j{number:02}]\ncommand = 'false'\n")).collect();
+    let sandbox = Sandbox::with_table(&format!("{LISTEN}{jobs}"));
+    let _daemon = sandbox.daemon();
+    for job in ["j03", "j55", "j59"] {
+        sandbox.run(&["run", job]).expect(1);
+    }
+    let mut browser = open(&sandbox, "");
+    for (rows, marked) in [(50, 1), (10, 2)] {
+        browser.wait(&format!("all('#rows .row').length === {rows} && all('.note.bad').length === {marked}"));
+        let summary = browser.value("one('#summary').textContent").to_string();
+        assert!(summary.contains("of 60 jobs · 3 in trouble"), "{summary}");
+        assert_eq!(browser.value("document.title.slice(0, 3)"), "(3)");
+        browser.value("one('#next').click()");
+    }
 }

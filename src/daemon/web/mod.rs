@@ -17,15 +17,13 @@ use tokio::task::{JoinHandle, spawn_local};
 use super::{Daemon, fleet, offload, upkeep};
 use crate::history::{Class, History, Selection};
 use crate::journal::Cursor;
-use crate::model::{Event, Job, Level, Name, RunId, Status};
+use crate::model::{Event, Job, Level, Name, RunId};
 use crate::sys::{self, hostname};
 use crate::web::metrics::{self, Counters};
 use crate::web::{self, Token, View};
 
 /// How often an address that a reload named, and that was taken, is tried again.
 const RETRY: Duration = Duration::from_secs(5);
-/// How many jobs the page shows at a time.
-const ROWS: usize = 50;
 
 struct Site {
     daemon: Rc<Daemon>,
@@ -141,10 +139,6 @@ impl Site {
             self.counters.borrow_mut().entry(job.name.clone()).or_default().add(event, job.delay_on(hostname()));
         }
     }
-
-    fn status_of(&self, jobs: &[Arc<Job>]) -> Status {
-        self.daemon.status(|job| jobs.binary_search_by(|wanted| wanted.name.cmp(&job.name)).is_ok())
-    }
 }
 
 /// Waits for the turn, calls `prepare` on the daemon's thread, and does the work that it returns on another.
@@ -211,16 +205,10 @@ impl web::Site for Site {
     async fn timeline(&self, view: View) -> Result<String> {
         in_turn(&self.page_turn, || {
             let (table, state) = (self.daemon.table(), self.daemon.state.clone());
-            let matching = || {
-                table
-                    .jobs
-                    .iter()
-                    .filter(|job| view.filter.is_empty() || job.name.as_str().to_lowercase().contains(&view.filter))
-            };
-            let (total, jobs) =
-                (matching().count(), matching().skip(view.skip).take(ROWS).cloned().collect::<Vec<_>>());
-            let status = self.status_of(&jobs);
-            move || page::timeline(&state, fleet::complete(&jobs, status), total, &view)
+            let matches = |job: &Job| view.filter.is_empty() || job.name.as_str().to_lowercase().contains(&view.filter);
+            let jobs: Vec<Arc<Job>> = table.jobs.iter().filter(|job| matches(job)).cloned().collect();
+            let status = self.daemon.status(matches);
+            move || page::timeline(&state, fleet::complete(&jobs, status), &view)
         })
         .await
     }

@@ -11,11 +11,13 @@ use crate::daemon::upkeep;
 use crate::history::why::{self, Subject};
 use crate::history::{Class, Density, History, Selection};
 use crate::journal::output::{Piece, Reader};
-use crate::model::{Event, Health, JobStatus, RunId, StateDir, Status, Table, What};
+use crate::model::{Event, Health, JobStatus, Outcome, RunId, StateDir, Status, Table, What};
 use crate::schedule::Zone;
 use crate::sys::hostname;
 use crate::web::View;
 
+/// How many jobs the page shows at a time.
+const ROWS: usize = 50;
 /// A job with more events than this in view is drawn by how many fall in each of `PARTS` parts.
 const MOST_EVENTS: u32 = 600;
 const PARTS: u32 = 120;
@@ -26,33 +28,50 @@ const SHOWN: usize = 128 << 10;
 struct Row<'a> {
     #[serde(flatten)]
     status: &'a JobStatus,
+    in_trouble: bool,
     events: Vec<Event>,
     density: Vec<Density>,
 }
 
-pub fn timeline(state: &StateDir, status: Status, total: usize, view: &View) -> Result<String> {
-    let rows: Vec<Row> = upkeep::ask(state, |history| status.jobs.iter().map(|job| row(history, job, view)).collect())?;
+/// `status` has every job that the view's filter matches. All are counted, and one page of them is drawn.
+pub fn timeline(state: &StateDir, status: Status, view: &View) -> Result<String> {
+    let shown = || status.jobs.iter().skip(view.skip).take(ROWS);
+    let rows: Vec<Row> = upkeep::ask(state, |history| shown().map(|job| row(history, job, view)).collect())?;
+    let in_trouble = status.jobs.iter().filter(|job| is_in_trouble(job)).count();
     let errors = status.daemon.problems.iter().filter(|problem| problem.is_error()).map(ToString::to_string);
     let errors: Vec<String> = status.daemon.faults.iter().cloned().chain(errors).take(10).collect();
     let page = json!({
         "host": hostname(), "since": status.daemon.since, "errors": errors, "now": Timestamp::now(),
-        "from": view.from, "until": view.until, "parts": PARTS, "total": total, "rows": super::ROWS, "jobs": rows,
+        "from": view.from, "until": view.until, "parts": PARTS, "rows": ROWS, "jobs": rows,
+        "total": status.jobs.len(), "in_trouble": in_trouble,
     });
     Ok(page.to_string())
 }
 
+/// Whether a job is being kept from running, or its last run failed and no other has started.
+fn is_in_trouble(job: &JobStatus) -> bool {
+    let has_failed = |event: &Event| matches!(&event.what, What::Exit(exit) if exit.outcome != Outcome::Success);
+    job.blocked.is_some() || job.running.is_empty() && job.last_exit.as_ref().is_some_and(has_failed)
+}
+
 fn row<'a>(history: &History, status: &'a JobStatus, view: &View) -> Result<Row<'a>> {
     let (job, View { from, until, .. }) = (&status.job, view);
+    let in_trouble = is_in_trouble(status);
     let in_view = Selection::of(Some(job), Class::ALL).between(*from, *until);
     if history.before_latest(in_view, MOST_EVENTS)?.is_some() {
-        return Ok(Row { status, events: Vec::new(), density: history.density(job, *from, *until, PARTS)? });
+        return Ok(Row {
+            status,
+            in_trouble,
+            events: Vec::new(),
+            density: history.density(job, *from, *until, PARTS)?,
+        });
     }
     let mut events = history.latest(in_view, MOST_EVENTS)?;
     // What reaches into the view is logged after it: a run when it ends, and missed slots when they are noticed.
     for classes in [Class::EXITS, &[Class::Skipped], &[Class::Start]] {
         events.extend(history.earliest(Selection::of(Some(job), classes).between(*until, Timestamp::MAX), 1)?.0);
     }
-    Ok(Row { status, events, density: Vec::new() })
+    Ok(Row { status, in_trouble, events, density: Vec::new() })
 }
 
 pub fn run(state: &StateDir, table: &Table, daemon: Health, run: RunId) -> Result<Option<String>> {
