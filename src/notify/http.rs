@@ -2,30 +2,37 @@
 
 use std::time::Duration;
 
+use ureq::ProxyProtocol;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use url::Url;
 
-use super::Failure;
+use super::{Failure, proxy};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
 pub fn post(url: &Url, content_type: &str, body: &[u8]) -> Result<(), Failure> {
+    let (proxy, variable) = proxy::for_url(url)?.unzip();
+    let route = variable.map(|name| format!(" (through the proxy in {name})")).unwrap_or_default();
+    let needs_tls =
+        url.scheme() == "https" || proxy.as_ref().is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https);
     let mut config = ureq::Agent::config_builder()
+        .proxy(proxy)
         .user_agent(concat!("solocron/", env!("CARGO_PKG_VERSION")))
         .timeout_global(Some(PATIENCE))
         .http_status_as_error(false)
         // A redirect would turn the POST into a GET, which loses the alert and reports success.
         .max_redirects(0);
-    if url.scheme() == "https" {
+    if needs_tls {
         config = config.tls_config(tls());
     }
     let sent = config.build().new_agent().post(url.as_str()).content_type(content_type).send(body);
-    let status = sent.map_err(|error| Failure::for_now(describe(&error)))?.status();
-    let cause = format!("it answered {status}");
+    let status = sent.map_err(|error| Failure::for_now(describe(&error) + &route))?.status();
+    let cause = format!("it answered {status}{route}");
     match status.as_u16() {
         200..300 => Ok(()),
         300..400 => Err(Failure::for_good(format!("{cause}; use the URL that it redirects to"))),
-        408 | 425 | 429 | 500.. => Err(Failure::for_now(cause)),
+        // 407 is a proxy's refusal of its password, which a restart with the right one cures.
+        407 | 408 | 425 | 429 | 500.. => Err(Failure::for_now(cause)),
         _ => Err(Failure::for_good(cause)),
     }
 }

@@ -9,6 +9,7 @@ pub mod mail;
 mod outbox;
 mod parcel;
 mod policy;
+mod proxy;
 
 use std::sync::Arc;
 

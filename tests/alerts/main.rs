@@ -2,6 +2,7 @@
 
 mod mail;
 mod policy;
+mod proxy;
 mod receiver;
 #[path = "../support/mod.rs"]
 mod support;

@@ -25,7 +25,11 @@ pub struct Http {
 }
 
 fn listen(serve: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listen_at("127.0.0.1:0", serve)
+}
+
+pub fn listen_at(address: &str, serve: impl Fn(TcpStream) + Clone + Send + 'static) -> u16 {
+    let listener = TcpListener::bind(address).unwrap();
     let port = listener.local_addr().unwrap().port();
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
@@ -92,15 +96,15 @@ impl Http {
     }
 }
 
-/// An SMTP server: its port, and every line that it has been sent.
+/// An SMTP server: its port, and every line of the sessions that have ended, one session after another.
 pub fn smtp() -> (u16, Arc<Mutex<String>>) {
     let transcript = Arc::new(Mutex::new(String::new()));
     let seen = transcript.clone();
     let port = listen(move |mut stream| {
-        let mut in_data = false;
+        let (mut in_data, mut session) = (false, String::new());
         let _ = stream.write_all(b"220 test\r\n");
         for line in BufReader::new(stream.try_clone().unwrap()).lines().map_while(Result::ok) {
-            *seen.lock().unwrap() += &format!("{line}\n");
+            session += &format!("{line}\n");
             let answer = match (in_data, line.as_str()) {
                 (false, "DATA") => "354 go on\r\n",
                 (false, "QUIT") => "221 bye\r\n",
@@ -110,6 +114,7 @@ pub fn smtp() -> (u16, Arc<Mutex<String>>) {
             in_data = answer.starts_with("354");
             let _ = stream.write_all(answer.as_bytes());
         }
+        *seen.lock().unwrap() += &session;
     });
     (port, transcript)
 }
@@ -117,7 +122,7 @@ pub fn smtp() -> (u16, Arc<Mutex<String>>) {
 /// A daemon that reaches the loopback interface directly, and finds the sandbox's own `bin/sendmail`.
 pub fn daemon_command(sandbox: &Sandbox, args: &[&str]) -> std::process::Command {
     let mut command = sandbox.solocron(&[&["daemon"], args].concat());
-    command.env("NO_PROXY", "*").env("PATH", sandbox.fill("{dir}/bin:/usr/bin:/bin"));
+    command.env("no_proxy", "*").env("PATH", sandbox.fill("{dir}/bin:/usr/bin:/bin"));
     command
 }
 
