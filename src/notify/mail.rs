@@ -5,6 +5,9 @@ use std::path::PathBuf;
 
 use nix::unistd::{AccessFlags, access};
 
+/// With its name, a header's line stays within the 998 bytes that mail allows.
+const LONGEST_VALUE: usize = 900;
+
 /// The first sendmail on this process's `PATH` or in the usual places.
 pub fn sendmail() -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -39,19 +42,37 @@ impl Mail<'_> {
     }
 
     pub fn with_body(&self, body: &[u8]) -> Vec<u8> {
+        let content_type = self.content_type.unwrap_or("text/plain; charset=UTF-8");
+        let (encoding, body) = match is_composite(content_type) {
+            true => ("8bit", body.to_vec()),
+            false => ("quoted-printable", quoted_printable_lines(body).into_bytes()),
+        };
         let own = [
             ("From", one_line(self.from.unwrap_or(&self.signature))),
-            ("To", one_line(self.to)),
+            ("To", folded(self.to)),
             ("Subject", encoded(&one_line(&self.subject))),
             ("MIME-Version", "1.0".into()),
-            ("Content-Type", one_line(self.content_type.unwrap_or("text/plain; charset=UTF-8"))),
-            ("Content-Transfer-Encoding", "8bit".into()),
+            ("Content-Type", one_line(content_type)),
+            ("Content-Transfer-Encoding", encoding.into()),
             ("Auto-Submitted", "auto-generated".into()),
         ];
-        let more = self.headers.iter().map(|(name, value)| (*name, one_line(value)));
+        let more = self.headers.iter().map(|(name, value)| (*name, encoded(&one_line(value))));
         let head: String = own.into_iter().chain(more).map(|(name, value)| format!("{name}: {value}\n")).collect();
-        [head.as_bytes(), b"\n", body].concat()
+        [head.as_bytes(), b"\n", &body].concat()
     }
+}
+
+/// Whether a body of this type has headers of its own. RFC 2045 forbids encoding it: its author encodes each part.
+fn is_composite(content_type: &str) -> bool {
+    let content_type = content_type.trim().to_lowercase();
+    content_type.starts_with("multipart/") || content_type.starts_with("message/")
+}
+
+/// Any bytes as short lines of ASCII. Mail servers refuse or alter a line of over 998 bytes, a NUL and a bare CR.
+fn quoted_printable_lines(body: &[u8]) -> String {
+    let lines: Vec<String> = body.split(|byte| *byte == b'\n').map(quoted_printable::encode_to_str).collect();
+    // The library breaks a long line with CR LF, and sendmail takes lines that end in LF.
+    lines.join("\n").replace("\r\n", "\n")
 }
 
 /// The bare addresses in `a, Name <b>` or `a b`, leaving out any that sendmail would take for an option.
@@ -65,9 +86,23 @@ fn addresses(list: &str) -> impl Iterator<Item = &str> {
     bare.flat_map(str::split_whitespace).filter(|address| !address.starts_with('-'))
 }
 
-/// A header's value, within the 998 bytes that a line may have.
+/// A header's value, cut to fit one line.
 fn one_line(text: &str) -> String {
-    text[..text.floor_char_boundary(900)].replace(char::is_control, " ")
+    text[..text.floor_char_boundary(LONGEST_VALUE)].replace(char::is_control, " ")
+}
+
+/// A list of addresses on as many lines as it needs. Cutting it short would leave half an address.
+fn folded(list: &str) -> String {
+    let mut lines = vec![String::new()];
+    for entry in list.split_inclusive([',', ';', ' ']).map(one_line) {
+        match lines.last_mut() {
+            Some(line) if line.len() + entry.len() <= LONGEST_VALUE => line.push_str(&entry),
+            _ => lines.push(entry),
+        }
+    }
+    // A blank line would end the headers.
+    lines.retain(|line| !line.trim().is_empty());
+    lines.join("\n ")
 }
 
 /// Text as RFC 2047 words, unless it is plain ASCII.

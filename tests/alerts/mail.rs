@@ -32,7 +32,7 @@ fn an_alert_by_mail_has_the_end_of_the_output_and_no_address_becomes_an_option()
     sandbox.table(&format!("[jobs.\"données\"]\ncommand = 'seq 100000; exit 1'\nnotify = [{{ mail = '{to}' }}]"));
     let _daemon = daemon(&sandbox);
     sandbox.run(&["run", "données"]).expect(1);
-    let mail = mail_with(&sandbox, "données failed on");
+    let mail = mail_with(&sandbox, "\n\ndonn=C3=A9es failed on");
     assert!(mail.lines().next().unwrap().ends_with(" -oem ops@example.com dba@example.com"), "{mail}");
     assert!(mail.contains("\nSubject: =?UTF-8?Q?=5Bsolocron=5D_donn=C3=A9es_failed"), "{mail}");
     assert!(mail.contains("The end of its output:\n\n99951\n") && mail.ends_with("\n100000\n"), "{mail}");
@@ -78,6 +78,17 @@ fn a_crontabs_output_is_mailed_as_cron_mails_it() {
     assert!(mail.starts_with(&head) && mail.ends_with(">\n\none\n.\ntwo\n") && !mail.contains("s3cret"), "{mail}");
     assert!(mail_with(&sandbox, "\n\nloud\n").contains(&format!("From: {user} (Cron Daemon)\nTo: {user}\n")));
     assert_eq!(mails(&sandbox).len(), 2);
+}
+
+#[test]
+fn output_that_is_a_multipart_message_is_mailed_as_it_is() {
+    let sandbox = post_office();
+    let message = "--part\nContent-Type: text/html; charset=UTF-8\n\n<p>42</p>\n--part--\n";
+    sandbox.write("message", message);
+    let crontab = "CONTENT_TYPE=Multipart/Mixed; boundary=part\n@reboot cat {dir}/message\n";
+    let _daemon = with_crontab(&sandbox, "user", crontab);
+    let mail = mail_with(&sandbox, "boundary=part");
+    assert!(mail.contains("\nContent-Transfer-Encoding: 8bit\n") && mail.ends_with(message), "{mail}");
 }
 
 #[test]

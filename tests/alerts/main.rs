@@ -1,6 +1,7 @@
 //! Alerts, pings and mail: the policy on its own, and then a real daemon with real receivers.
 
 mod mail;
+mod mailers;
 mod policy;
 mod proxy;
 mod receiver;
