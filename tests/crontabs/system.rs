@@ -95,9 +95,9 @@ fn upgrade(machine: &Machine) -> (bool, String) {
 fn an_upgrade_restarts_the_daemon_unless_that_would_lose_jobs() {
     let Some(machine) = Machine::debian() else { return };
     let files = [
-        ("/etc/solocron/solocron.toml", "include = ['jobs.d/*.toml']\n", "would not start"),
         ("/etc/solocron/jobs.d/a.toml", "[jobs.included]\ncommand = 'true'\n", "still runs (included)"),
         ("/etc/cron.d/a", "# solocron: name = 'line'\n@daily root true\n", "still runs (line)"),
+        ("/etc/solocron/solocron.toml", "include = ['jobs.d/*.toml']\n", "would not start"),
     ];
     for (path, text, _) in files {
         machine.write(path, text);
