@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use servers::{Kind, Server};
-use solocron::lock::store::{Decision, Request, Store};
 use solocron::model::{Command, Holder, Job, Origin, RunId, RunSpec, Secret, Settings, Trigger};
+use solocron::store::{Decision, Request, Store};
+use solocron::sys::random_generator;
 
 const ROUNDS: u32 = 1000;
 const TARGET: Duration = Duration::from_millis(10);
@@ -48,12 +49,10 @@ fn main() -> Result<()> {
 /// The times on an open connection, and those that include connecting.
 async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
     let lease = Duration::from_secs(5);
-    let settings = Settings {
-        lock_store: Some(Secret::Text(server.url())),
-        fleet: Some("bench".into()),
-        lease,
-        ..Settings::default()
-    };
+    let mut settings = Settings::default();
+    settings.store.lock_store = Some(Secret::Text(server.url()));
+    settings.store.fleet = Some("bench".into());
+    settings.store.lease = lease;
     let origin = Origin { file: Path::new("").into(), line: 0, crontab: false };
     let name = "backup".parse().map_err(anyhow::Error::msg)?;
     let job = Job::new(name, Command::Shell("true".into()), origin, Arc::new(settings));
@@ -63,12 +62,12 @@ async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
     // A new Redis grants nothing for a lease.
     tokio::time::sleep(lease + Duration::from_secs(1)).await;
 
-    let (mut connection, mut random) = (store.connect().await?, RunId::generator());
+    let (mut connection, mut random) = (store.connect().await?, random_generator());
     let mut times = [Vec::new(), Vec::new()];
     for round in 0..3 * ROUNDS {
         let slot = Timestamp::from_second(1_700_000_000 + i64::from(round) * 60)?;
         let spec =
-            RunSpec::on_request(RunId::draw(&mut random), job.name.clone(), Trigger::Schedule, Duration::ZERO, None);
+            RunSpec::on_request(RunId::random(&mut random), job.name.clone(), Trigger::Schedule, Duration::ZERO, None);
         let spec = RunSpec { slot: Some(slot), ..spec };
         let (request, phase) = (Request::new(&job, &spec, &holder), round / ROUNDS);
         let began = Instant::now();
@@ -80,7 +79,7 @@ async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
             times[phase as usize - 1].push(began.elapsed());
         }
         ensure!(matches!(decision, Decision::Granted { .. }), "the store answered {decision:?}");
-        let exit = spec.event(Timestamp::now(), "web-1", solocron::model::What::Exit(Default::default()));
+        let exit = spec.event(Timestamp::now(), "web-1", solocron::model::EventKind::Exit(Default::default()));
         store.give_back(&mut connection, &request, &exit).await?;
     }
     Ok(times)

@@ -1,29 +1,26 @@
 //! solocron, a cron replacement that never runs a job twice at once.
 //!
 //! The library is the inside of the `solocron` program, open to its tests, and has no stable interface.
-//! `docs/architecture.md` is the map. Imports point only down this list.
+//! `docs/architecture.md` is the map.
 
 pub mod cli;
-
+pub mod control;
+pub mod crontab;
 pub mod daemon;
 pub mod doctor;
-pub mod runner;
-
-pub mod control;
-pub mod history;
-pub mod journal;
-pub mod lock;
-pub mod notify;
-pub mod process;
-pub mod table;
-pub mod web;
-
-pub mod config;
 pub mod engine;
-pub mod host;
-
+pub mod history;
+pub mod loader;
+pub mod lock;
 pub mod model;
+pub mod notify;
+pub mod run;
 pub mod schedule;
-
+pub mod shell;
+pub mod state;
+pub mod status;
+pub mod store;
 pub mod sys;
+pub mod table;
 pub mod units;
+pub mod web;

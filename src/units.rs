@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo, Timestamp};
 
-pub const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
+pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Reads `90s`, `1h30m`, `2 days` and the like. A day is 24 hours.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -18,7 +18,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let span = jiff::fmt::friendly::SpanParser::new().parse_span(text.to_lowercase()).ok();
     let exact = span.and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
     match exact.and_then(|exact| Duration::try_from(exact).ok()) {
-        Some(duration) if duration <= LONGEST => Ok(duration),
+        Some(duration) if duration <= MAX_DURATION => Ok(duration),
         Some(_) => Err(format!("`{text}` is longer than the limit of 3650 days")),
         None => Err(format!(
             "`{text}` is not a duration; write a number with ms, s, m, h, d or w, as in \"90s\" or \"1h30m\""
@@ -34,7 +34,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 }
 
 /// A duration in its two largest units: `350ms`, `4.2s`, `20m12s`, `3d4h`.
-pub fn show_duration(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     let seconds = duration.as_secs();
     let pair = |large: u64, large_unit, small: u64, small_unit| match seconds % large / small {
         0 => format!("{}{large_unit}", seconds / large),
@@ -51,8 +51,8 @@ pub fn show_duration(duration: Duration) -> String {
 }
 
 /// How long after `since` it is at `now`.
-pub fn show_age(since: Timestamp, now: Timestamp) -> String {
-    show_duration(now.duration_since(since).try_into().unwrap_or_default())
+pub fn format_age(since: Timestamp, now: Timestamp) -> String {
+    format_duration(now.duration_since(since).try_into().unwrap_or_default())
 }
 
 /// `1 job`, `2 jobs`.

@@ -1,10 +1,10 @@
 //! No bytes make the crontab reader panic, and what `import` prints of a faultless crontab is a valid table.
 #![no_main]
 
-use solocron::config::crontab::{Jobs, Rules, parse, to_toml};
-use solocron::config::{Reader, Source};
+use solocron::crontab::{Jobs, Rules, parse, to_toml};
 use solocron::model::{Dialect, Problem, Settings};
 use solocron::schedule::Zone;
+use solocron::table::{Reader, Source};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((choice, bytes)) = input.split_first() else { return };

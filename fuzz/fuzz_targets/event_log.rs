@@ -2,9 +2,9 @@
 #![no_main]
 
 use solocron::engine::Ledger;
-use solocron::journal::Cursor;
 use solocron::model::Event;
 use solocron::schedule::Zone;
+use solocron::state::Cursor;
 
 const WHOLE: &[u8] =
     br#"{"time":"2027-01-02T03:15:00Z","event":"skip","reason":"busy","job":"a","host":"h","run":"0123456789","trigger":"manual"}"#;
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|torn: &[u8]| {
     assert_eq!(Cursor::parse::<Event>(&[torn, WHOLE].concat()), Some(serde_json::from_slice(WHOLE).unwrap()));
     if let Some(event) = Cursor::parse::<Event>(torn) {
         assert!(!event.line(&Zone::default()).contains('\n'));
-        event.what.exit_status(75);
+        event.kind.exit_status(75);
         Ledger::default().apply(&event);
     }
 });

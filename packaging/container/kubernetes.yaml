@@ -28,7 +28,7 @@ spec:
           image: registry.example.org/solocron # your own build of the Dockerfile
           env:
             - { name: SOLOCRON_STATE_DIR, value: /state/solocron }
-          # Not a liveness probe: a restart would end the runs, and mend neither a full disk nor a store.
+          # Not a liveness probe: a restart would end the runs, and fix neither a full disk nor a store.
           readinessProbe:
             exec:
               command: [solocron, status, --health]

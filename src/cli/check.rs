@@ -9,14 +9,16 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::client::Client;
 use super::context::{Context, TableArgs};
-use super::{INVALID_TABLE, print};
-use crate::control::{Frame, Reply, Request};
-use crate::host::pam;
-use crate::model::{Health, Job, Name, Problem, Sources, StateDir};
-use crate::process::{Environment, account_for};
+use super::exit_status::INVALID_TABLE;
+use super::print;
+use crate::control::{Client, Request};
+use crate::crontab::host::pam;
+use crate::loader;
+use crate::model::{Health, Job, Name, Problem, Sources};
+use crate::run::{Environment, account_for};
 use crate::schedule::{Searches, tzdb_in_use};
+use crate::state::StateDir;
 use crate::sys::proc;
 use crate::sys::spawn::SELF;
 use crate::sys::user::{self, Account};
@@ -40,7 +42,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     if args.restart {
         return check_restart(&context);
     }
-    let mut loaded = table::load(&Sources { preview: true, ..context.sources });
+    let mut loaded = loader::load(&Sources { preview: true, ..context.sources });
     let printed = show(&mut loaded, args.json);
     let valid = loaded.errors().next().is_none();
     let status = if valid { printed.map(|()| ExitCode::SUCCESS)? } else { ExitCode::from(INVALID_TABLE) };
@@ -64,7 +66,7 @@ fn check_restart(context: &Context) -> Result<ExitCode> {
     loaded.require_store();
     if loaded.rejected {
         print::problems(&loaded.problems);
-        print::complain("a new daemon would not start; fix the errors above first");
+        print::to_stderr("a new daemon would not start; fix the errors above first");
         return Ok(ExitCode::from(INVALID_TABLE));
     }
     let lost: Vec<&str> = in_force.iter().filter(|name| loaded.table.job(name).is_none()).map(Name::as_str).collect();
@@ -76,7 +78,7 @@ fn check_restart(context: &Context) -> Result<ExitCode> {
     }
     print::problems(&loaded.problems);
     let names = lost[..lost.len().min(20)].join(", ") + if lost.len() > 20 { ", …" } else { "" };
-    print::complain(format_args!(
+    print::to_stderr(format_args!(
         "a restart would stop {} that the daemon still runs ({names}); fix the files above first",
         count(lost.len() as u64, "job")
     ));
@@ -98,15 +100,8 @@ fn adopt_daemons_variables(daemon: i32) -> Result<()> {
 
 /// The daemon's state, and the names of the jobs in its table.
 pub fn jobs_in_force(daemon: &Client) -> Result<(Health, BTreeSet<Name>)> {
-    let (mut health, mut names) = (Health::default(), BTreeSet::new());
-    daemon.ask(&Request::Status { job: None }, |frame| match frame {
-        Frame::Message(Reply::Health(reply)) => health = reply,
-        Frame::Message(Reply::Job(status)) => {
-            names.insert(status.job);
-        }
-        _ => {}
-    })?;
-    Ok((health, names))
+    let status = crate::status::from_daemon(daemon, &Request::Status { job: None })?;
+    Ok((status.daemon, status.jobs.into_iter().map(|status| status.job).collect()))
 }
 
 /// Adds the warnings that depend on this machine, and prints the problems and the jobs.
@@ -118,7 +113,9 @@ pub fn show(loaded: &mut Loaded, json: bool) -> std::io::Result<()> {
     let jobs = if loaded.rejected { &[][..] } else { &loaded.table.jobs };
     let (mut seen, mut accounts) = (HashSet::new(), BTreeMap::new());
     for job in jobs.iter().filter(|job| seen.insert(std::sync::Arc::as_ptr(&job.settings))) {
-        let account = accounts.entry((job.fresh_env, &job.user, &job.group)).or_insert_with(|| account(job));
+        let account = accounts
+            .entry((job.process.fresh_env, &job.process.user, &job.process.group))
+            .or_insert_with(|| account(job));
         let error = match account {
             Ok(None) => continue,
             Ok(Some(account)) => could_start(job, account.as_ref()).err().map(|error| format!("{error:#}")),
@@ -142,7 +139,7 @@ pub fn show(loaded: &mut Loaded, json: bool) -> std::io::Result<()> {
 
 /// What [`account_for`] gives, or None for a job of another user that only root could look into.
 fn account(job: &Job) -> Result<Option<Option<Account>>> {
-    if user::uid() != 0 && Account::find(job.user.as_deref(), job.group.as_deref())?.is_other() {
+    if user::uid() != 0 && Account::find(job.process.user.as_deref(), job.process.group.as_deref())?.is_other() {
         return Ok(None);
     }
     account_for(job).map(Some)
@@ -150,7 +147,7 @@ fn account(job: &Job) -> Result<Option<Option<Account>>> {
 
 /// These are warnings only, since a table is often checked on another machine than the one that runs it.
 pub fn could_start(job: &Job, account: Option<&Account>) -> Result<()> {
-    if let Some(directory) = &job.directory {
+    if let Some(directory) = &job.process.directory {
         anyhow::ensure!(directory.is_dir(), "{} is not a folder", directory.display());
     }
     Environment::default().add_job(job, account)
@@ -158,18 +155,19 @@ pub fn could_start(job: &Job, account: Option<&Account>) -> Result<()> {
 
 fn list(jobs: &[std::sync::Arc<Job>], json_after: Option<&[Problem]>) -> std::io::Result<()> {
     let (mut out, now, mut searches) = (print::stdout(), Timestamp::now(), Searches::default());
-    let next = jobs.iter().map(|job| (job, searches.next(job.timetable(), now).map(|slot| job.timezone.rfc3339(slot))));
+    let next =
+        jobs.iter().map(|job| (job, searches.next(job.timetable(), now).map(|slot| job.timing.timezone.rfc3339(slot))));
     if let Some(problems) = json_after {
         problems.iter().try_for_each(|problem| print::json(&mut out, problem))?;
         for (job, next) in next {
             print::json(
                 &mut out,
-                &json!({ "job": job.name, "next": next, "timezone": job.timezone.name(), "origin": job.origin.to_string() }),
+                &json!({ "job": job.name, "next": next, "timezone": job.timing.timezone.name(), "origin": job.origin.to_string() }),
             )?;
         }
     } else if !jobs.is_empty() {
         let without_slot = |job: &Job| match () {
-            () if !job.enabled => "disabled",
+            () if !job.timing.enabled => "disabled",
             () if job.schedules.is_empty() => "manual only",
             () if job.schedules.iter().any(|schedule| schedule.is_reboot()) => "at boot",
             () => "never",

@@ -4,11 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::Shell;
-
-use super::Cli;
-use crate::model::StateDir;
 
 #[derive(clap::Args)]
 #[command(after_help = "To load them into bash: source <(solocron completions bash)")]
@@ -18,9 +14,8 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(_state: StateDir, args: Args) -> Result<ExitCode> {
+pub fn run(all: clap::Command, args: Args) -> Result<ExitCode> {
     // The generators would offer the hidden commands too.
-    let all = Cli::command();
     let mut visible = clap::Command::new("solocron")
         .version(env!("CARGO_PKG_VERSION"))
         .args(all.get_arguments())

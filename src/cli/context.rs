@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::client::Client;
-use crate::control::{self, Frame, PUBLIC_SOCKET, Reply, Request};
-use crate::daemon::{InvalidTable, remembered};
-use crate::model::{Dialect, Job, Name, Sources, StateDir, unknown_job};
+use crate::control::{self, Client, Frame, PUBLIC_SOCKET, Reply, Request};
+use crate::model::{Dialect, Health, Job, Name, Sources, Status, unknown_job};
+use crate::state::{LastTable, StateDir};
 use crate::sys::user;
-use crate::table::{self, Loaded, StoreVariable};
+use crate::table::{self, InvalidTable, Loaded, StoreVariable};
+use crate::{loader, status};
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "Table")]
@@ -63,7 +63,7 @@ impl Context {
     /// The table named; else the running daemon's; else the default; else the one last run from the state folder.
     pub fn new(state: StateDir, args: &TableArgs) -> Result<Self> {
         state.verify()?;
-        let (named, mut last) = (args.sources()?, remembered(&state).map(|last| last.sources));
+        let (named, mut last) = (args.sources()?, LastTable::load(&state).map(|last| last.sources));
         let answers = |socket: &PathBuf| control::connect(socket).is_ok_and(|socket| socket.is_some());
         let own = Some(control::socket_path(&state)).filter(answers);
         // On a full disk the daemon could not write its note.
@@ -101,8 +101,22 @@ impl Context {
         Client::connect(&control::socket_path(&self.state))
     }
 
+    /// The daemon's health, or None with no daemon.
+    pub fn health(&self) -> Result<Option<Health>> {
+        let Some(daemon) = self.daemon()? else { return Ok(None) };
+        Ok(Some(status::from_daemon(&daemon, &Request::Health)?.daemon))
+    }
+
+    /// The status of one job or of all: from the daemon, or with none from the state folder.
+    pub fn status(&self, name: Option<&Name>) -> Result<Status> {
+        match self.daemon()? {
+            Some(daemon) => status::from_daemon(&daemon, &Request::Status { job: name.cloned() }),
+            None => status::from_state_folder(&self.state, self.load(), name),
+        }
+    }
+
     pub fn load(&self) -> Loaded {
-        table::load(&self.sources)
+        loader::load(&self.sources)
     }
 
     /// The job named, or with no name all of them.
@@ -112,8 +126,8 @@ impl Context {
 
     /// The same, for a command that acts on jobs without a daemon, and so needs the store that the daemon would use.
     pub fn jobs_with_store(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
-        let had_store =
-            remembered(&self.state).is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
+        let had_store = LastTable::load(&self.state)
+            .is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
         ensure!(
             !had_store || matches!(StoreVariable::read(), StoreVariable::Url | StoreVariable::Disabled),
             "the daemon had SOLOCRON_LOCK_STORE and this shell does not; set it and SOLOCRON_FLEET as the daemon had them, or set it to `none` to act on this host alone"
@@ -154,4 +168,9 @@ pub struct Which {
     /// Every job
     #[arg(long)]
     pub all: bool,
+}
+
+/// The path in a variable. Under another program's command line, this is the only way to name a table or state folder.
+pub fn path_from_env(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

@@ -8,15 +8,15 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::context::{Context, TableArgs};
-use super::layout::{BAD, GOOD, ODD, Screen};
 use super::print;
-use crate::daemon::upkeep;
+use super::screen::{BAD, GOOD, ODD, Screen};
+use crate::crontab::host::cron;
 use crate::doctor::{self, Examination, Finding, Tree, trends};
-use crate::history::History;
-use crate::host::cron;
+use crate::history::{self, History};
+use crate::loader;
 use crate::model::text::printable;
-use crate::model::{Sources, StateDir, Table};
-use crate::table;
+use crate::model::{Sources, Table};
+use crate::state::StateDir;
 use crate::units::count;
 
 #[derive(clap::Args)]
@@ -43,21 +43,21 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         };
     }
     // While another cron is at work, the host's crontabs are its own.
-    sources.system &= tree.is_live() && cron::rivals().is_empty();
+    sources.system &= tree.is_live() && cron::other_crons().is_empty();
     let table = load(sources.clone(), &tree);
     let Examination { mut findings, triggers } = doctor::examine(&tree, &state, &table, &sources, now);
     if tree.is_live() && !table.jobs.is_empty() {
         let trends =
             |history: &History| table.jobs.iter().map(|job| Ok((job.clone(), history.trend(&job.name)?))).collect();
-        match upkeep::peek::<Vec<_>>(&state, trends) {
+        match history::peek::<Vec<_>>(&state, trends) {
             Ok(trends) => findings.extend(trends::find(&trends, now)),
-            Err(error) => print::complain(printable(&format!("history was not examined: {error:#}"))),
+            Err(error) => print::to_stderr(printable(&format!("history was not examined: {error:#}"))),
         }
     }
     findings.sort();
     findings.dedup();
     for (path, cause) in tree.unseen() {
-        print::complain(printable(&format!("{} was not examined: {cause}", path.display())));
+        print::to_stderr(printable(&format!("{} was not examined: {cause}", path.display())));
     }
     let mut screen = Screen::new();
     for finding in &findings {
@@ -77,9 +77,9 @@ fn load(mut sources: Sources, tree: &Tree) -> Table {
     sources.config.take_if(|path| is_default && !path.exists());
     // Another host's files have its owners.
     sources.config_is_default &= tree.is_live();
-    let loaded = table::load(&sources);
+    let loaded = loader::load(&sources);
     if let Some(error) = loaded.errors().next() {
-        print::complain(printable(&format!("not all of the table was examined: {error} (see `solocron check`)")));
+        print::to_stderr(printable(&format!("not all of the table was examined: {error} (see `solocron check`)")));
     }
     loaded.table
 }

@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 use super::context::{Context, TableArgs};
-use super::layout::{Screen, style_of};
 use super::print;
-use crate::daemon::upkeep;
-use crate::history::{Class, Mark, Moment, Selection};
+use super::screen::{Screen, style_of};
+use crate::history::{self, Class, Mark, Selection, TimeSpan};
 use crate::model::text::printable;
-use crate::model::{Name, StateDir, unknown_job};
+use crate::model::{Name, unknown_job};
+use crate::state::StateDir;
 
 /// How many events are listed when nothing says how far back to go.
 const USUAL: u32 = 50;
@@ -51,29 +51,29 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         (true, true) => &[Class::Failed, Class::Skipped],
     };
     let mut selection = Selection::of(args.job.as_ref(), classes);
-    match args.since.as_ref().map(|text| Moment::parse(text, &zone, Timestamp::now())) {
+    match args.since.as_ref().map(|text| TimeSpan::parse(text, &zone, Timestamp::now())) {
         Some(Ok(since)) => selection.from = Mark::at(since.from),
         Some(Err(error)) => return Ok(misused(&error)),
         None => {}
     }
     let count = args.count.or(args.since.is_none().then_some(USUAL));
     let mut left = count.unwrap_or(u32::MAX);
-    let (cut, (mut events, mut next)) = upkeep::ask(&state, |history| {
+    let (cut, (mut events, mut next)) = history::ask(&state, |history| {
         let cut = count.map(|count| history.before_latest(selection, count)).transpose()?.flatten();
         Ok((cut, history.earliest(Selection { from: cut.unwrap_or(selection.from), ..selection }, left.min(PAGE))?))
     })?;
     if events.is_empty() && left > 0 {
         args.job.iter().try_for_each(|job| check_known(&Context::new(state.clone(), &args.table)?, job))?;
-        print::complain(format_args!("no such events in {}", state.root().display()));
+        print::to_stderr(format_args!("no such events in {}", state.root().display()));
     } else if cut.is_some() && args.count.is_none() {
-        print::complain(format_args!("these are the last {USUAL} events; -n or --since lists more"));
+        print::to_stderr(format_args!("these are the last {USUAL} events; -n or --since lists more"));
     }
     let mut screen = Screen::new();
     loop {
         for event in &events {
             match args.json {
                 true => print::json(&mut screen.out, event)?,
-                false => screen.line(&event.line(&zone), (event.what.name(), style_of(Class::of(&event.what))), 27)?,
+                false => screen.line(&event.line(&zone), (event.kind.name(), style_of(Class::of(&event.kind))), 27)?,
             }
         }
         left -= events.len() as u32;
@@ -82,13 +82,13 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
             return Ok(ExitCode::SUCCESS);
         }
         (events, next) =
-            upkeep::ask(&state, |history| history.earliest(Selection { from: next, ..selection }, left.min(PAGE)))?;
+            history::ask(&state, |history| history.earliest(Selection { from: next, ..selection }, left.min(PAGE)))?;
     }
 }
 
 /// Reports a bad argument that could not be judged while parsing.
 pub fn misused(error: &str) -> ExitCode {
-    print::complain(printable(error));
+    print::to_stderr(printable(error));
     ExitCode::from(2)
 }
 
@@ -99,7 +99,7 @@ pub fn is_roots(context: &Context) -> Result<bool> {
 
 /// Fails for a name that neither history nor the table has.
 pub fn check_known(context: &Context, name: &Name) -> Result<()> {
-    let known = upkeep::ask(&context.state, |history| match history.last(Selection::of(Some(name), Class::ALL))? {
+    let known = history::ask(&context.state, |history| match history.last(Selection::of(Some(name), Class::ALL))? {
         Some(_) => Ok(None),
         None => history.names().map(Some),
     })?;

@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 
-use super::{INVALID_TABLE, print};
-use crate::config::crontab::to_toml;
-use crate::model::{Dialect, Job, Secret, Settings, Sources, StateDir};
+use super::exit_status::INVALID_TABLE;
+use super::print;
+use crate::crontab::{self, to_toml};
+use crate::model::{Dialect, Job, Secret, Settings, Sources, Timing};
 use crate::schedule::Zone;
+use crate::state::StateDir;
 use crate::sys::user::Account;
-use crate::table::{Loaded, crontabs};
+use crate::table::Loaded;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +32,7 @@ pub struct Args {
 pub fn run(_state: StateDir, Args { mut files, dialect, system }: Args) -> Result<ExitCode> {
     if files.is_empty() && !system {
         if io::stdin().is_terminal() {
-            print::complain("name a crontab or --system, or pipe one in, as in `crontab -l | solocron import`");
+            print::to_stderr("name a crontab or --system, or pipe one in, as in `crontab -l | solocron import`");
             return Ok(ExitCode::from(2));
         }
         files.push("-".into());
@@ -39,9 +41,10 @@ pub fn run(_state: StateDir, Args { mut files, dialect, system }: Args) -> Resul
     let sources =
         Sources { crontabs: files.iter().map(path).collect::<Result<_, _>>()?, dialect, system, ..Sources::default() };
     let (mut loaded, zone) = (Loaded::default(), Zone::host().map_err(|error| anyhow!(error))?);
-    loaded.table.defaults = Arc::new(Settings { timezone: zone.clone(), ..Settings::default() });
-    let mut found = crontabs::read(&sources, &mut loaded);
-    for merged in found.jobs.iter_mut().filter(|merged| merged.job.fresh_env) {
+    loaded.table.defaults =
+        Arc::new(Settings { timing: Timing { timezone: zone.clone(), ..Timing::default() }, ..Settings::default() });
+    let mut found = crontab::read(&sources, &mut loaded);
+    for merged in found.jobs.iter_mut().filter(|merged| merged.job.process.fresh_env) {
         spell_out_login(&mut merged.job);
     }
     print::problems(&loaded.problems);
@@ -52,11 +55,13 @@ pub fn run(_state: StateDir, Args { mut files, dialect, system }: Args) -> Resul
 
 /// In a table, a job of root would otherwise have the daemon's variables and folder.
 fn spell_out_login(job: &mut Job) {
-    let Some(root) = Account::find(job.user.as_deref(), None).ok().filter(|account| account.uid == 0) else { return };
+    let Some(root) = Account::find(job.process.user.as_deref(), None).ok().filter(|account| account.uid == 0) else {
+        return;
+    };
     let settings = job.settings_mut();
-    let (home, shell) = (root.home.to_string_lossy(), settings.shell.to_string_lossy());
+    let (home, shell) = (root.home.to_string_lossy(), settings.process.shell.to_string_lossy());
     for (name, value) in [("HOME", &*home), ("LOGNAME", &root.name), ("USER", &root.name), ("SHELL", &shell)] {
-        settings.env.entry(name.into()).or_insert_with(|| Secret::Text(value.into()));
+        settings.process.env.entry(name.into()).or_insert_with(|| Secret::Text(value.into()));
     }
-    settings.directory.get_or_insert_with(|| if root.home.is_dir() { root.home.clone() } else { "/".into() });
+    settings.process.directory.get_or_insert_with(|| if root.home.is_dir() { root.home.clone() } else { "/".into() });
 }

@@ -9,17 +9,16 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{BUSY, print};
-use crate::daemon::upkeep;
-use crate::lock::LocalLock;
-use crate::lock::store::Store;
-use crate::model::{
-    Background, Command, Job, LockFile, Marker, Name, Origin, RunId, RunSpec, Settings, StateDir, Table, Trigger,
-};
-use crate::runner::{Caller, Prepared, Signals};
+use super::exit_status::BUSY;
+use super::print;
+use crate::history::retention;
+use crate::model::{Background, Command, Job, LockFile, Name, Origin, RunId, RunSpec, Table, Trigger};
+use crate::run::{Caller, Runner, Signals, is_held_by_caller};
+use crate::state::StateDir;
 use crate::sys::clock::uptime;
+use crate::sys::{self, random_generator};
+use crate::table;
 use crate::units::parse_duration;
-use crate::{sys, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -85,38 +84,34 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     if held {
         let error =
-            sys::with_callers_umask(|| std::process::Command::new(&args.command[0]).args(&args.command[1..]).exec());
-        print::complain(format_args!("cannot start {}: {error}", args.command[0].display()));
+            sys::with_original_umask(|| std::process::Command::new(&args.command[0]).args(&args.command[1..]).exec());
+        print::to_stderr(format_args!("cannot start {}: {error}", args.command[0].display()));
         return Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));
     }
     Ok(ExitCode::from(guard(state, job, &args).unwrap_or_else(|error| {
-        print::complain(format_args!("{error:#}"));
+        print::to_stderr(format_args!("{error:#}"));
         125
     })))
 }
 
-/// Whether this process is inside a run that holds the lock. A run with another state folder, as a job of another
-/// user has, shares only the lock in the store.
-fn is_held_by_caller(state: &StateDir, job: &Job) -> bool {
-    let Ok(markers) = std::env::var(Marker::VARIABLE) else { return false };
-    let in_store = || Store::of(job).ok()??.holder_of(&job.lock).ok()??.run;
-    LocalLock::of(state, job, None).is_held_by_caller()
-        || in_store().is_some_and(|run| Marker::parse_list(&markers).any(|marker| marker.run == run))
-}
-
 fn guard(state: StateDir, job: Job, args: &Args) -> Result<u8> {
     ensure!(
-        job.lock_store.is_none() || job.fleet.is_some(),
+        job.store.lock_store.is_none() || job.store.fleet.is_some(),
         "SOLOCRON_LOCK_STORE is set and SOLOCRON_FLEET is not; set it to the same name on every host"
     );
     if let Some(error) = table::missing_store(&Table { defaults: job.settings.clone(), ..Table::default() }) {
         bail!(error);
     }
-    let spec =
-        RunSpec::on_request(RunId::draw(&mut RunId::generator()), job.name.clone(), Trigger::Lock, uptime(), args.wait);
-    let runner = Prepared::new(state.clone(), Arc::new(job), Signals::listen(true)?)?;
+    let spec = RunSpec::on_request(
+        RunId::random(&mut random_generator()),
+        job.name.clone(),
+        Trigger::Lock,
+        uptime(),
+        args.wait,
+    );
+    let runner = Runner::new(state.clone(), Arc::new(job), Signals::listen(true)?)?;
     let last = runner.run(spec, Caller::Terminal(&args.command, &|report| print::report(&report)))?;
-    upkeep::after_run(&state);
+    retention::after_run(&state);
     Ok(last.map_or(125, |what| what.exit_status(args.conflict_exit_code)))
 }
 
@@ -128,11 +123,12 @@ fn job_for(args: &Args) -> Job {
             (Name::from_lossy(file.strip_suffix(".lock").unwrap_or(&file)), LockFile::At(path.clone()))
         }
     };
+    let mut settings = table::base_settings();
+    settings.locking.lock_file = lock_file;
     // As with timeout(1), zero means no limit.
-    let timeout = args.timeout.filter(|timeout| !timeout.is_zero());
-    let base = table::base_settings();
-    let lease = args.lease.unwrap_or(base.lease);
-    let settings = Settings { lock_file, timeout, lease, background: args.background, ..base };
+    settings.supervision.timeout = args.timeout.filter(|timeout| !timeout.is_zero());
+    settings.supervision.background = args.background;
+    settings.store.lease = args.lease.unwrap_or(settings.store.lease);
     let command = Command::Argv(args.command.iter().map(|word| word.to_string_lossy().into_owned()).collect());
     let mut job =
         Job::new(name, command, Origin { file: Path::new("").into(), line: 0, crontab: false }, Arc::new(settings));

@@ -9,14 +9,13 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use super::context::{Context, TableArgs};
-use super::layout::Screen;
+use super::screen::Screen;
 use super::{history, print};
-use crate::daemon::upkeep;
 use crate::history::{Class, History, Selection};
-use crate::journal::Cursor;
-use crate::journal::output::{Piece, Reader};
 use crate::model::text::printable;
-use crate::model::{Event, Name, Outcome, RunId, StateDir, Trigger, What};
+use crate::model::{Event, EventKind, Name, Outcome, RunId, Trigger};
+use crate::state::output::{Piece, Reader};
+use crate::state::{Follower, StateDir};
 
 /// A longer line is shown in parts.
 const LONGEST_LINE: usize = 64 << 10;
@@ -41,8 +40,8 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     // Placed before history is asked, so that the run's end is in one or the other.
-    let mut cursor = Cursor::near_end::<Event>(&state, 0);
-    let events = upkeep::ask(&state, |history| find(history, &args))?;
+    let mut log = Follower::from_now(&state);
+    let events = crate::history::ask(&state, |history| find(history, &args))?;
     let Some(last) = events.last() else {
         let (None, Some(job)) = (args.run, &args.job) else {
             bail!("there is no such run, or it has expired; `solocron history` lists the runs")
@@ -56,17 +55,17 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         last.trigger != Trigger::Lock,
         "run {run} was made by `solocron lock`, whose output goes to its caller and is not kept"
     );
-    let runner = events.iter().rev().find_map(|event| match event.what {
-        What::Start { runner, .. } => Some(runner),
+    let runner = events.iter().rev().find_map(|event| match event.kind {
+        EventKind::Start { runner, .. } => Some(runner),
         _ => None,
     });
     let Some(runner) = runner else { bail!("run {run} has not started: {}", last.detail(&print::zone())) };
 
     let mut printer = Printer { screen: Screen::new(), json: args.json.then_some(last), unfinished: Vec::new() };
-    let (mut reader, mut ended) = (None, last.what.is_final());
+    let (mut reader, mut ended) = (None, last.kind.is_final());
     loop {
         // Asked before reading, so that nothing written before the end is left unread.
-        cursor.read(&state, |event: Event| ended |= event.run == run && event.what.is_final());
+        log.read(|event| ended |= event.run == run && event.kind.is_final());
         ended |= !runner.is_alive();
         if reader.is_none() {
             reader = match Reader::open(&state, run) {
@@ -85,12 +84,12 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     printer.finish()?;
     if reader.is_none() {
-        let printed = events.iter().any(|event| matches!(&event.what, What::Exit(exit) if exit.output_bytes > 0));
+        let printed = events.iter().any(|event| matches!(&event.kind, EventKind::Exit(exit) if exit.output_bytes > 0));
         ensure!(
             !printed,
             "the output of run {run} is not kept; see `keep_output`, `keep_history` and `max_state_size`"
         );
-        print::complain(format_args!("run {run} has printed nothing"));
+        print::to_stderr(format_args!("run {run} has printed nothing"));
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -102,7 +101,7 @@ fn find(history: &History, args: &Args) -> Result<Vec<Event>> {
     }
     // A command that could not be started has an exit alone.
     let tried = history.latest(Selection::of(args.job.as_ref(), &[Class::Start, Class::Failed]), 200)?;
-    let begins = |event: &&Event| !matches!(&event.what, What::Exit(exit) if exit.outcome != Outcome::SpawnFailed);
+    let begins = |event: &&Event| !matches!(&event.kind, EventKind::Exit(exit) if exit.outcome != Outcome::SpawnFailed);
     let latest = tried.iter().filter(begins).max_by_key(|event| event.trigger != Trigger::Lock);
     latest.map_or(Ok(Vec::new()), |event| history.run(event.run))
 }

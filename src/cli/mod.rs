@@ -2,16 +2,15 @@
 
 mod aliases;
 mod check;
-mod client;
 mod completions;
 mod context;
 mod crontab;
 mod daemon;
 mod deliver;
 mod doctor;
+mod exit_status;
 mod history;
 mod import;
-mod layout;
 mod lock;
 mod logs;
 mod manual;
@@ -20,6 +19,7 @@ mod pause;
 mod print;
 mod reload;
 mod run;
+mod screen;
 mod status;
 mod stop;
 mod takeover;
@@ -33,17 +33,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use exit_status::INVALID_TABLE;
 
-use crate::daemon::InvalidTable;
-use crate::model::StateDir;
 use crate::model::text::printable;
-use crate::{config, runner, sys};
-
-/// The exit status for a table with errors.
-const INVALID_TABLE: u8 = 78;
-/// The exit status of `run` and `lock` when the lock is busy.
-const BUSY: u8 = 75;
+use crate::state::StateDir;
+use crate::sys;
+use crate::table::{self, InvalidTable};
 
 /// A cron replacement that never runs a job twice at once
 #[derive(Parser)]
@@ -113,14 +109,14 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    sys::callers_umask();
+    sys::original_umask();
     sys::use_builtin_name_services();
     let arguments: Vec<OsString> = std::env::args_os().collect();
-    // A runner is on the way to every start, so it does not pay for building the parser.
+    // Every run starts a runner, so these two are recognised without the cost of building the parser.
     let result = match &arguments[..] {
-        [program, only] if program == "solocron" && only == "runner" => runner::serve().map(|()| ExitCode::SUCCESS),
+        [program, only] if program == "solocron" && only == "runner" => crate::run::serve().map(|()| ExitCode::SUCCESS),
         [program, only] if program == "solocron" && only == "drain" => {
-            runner::drain().map(|()| ExitCode::SUCCESS).map_err(Into::into)
+            crate::run::drain().map(|()| ExitCode::SUCCESS).map_err(Into::into)
         }
         _ => aliases::dispatch(&arguments).unwrap_or_else(|| dispatch(Cli::parse_from(arguments))),
     };
@@ -133,7 +129,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         None => {
-            print::complain(printable(&format!("{error:#}")));
+            print::to_stderr(printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     })
@@ -162,9 +158,9 @@ fn dispatch(Cli { state_dir, command }: Cli) -> Result<ExitCode> {
         Command::Takeover(args) => takeover::run(state, args),
         Command::Crontab(args) => crontab::run(state, args),
         Command::Init => printed(include_str!("../../config/starter.toml")),
-        Command::Schema => printed(&format!("{:#}\n", config::schema())),
-        Command::Completions(args) => completions::run(state, args),
-        Command::Manual(args) => manual::run(state, args),
+        Command::Schema => printed(&format!("{:#}\n", table::schema())),
+        Command::Completions(args) => completions::run(Cli::command(), args),
+        Command::Manual(args) => manual::run(Cli::command(), args),
         Command::Tidy(args) => tidy::run(state, args),
         Command::Deliver(args) => deliver::run(state, args),
     }

@@ -11,8 +11,9 @@ use serde_json::json;
 
 use super::context::{Context, TableArgs};
 use super::print;
-use crate::model::{Name, StateDir};
+use crate::model::Name;
 use crate::schedule::{Schedule, Searches, Syntax, Timetable, Zone};
+use crate::state::StateDir;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,14 +42,14 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let (jobs, zone);
     let timetables: Vec<(Option<&Name>, Timetable, &Zone)> = match &args.schedule {
         Some(schedule) => {
-            Schedule::parse(schedule.as_str(), Syntax::Solocron)?.1.iter().for_each(print::complain);
+            Schedule::parse(schedule.as_str(), Syntax::Solocron)?.1.iter().for_each(print::to_stderr);
             zone = args.tz.clone().map_or_else(Zone::host, Ok).map_err(|error| anyhow!(error))?;
             vec![(None, Timetable::new(std::slice::from_ref(schedule), &zone), &zone)]
         }
         None => {
             jobs = Context::new(state, &args.table)?.jobs(args.job.as_ref())?;
             jobs.iter()
-                .map(|job| (Some(&job.name), job.timetable(), args.tz.as_ref().unwrap_or(&job.timezone)))
+                .map(|job| (Some(&job.name), job.timetable(), args.tz.as_ref().unwrap_or(&job.timing.timezone)))
                 .collect()
         }
     };
@@ -60,7 +61,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         .filter_map(|(index, (_, timetable, _))| Some(Reverse((searches.next(*timetable, from)?, index))));
     let mut coming: BinaryHeap<_> = first.collect();
     if coming.is_empty() {
-        print::complain("no run is coming at a set time");
+        print::to_stderr("no run is coming at a set time");
     }
     for _ in 0..args.count {
         let Some(Reverse((slot, index))) = coming.pop() else { break };

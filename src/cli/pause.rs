@@ -10,8 +10,9 @@ use jiff::Timestamp;
 use super::context::{Context, TableArgs, Which};
 use super::print;
 use crate::control::Request;
-use crate::daemon::fleet;
-use crate::model::{Name, Pause, StateDir};
+use crate::model::{Name, Pause};
+use crate::state::StateDir;
+use crate::store;
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -48,7 +49,7 @@ fn set(context: Context, request: &Request, job: Option<Name>, pause: Option<Pau
         Some(daemon) => daemon.ask(request, |_| {})?,
         None => {
             let jobs = context.jobs_with_store(job.as_ref())?;
-            fleet::set_pause(&context.state, &jobs, pause)?;
+            store::set_pause(&context.state, &jobs, pause)?;
             Pause::summary(pause, &jobs, &print::zone())
         }
     };

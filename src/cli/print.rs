@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 use serde::Serialize;
 
 use crate::control::Report;
-use crate::model::{Outcome, Problem, What};
+use crate::model::{EventKind, Outcome, Problem};
 use crate::schedule::Zone;
 use crate::units::count;
 
@@ -22,7 +22,7 @@ pub fn json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
 }
 
 /// Writes to standard error, which may be closed.
-pub fn complain(message: impl Display) {
+pub fn to_stderr(message: impl Display) {
     let _ = writeln!(io::stderr(), "solocron: {message}");
 }
 
@@ -39,7 +39,7 @@ pub fn problems(problems: &[Problem]) {
     }
     match problems.iter().filter(|problem| problem.is_error()).count() {
         0 => {}
-        errors => complain(format_args!("the table has {}", count(errors as u64, "error"))),
+        errors => to_stderr(format_args!("the table has {}", count(errors as u64, "error"))),
     }
 }
 
@@ -47,22 +47,22 @@ pub fn problems(problems: &[Problem]) {
 pub fn report(report: &Report) {
     match report {
         Report::Event { event, unlogged } => {
-            let is_news = match &event.what {
-                What::Exit(exit) => {
+            let is_news = match &event.kind {
+                EventKind::Exit(exit) => {
                     !matches!(exit.outcome, Outcome::Success | Outcome::Failure) || exit.retry_in_ms.is_some()
                 }
-                What::Queue { .. } => io::IsTerminal::is_terminal(&io::stderr()),
-                What::Start { .. } => false,
-                What::Skip(_) | What::Missed { .. } => true,
+                EventKind::Queue { .. } => io::IsTerminal::is_terminal(&io::stderr()),
+                EventKind::Start { .. } => false,
+                EventKind::Skip(_) | EventKind::Missed { .. } => true,
             };
             if is_news {
-                complain(format_args!("{} {}: {}", event.what.name(), event.job, event.detail(&zone())));
+                to_stderr(format_args!("{} {}: {}", event.kind.name(), event.job, event.detail(&zone())));
             }
-            if let Some(error) = unlogged.as_ref().filter(|_| event.what.is_final()) {
-                complain(error);
+            if let Some(error) = unlogged.as_ref().filter(|_| event.kind.is_final()) {
+                to_stderr(error);
             }
         }
-        Report::Notice(notice) => complain(crate::model::text::printable(&notice.message)),
+        Report::Notice(notice) => to_stderr(crate::model::text::printable(&notice.message)),
         Report::Waiting(_) | Report::Holding(_) | Report::Stuck => {}
     }
 }

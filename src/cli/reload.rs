@@ -6,9 +6,11 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result};
 
 use super::context::{Context, TableArgs};
-use super::{INVALID_TABLE, print};
+use super::exit_status::INVALID_TABLE;
+use super::print;
 use crate::control::{Frame, Reply, Request};
-use crate::model::{Problem, StateDir};
+use crate::model::Problem;
+use crate::state::StateDir;
 
 #[derive(clap::Args)]
 pub struct Args {

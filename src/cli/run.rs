@@ -12,15 +12,16 @@ use anstream::stream::{AsLockedWrite, RawStream};
 use anyhow::{Context as _, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::client::Client;
 use super::context::{Context, TableArgs};
-use super::{BUSY, print};
-use crate::control::{self, Frame, Reply, Report, Request};
-use crate::daemon::upkeep;
-use crate::model::{Name, RunId, RunSpec, StateDir, Stream, Trigger, What};
-use crate::runner::{Caller, Prepared, Signals};
-use crate::sys;
+use super::exit_status::BUSY;
+use super::print;
+use crate::control::{self, Client, Frame, Reply, Report, Request};
+use crate::history::retention;
+use crate::model::{EventKind, Name, RunId, RunSpec, Stream, Trigger};
+use crate::run::{Caller, Runner, Signals};
+use crate::state::StateDir;
 use crate::sys::clock::uptime;
+use crate::sys::{self, random_generator};
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -43,11 +44,11 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     Ok(last.map_or(ExitCode::FAILURE, |what| what.exit_status(BUSY).into()))
 }
 
-fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option<What>> {
+fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option<EventKind>> {
     // A signal closes this side of the socket, which stops the run; its last words still arrive on the other.
     let (mut signals, socket) = (Signals::listen(false)?, daemon.0.try_clone()?);
     std::thread::spawn(move || {
-        while !signals.wants_no_more() {
+        while !signals.is_stopping() {
             let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
             signals.read();
         }
@@ -59,25 +60,25 @@ fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option
         Frame::Message(Reply::Report(report)) => {
             print::report(&report);
             if let Report::Event { event, .. } = report {
-                latest = Some(event.what);
+                latest = Some(event.kind);
             }
         }
         Frame::Message(_) => {}
     });
     match latest {
         Some(what) if what.is_final() => Ok(Some(what)),
-        Some(What::Start { .. }) => {
+        Some(EventKind::Start { .. }) => {
             answer.map(|_| None).with_context(|| format!("the run goes on, and `solocron logs {job} -f` follows it"))
         }
         _ => answer.map(|_| None),
     }
 }
 
-fn here(context: Context, args: Args) -> Result<Option<What>> {
+fn here(context: Context, args: Args) -> Result<Option<EventKind>> {
     let job = context.jobs_with_store(Some(&args.job))?.remove(0);
-    print::complain("no daemon runs this table, so the job gets this shell's environment");
+    print::to_stderr("no daemon runs this table, so the job gets this shell's environment");
     sys::fd::hide_inherited();
-    let runner = Prepared::new(context.state.clone(), job, Signals::listen(false)?)?;
+    let runner = Runner::new(context.state.clone(), job, Signals::listen(false)?)?;
     // A thread does the printing, so that a reader that stalls cannot delay the timeout.
     let (ours, theirs) = UnixStream::pair()?;
     let printer = std::thread::Builder::new().spawn(move || {
@@ -90,10 +91,10 @@ fn here(context: Context, args: Args) -> Result<Option<What>> {
         }
     })?;
     let spec =
-        RunSpec::on_request(RunId::draw(&mut RunId::generator()), args.job, Trigger::Manual, uptime(), args.wait);
+        RunSpec::on_request(RunId::random(&mut random_generator()), args.job, Trigger::Manual, uptime(), args.wait);
     let last = runner.run(spec, Caller::Thread(theirs));
     let _ = printer.join();
-    upkeep::after_output(&context.state);
+    retention::after_output(&context.state);
     last
 }
 

@@ -14,18 +14,19 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::client::Client;
 use super::context::TableArgs;
-use super::{INVALID_TABLE, check, print};
-use crate::control::{self, Request};
-use crate::daemon::remembered;
-use crate::host::{CrontabFile, cron, is_leftover, systemctl};
+use super::exit_status::INVALID_TABLE;
+use super::{check, print};
+use crate::control::{self, Client, Request};
+use crate::crontab::host::{CrontabFile, cron, is_leftover, systemctl};
 use crate::model::text::printable;
-use crate::model::{Problem, Sources, StateDir};
-use crate::process::account_for;
+use crate::model::{Problem, Sources};
+use crate::run::account_for;
+use crate::state::{LastTable, StateDir};
 use crate::sys::{self, user};
-use crate::table::{self, Loaded, crontabs};
+use crate::table::Loaded;
 use crate::units::count;
+use crate::{crontab, loader};
 
 const SERVICE: &str = "solocron.service";
 /// Comes before cron's own on the usual `PATH`, and stays when cron's package goes.
@@ -88,31 +89,31 @@ fn daemon(state: &StateDir) -> Result<Option<Client>> {
 
 fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result<ExitCode> {
     let is_up = daemon(state)?.is_some();
-    let sources = match remembered(state).filter(|_| is_up) {
+    let sources = match LastTable::load(state).filter(|_| is_up) {
         Some(last) => last.sources,
         None => TableArgs { system: true, ..TableArgs::default() }.sources()?,
     };
     ensure!(sources.system, "the running daemon was started without --system; add that, and restart it");
-    let (root, rivals) = (Path::new("/"), cron::rivals());
+    let (root, other_crons) = (Path::new("/"), cron::other_crons());
     let mut loaded = preview(&sources);
     let _ = check::show(&mut loaded, false);
-    let left_out = match compare_with_cron(&sources, &loaded, !rivals.is_empty()) {
+    let left_out = match compare_with_cron(&sources, &loaded, !other_crons.is_empty()) {
         Ok(left_out) => left_out,
         Err(reason) => {
-            print::complain(printable(&format!("nothing is changed, since {reason}")));
+            print::to_stderr(printable(&format!("nothing is changed, since {reason}")));
             return Ok(ExitCode::from(INVALID_TABLE));
         }
     };
     let units: Vec<&str> =
-        cron::units(root).filter(|unit| !rivals.is_empty() && !cron::is_masked(root, unit)).collect();
-    if let Some(rival) = rivals.first().filter(|_| !cron::has_systemd() || units.is_empty()) {
+        cron::units(root).filter(|unit| !other_crons.is_empty() && !cron::is_masked(root, unit)).collect();
+    if let Some(other_cron) = other_crons.first().filter(|_| !cron::has_systemd() || units.is_empty()) {
         if let Some(unit) = cron::units(root).find(|unit| cron::has_systemd() && cron::is_masked(root, unit)) {
             bail!(
-                "{rival} although {unit} is masked, and stopping a masked unit kills its jobs; run `systemctl unmask {unit}`, and then takeover again"
+                "{other_cron} although {unit} is masked, and stopping a masked unit kills its jobs; run `systemctl unmask {unit}`, and then takeover again"
             );
         }
         bail!(
-            "{rival}, but not under systemd; stop and disable it in the middle of a minute, and `solocron daemon --system` takes the crontabs by itself"
+            "{other_cron}, but not under systemd; stop and disable it in the middle of a minute, and `solocron daemon --system` takes the crontabs by itself"
         );
     }
     ensure!(
@@ -136,7 +137,7 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
         return Ok(ExitCode::SUCCESS);
     }
     perform(state, &steps[..prepared])?;
-    let runs_crontabs = daemon(state)?.is_some() && remembered(state).is_some_and(|last| last.sources.system);
+    let runs_crontabs = daemon(state)?.is_some() && LastTable::load(state).is_some_and(|last| last.sources.system);
     ensure!(
         runs_crontabs,
         "{SERVICE} does not run `daemon --system` on {}, so cron is left as it is",
@@ -147,7 +148,7 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
     masked.dedup();
     state.save(RECORD, &Record { version: VERSION, masked: masked.clone() })?;
     if let Err(error) = perform(state, &steps[prepared..]) {
-        print::complain(format_args!("{error:#}"));
+        print::to_stderr(format_args!("{error:#}"));
         undo(state, &masked, false)?;
         bail!("the takeover failed, and has been undone");
     }
@@ -160,16 +161,16 @@ fn take_over(state: &StateDir, mut masked: Vec<String>, dry_run: bool) -> Result
 
 /// The table as it will be once cron is gone.
 fn preview(sources: &Sources) -> Loaded {
-    let mut loaded = table::load(&Sources { preview: true, ..sources.clone() });
-    loaded.problems.retain(|problem| !crontabs::is_left_to_cron(problem));
+    let mut loaded = loader::load(&Sources { preview: true, ..sources.clone() });
+    loaded.problems.retain(|problem| !crontab::is_left_to_cron(problem));
     loaded
 }
 
 /// Returns how many crontabs with errors neither cron nor solocron runs. Fails if solocron might run less than cron.
 fn compare_with_cron(sources: &Sources, preview: &Loaded, has_cron: bool) -> Result<usize> {
     let host = Sources { crontabs: Vec::new(), ..sources.clone() };
-    let ignored_by_cron = crontabs::read(&host, &mut Loaded::default()).ignored_by_cron;
-    let layout = crontabs::layout(&host);
+    let ignored_by_cron = crontab::read(&host, &mut Loaded::default()).ignored_by_cron;
+    let layout = crontab::layout(&host);
     let places: Vec<_> = layout.places().collect();
     let is_hosts = |file: &Path| places.iter().any(|place| file.starts_with(place));
 
@@ -178,7 +179,7 @@ fn compare_with_cron(sources: &Sources, preview: &Loaded, has_cron: bool) -> Res
         !preview.rejected && !preview.errors().any(loses_jobs),
         "jobs that cron runs would stop; fix the errors above first"
     );
-    for job in preview.table.jobs.iter().filter(|job| job.enabled && is_hosts(&job.origin.file)) {
+    for job in preview.table.jobs.iter().filter(|job| job.timing.enabled && is_hosts(&job.origin.file)) {
         // Cron does not run the jobs of an account that is missing or has expired either.
         if let Ok(account) = account_for(job)
             && let Err(error) = check::could_start(job, account.as_ref())
@@ -203,7 +204,7 @@ fn compare_with_cron(sources: &Sources, preview: &Loaded, has_cron: bool) -> Res
 /// The daemon may read the crontabs differently from this command, as when an upgrade has left an older one running.
 fn verify_daemon(state: &StateDir) -> Result<()> {
     let (_, in_force) = check::jobs_in_force(&daemon(state)?.context("the daemon has stopped")?)?;
-    let sources = remembered(state).context("the daemon has not recorded which table it runs")?.sources;
+    let sources = LastTable::load(state).context("the daemon has not recorded which table it runs")?.sources;
     let expected = preview(&sources).table.jobs;
     if let Some(job) = expected.iter().find(|job| job.origin.crontab && !in_force.contains(&job.name)) {
         bail!(
@@ -288,7 +289,7 @@ fn perform(state: &StateDir, steps: &[Step]) -> Result<()> {
             Step::Reload { cron_runs } => {
                 reload(state, *cron_runs)?;
                 if began.is_some_and(|began| began != clock() / 60) {
-                    print::complain(
+                    print::to_stderr(
                         "the switch lasted into the next minute, whose jobs may have run twice or not at all",
                     );
                 }
@@ -300,8 +301,8 @@ fn perform(state: &StateDir, steps: &[Step]) -> Result<()> {
                     fs::create_dir_all(folder).and_then(|()| std::os::unix::fs::symlink(std::env::current_exe()?, LINK))
                 };
                 // The crontabs run without it.
-                if let Err(error) = sys::with_callers_umask(link) {
-                    print::complain(format_args!("cannot make {LINK}: {error}; use `solocron crontab`"));
+                if let Err(error) = sys::with_original_umask(link) {
+                    print::to_stderr(format_args!("cannot make {LINK}: {error}; use `solocron crontab`"));
                 }
             }
             Step::Unlink => fs::remove_file(LINK).with_context(|| format!("cannot remove {LINK}"))?,
@@ -313,10 +314,10 @@ fn perform(state: &StateDir, steps: &[Step]) -> Result<()> {
 fn reload(state: &StateDir, cron_runs: bool) -> Result<()> {
     // systemctl can return a moment before a process has come or gone.
     for attempt in 1.. {
-        match cron::rivals().first() {
-            rival if rival.is_some() == cron_runs => break,
+        match cron::other_crons().first() {
+            other_cron if other_cron.is_some() == cron_runs => break,
             _ if attempt < 50 => std::thread::sleep(Duration::from_millis(100)),
-            Some(rival) => bail!("{rival} all the same"),
+            Some(other_cron) => bail!("{other_cron} all the same"),
             None => bail!("cron has not started"),
         }
     }

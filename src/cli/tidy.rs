@@ -5,8 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::daemon::upkeep::{self, Tidied, Unread};
-use crate::model::StateDir;
+use crate::history::retention;
+use crate::history::retention::{Tidied, Unread};
+use crate::state::StateDir;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,12 +18,12 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let Some(order) = args.for_daemon else {
-        return upkeep::tidy(&state, upkeep::retention(&state), Unread::Delay).map(|_| ExitCode::SUCCESS);
+        return retention::tidy(&state, retention::limits(&state), Unread::Delay).map(|_| ExitCode::SUCCESS);
     };
     let (state, retention, unread) = serde_json::from_str(&order)?;
-    Ok(match upkeep::tidy(&state, retention, unread) {
+    Ok(match retention::tidy(&state, retention, unread) {
         Ok(Tidied::Fully) => ExitCode::SUCCESS,
-        Ok(Tidied::ExceptUnread) => ExitCode::from(upkeep::SPARED),
+        Ok(Tidied::ExceptUnread) => ExitCode::from(retention::SPARED),
         // The daemon listens to standard output alone.
         Err(error) => write!(io::stdout(), "{error:#}").map(|()| ExitCode::FAILURE)?,
     })

@@ -6,11 +6,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::context::{Context, TableArgs};
-use super::layout::{BAD, GOOD, Screen};
 use super::print;
+use super::screen::{BAD, GOOD, Screen};
 use crate::doctor::verify::verify;
+use crate::model::Name;
 use crate::model::text::printable;
-use crate::model::{Name, StateDir};
+use crate::state::StateDir;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,14 +8,13 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::context::{Context, TableArgs};
-use super::layout::{Screen, fold};
-use super::{history, print, status};
-use crate::control::Request;
-use crate::daemon::upkeep;
-use crate::history::Moment;
+use super::screen::{Screen, fold};
+use super::{history, print};
 use crate::history::why::{self, Answer, Plan, Subject};
-use crate::model::{Health, JobState, Name, StateDir};
+use crate::history::{TimeSpan, retention};
+use crate::model::{Health, JobState, Name};
 use crate::schedule::Zone;
+use crate::state::StateDir;
 use crate::sys::hostname;
 
 #[derive(clap::Args)]
@@ -36,7 +35,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let context = Context::new(state, &args.table)?;
     let subject = subject(&context, args.job);
     let typed = Some(args.at.join(" ")).filter(|_| !args.at.is_empty());
-    let moment = typed.map(|text| Moment::parse(&text, &subject.zone, subject.now)).transpose();
+    let moment = typed.map(|text| TimeSpan::parse(&text, &subject.zone, subject.now)).transpose();
     let moment = match moment {
         Ok(moment) => moment,
         Err(error) => return Ok(history::misused(&error)),
@@ -45,7 +44,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     if subject.plan.is_none() && !is_broken || history::is_roots(&context)? {
         history::check_known(&context, &subject.name)?;
     }
-    let answer = upkeep::ask(&context.state, |history| why::explain(history, &subject, moment))?;
+    let answer = crate::history::ask(&context.state, |history| why::explain(history, &subject, moment))?;
     let mut screen = Screen::new();
     let width = screen.columns().min(100);
     if args.json {
@@ -75,20 +74,23 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
 /// Makes do with what can be had: the question is asked most when the table is broken or the daemon hangs.
 fn subject(context: &Context, name: Name) -> Subject {
     let loaded = context.load();
-    let daemon = match status::ask(context, &Request::Health) {
-        Ok(Some(status)) => status.daemon,
+    let daemon = match context.health() {
+        Ok(Some(health)) => health,
         // Someone who only uses `lock` has no table, which is no error of theirs.
         Ok(None) if context.sources.config.as_ref().is_some_and(|path| !path.exists()) => Health::default(),
         Ok(None) => Health { problems: loaded.problems.clone(), ..Health::default() },
         Err(error) => Health { faults: vec![format!("{error:#}")], ..Health::default() },
     };
     let hangs = daemon.pid.is_none() && !daemon.faults.is_empty();
-    let status = (!hangs).then(|| status::snapshot(context, Some(&name)).ok()?.jobs.pop()).flatten();
+    let status = (!hangs).then(|| context.status(Some(&name)).ok()?.jobs.pop()).flatten();
     let (zone, plan) = match (loaded.table.job(&name), &status) {
         (Some(job), _) if !loaded.rejected => {
-            let plan =
-                Plan { schedules: job.schedules.to_vec(), enabled: job.enabled, delay: job.delay_on(hostname()) };
-            (job.timezone.clone(), Some(plan))
+            let plan = Plan {
+                schedules: job.schedules.to_vec(),
+                enabled: job.timing.enabled,
+                delay: job.jitter_on(hostname()),
+            };
+            (job.timing.timezone.clone(), Some(plan))
         }
         // Only the daemon still has the last good table.
         (_, Some(status)) => {
@@ -96,7 +98,7 @@ fn subject(context: &Context, name: Name) -> Subject {
             let plan = Plan { schedules, enabled: status.state != JobState::Disabled, delay: Default::default() };
             (Zone::named(&status.timezone).unwrap_or_else(|_| print::zone()), Some(plan))
         }
-        (job, None) => (job.map_or_else(print::zone, |job| job.timezone.clone()), None),
+        (job, None) => (job.map_or_else(print::zone, |job| job.timing.timezone.clone()), None),
     };
-    Subject { name, zone, plan, status, daemon, horizon: upkeep::horizon(&context.state), now: Timestamp::now() }
+    Subject { name, zone, plan, status, daemon, horizon: retention::horizon(&context.state), now: Timestamp::now() }
 }

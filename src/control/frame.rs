@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::model::Stream;
 
-pub const LARGEST_MESSAGE: usize = 1 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub enum Frame<M> {
@@ -32,7 +32,7 @@ fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
 }
 
 fn within_limit(length: usize) -> io::Result<usize> {
-    if length > LARGEST_MESSAGE {
+    if length > MAX_MESSAGE_BYTES {
         Err(io::Error::new(io::ErrorKind::InvalidData, "the message is larger than the limit of 1 MiB"))
     } else {
         Ok(length)

@@ -6,24 +6,23 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::crontab::CrontabRequest;
-use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, Sources, StateDir};
+use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, Sources};
+use crate::state::StateDir;
 use crate::sys::proc::ProcessId;
 
 pub const VERSION: u32 = 1;
 
 /// From the daemon to a runner that it has started. `Go` may come much later, or never.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum RunnerCommand {
     Prepare {
         state: StateDir,
         job: Arc<Job>,
-        ahead: bool,
     },
-    /// `crowd` is how many runs are being started at this instant.
+    /// `burst_size` is how many runs are being started at this instant.
     Go {
         spec: RunSpec,
-        crowd: u32,
+        burst_size: u32,
     },
 }
 
@@ -52,7 +51,9 @@ pub struct Attach {
     pub spec: RunSpec,
     /// None under `overlap = "allow"`.
     pub lock: Option<Name>,
-    pub kin: Vec<u64>,
+    /// See [`Job::fingerprints`].
+    #[serde(rename = "kin")]
+    pub fingerprints: Vec<u64>,
     pub holder: Holder,
 }
 
@@ -94,8 +95,21 @@ pub enum Reply {
     Job(Box<JobStatus>),
     Problem(Problem),
     Report(Report),
-    /// This run has been told to end.
+    /// This run has been asked to stop.
     Stopping(RunId),
     Done(String),
     Failed(String),
+}
+
+/// What crontab(1) asks of the daemon on behalf of an ordinary user. It is always about the caller's own crontab.
+///
+/// A crontab travels in frames of output, since it need not be UTF-8.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum CrontabRequest {
+    /// The answer has at least one frame of output if there is a crontab.
+    List,
+    /// The daemon sends an empty frame of output, and the caller then sends the crontab in one.
+    Install,
+    /// The answer has an empty frame of output if there was a crontab.
+    Remove,
 }

@@ -13,10 +13,11 @@ use tokio::sync::oneshot;
 
 use crate::model::Marker;
 use crate::sys::signal::{Reaped, reap};
-use crate::sys::spawn::{self, SELF, Spawn, SpawnError, Standing};
+use crate::sys::spawn::{self, ProcessGroup, SELF, Spawn, SpawnError};
 
 /// Variables that are about the daemon itself and would mislead a job.
-const OWN: [&str; 5] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM", Marker::VARIABLE];
+const DAEMON_ONLY_VARIABLES: [&str; 5] =
+    ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM", Marker::VARIABLE];
 
 pub struct Children {
     env: Vec<OsString>,
@@ -31,7 +32,9 @@ impl Children {
         // Each run costs the daemon one descriptor.
         let open_files @ (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-        let env = spawn::entries(std::env::vars_os().filter(|(name, _)| !OWN.iter().any(|own| name == own)));
+        let env = spawn::entries(
+            std::env::vars_os().filter(|(name, _)| !DAEMON_ONLY_VARIABLES.iter().any(|own| name == own)),
+        );
         Ok(Self {
             env,
             null: File::options().read(true).write(true).open("/dev/null")?,
@@ -40,17 +43,25 @@ impl Children {
         })
     }
 
-    /// Starts this program again, with `stdio` as its input and output. It gets none of the console, which it might outlive.
+    /// Starts this program again, with `stdio` as its input and output. Its other streams are /dev/null and
+    /// never the console, which it might outlive.
     pub fn start(
         &self,
         arguments: &[&str],
         stdio: [Option<BorrowedFd>; 2],
-        standing: Standing,
+        process_group: ProcessGroup,
     ) -> Result<i32, SpawnError> {
         let argv: Vec<OsString> = ["solocron"].iter().chain(arguments).map(OsString::from).collect();
         let stdio = [stdio[0], stdio[1], None].map(|fd| fd.or(Some(self.null.as_fd())));
-        Spawn { argv: &argv, env: &self.env, stdio, open_files: Some(self.open_files), standing, ..Spawn::default() }
-            .start(SELF.as_ref())
+        Spawn {
+            argv: &argv,
+            env: &self.env,
+            stdio,
+            open_files: Some(self.open_files),
+            process_group,
+            ..Spawn::default()
+        }
+        .start(SELF.as_ref())
     }
 
     /// The status of a child. Call it before the next `await` after starting that child.
@@ -62,7 +73,9 @@ impl Children {
 
     pub fn reap(&self) {
         while let Reaped::Child { pid, status, .. } = reap() {
-            self.awaited.borrow_mut().remove(&pid).map(|sender| sender.send(status));
+            if let Some(sender) = self.awaited.borrow_mut().remove(&pid) {
+                let _ = sender.send(status);
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The daemon's standard output, written by a thread of its own so that nothing else ever waits for it.
 //!
-//! A run that prints faster than the console takes is held back by its credit. A console that takes nothing for two
-//! seconds is bypassed, and told afterwards how many lines it missed.
+//! Each run has a quota of output that may wait to be written, which slows down a run that prints faster than the
+//! console is read. If nothing is read for two seconds, lines are dropped, and a later message says how many.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,21 +9,22 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::model::{Event, Level, Notice, Outcome, Reason, Stream, What};
+use crate::model::{Event, EventKind, Level, Notice, Outcome, Reason, Stream};
 use crate::schedule::Zone;
 use crate::units::count;
 
-const STALL: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How much of one run's output may wait to be written.
-const CREDIT: usize = 64 << 10;
+const MAX_PENDING_PER_RUN: usize = 64 << 10;
 /// Past this much in all, every run's output waits. Past twice this, events are counted and not shown.
-const BACKLOG: usize = 8 << 20;
+const MAX_PENDING: usize = 8 << 20;
 
 #[derive(Clone, Copy, Default)]
 pub struct ConsoleOptions {
@@ -42,7 +43,7 @@ pub struct Console(Arc<Shared>);
 struct Shared {
     options: ConsoleOptions,
     zone: Zone,
-    /// The output is journald, which reads a line's priority from its start.
+    /// Standard output goes to journald, which reads a line's priority from its start.
     journal: bool,
     queue: Mutex<Queue>,
     changed: Condvar,
@@ -59,20 +60,20 @@ struct Queue {
 
 impl Queue {
     fn is_stalled(&self) -> bool {
-        self.writing_since.is_some_and(|since| since.elapsed() >= STALL)
+        self.writing_since.is_some_and(|since| since.elapsed() >= STALL_TIMEOUT)
     }
 
-    fn miss(&mut self, text: &[u8]) {
+    fn count_missed(&mut self, text: &[u8]) {
         self.missed_lines += text.iter().filter(|byte| **byte == b'\n').count() as u64;
     }
 }
 
-/// One run's right to have output waiting.
-pub struct Credit(Arc<Semaphore>);
+/// Limits how much of one run's output waits to be written.
+pub struct OutputQuota(Arc<Semaphore>);
 
-impl Default for Credit {
+impl Default for OutputQuota {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(CREDIT)))
+        Self(Arc::new(Semaphore::new(MAX_PENDING_PER_RUN)))
     }
 }
 
@@ -101,12 +102,12 @@ impl Console {
     }
 
     pub fn event(&self, event: &Event) {
-        let level = match &event.what {
-            What::Start { .. } | What::Queue { .. } => Level::Info,
-            What::Exit(exit) if exit.outcome == Outcome::Success => Level::Info,
-            What::Skip(skip) if matches!(skip.reason, Reason::Claimed | Reason::Paused) => Level::Info,
-            What::Skip(skip) if skip.reason == Reason::LockError => Level::Error,
-            What::Exit(exit) if exit.outcome != Outcome::Stopped => Level::Error,
+        let level = match &event.kind {
+            EventKind::Start { .. } | EventKind::Queue { .. } => Level::Info,
+            EventKind::Exit(exit) if exit.outcome == Outcome::Success => Level::Info,
+            EventKind::Skip(skip) if matches!(skip.reason, Reason::Claimed | Reason::Paused) => Level::Info,
+            EventKind::Skip(skip) if skip.reason == Reason::LockError => Level::Error,
+            EventKind::Exit(exit) if exit.outcome != Outcome::Stopped => Level::Error,
             _ => Level::Warning,
         };
         self.line(level, event, || event.line(self.zone()));
@@ -131,17 +132,17 @@ impl Console {
         self.push(stream, format!("{priority}{line}\n").into(), None);
     }
 
-    /// Queues a run's output, once the run has the credit for it or the console has stalled.
-    pub async fn output(&self, credit: &Credit, stream: Stream, text: Vec<u8>) {
-        const LOOK: Duration = Duration::from_millis(100);
+    /// Queues a run's output, once its quota has room or the console has stalled.
+    pub async fn output(&self, quota: &OutputQuota, stream: Stream, text: Vec<u8>) {
+        const POLL_INTERVAL: Duration = Duration::from_millis(100);
         let mut permit = None;
         while permit.is_none() && !self.queue().is_stalled() {
-            if self.queue().bytes > BACKLOG {
-                tokio::time::sleep(LOOK).await;
+            if self.queue().bytes > MAX_PENDING {
+                tokio::time::sleep(POLL_INTERVAL).await;
                 continue;
             }
-            let wanted = credit.0.clone().acquire_many_owned(text.len().min(CREDIT / 2) as u32);
-            permit = tokio::time::timeout(LOOK, wanted).await.ok().and_then(Result::ok);
+            let wanted = quota.0.clone().acquire_many_owned(text.len().min(MAX_PENDING_PER_RUN / 2) as u32);
+            permit = tokio::time::timeout(POLL_INTERVAL, wanted).await.ok().and_then(Result::ok);
         }
         self.push(stream, text, permit);
     }
@@ -161,8 +162,8 @@ impl Console {
 
     fn push(&self, stream: Stream, text: Vec<u8>, permit: Option<OwnedSemaphorePermit>) {
         let mut queue = self.queue();
-        if queue.is_stalled() || permit.is_none() && queue.bytes > 2 * BACKLOG {
-            return queue.miss(&text);
+        if queue.is_stalled() || permit.is_none() && queue.bytes > 2 * MAX_PENDING {
+            return queue.count_missed(&text);
         }
         queue.bytes += text.len();
         queue.items.push_back((stream, text, permit));
@@ -196,7 +197,7 @@ impl Console {
             let unwritten = self.write(fd, &text, piece);
             let mut queue = self.queue();
             queue.writing_since = None;
-            queue.miss(unwritten);
+            queue.count_missed(unwritten);
             let missed = if unwritten.is_empty() { std::mem::take(&mut queue.missed_lines) } else { 0 };
             drop(queue);
             if missed > 0 {
@@ -204,7 +205,7 @@ impl Console {
                     "the console took nothing for a while and missed {}; `solocron history` and `logs` have them",
                     count(missed, "line")
                 );
-                self.notice(&Notice::new(Level::Warning, None, message));
+                self.notice(&Notice::new(Timestamp::now(), Level::Warning, None, message));
             }
             self.queue().bytes -= text.len();
         }

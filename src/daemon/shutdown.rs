@@ -1,5 +1,6 @@
 //! The daemon's signals, and its orderly end.
 
+use std::collections::HashSet;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,92 +11,113 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::runners::Handle;
-use super::{Daemon, alerts, systemd};
+use super::alerts::Alerts;
+use super::children::Children;
+use super::reload_handle::ReloadHandle;
+use super::reporter::Reporter;
+use super::scheduler::Scheduler;
+use super::systemd;
 use crate::engine::Input;
-use crate::model::{Halt, Level, Milestone, RunId};
+use crate::model::{Level, Milestone, RunId, StopMode};
 use crate::sys::signal::Signal;
 use crate::units::count;
 
-pub async fn serve(daemon: &Rc<Daemon>, signals: AsyncFd<SignalFd>) -> Result<()> {
-    let signal = end_signal(daemon, &signals).await?;
-    systemd::stopping();
-    daemon.input(Input::Shutdown);
-    daemon.armed.borrow_mut().clear();
-    let going = count(daemon.runs.borrow().len() as u64, "run");
-    if !daemon.options.detach_runs && !daemon.runs.borrow().is_empty() {
-        daemon.notice(
-            Level::Info,
-            None,
-            format!("{signal}: starting nothing new, and waiting for {going}; a second signal ends them now"),
-        );
-        end_runs(daemon, &signals).await?;
-    }
-    // The next daemon would count as missed a slot whose runner has not logged its start yet.
-    let mut stepped = daemon.stepped.subscribe();
-    let _ = timeout(
-        Duration::from_secs(2),
-        stepped.wait_for(|()| !daemon.options.detach_runs || !daemon.engine.borrow().is_launching()),
-    )
-    .await;
-    daemon.read_log();
-    daemon.checkpoint();
-    let left = daemon.runs.borrow().len() as u64;
-    daemon.milestone(
-        Milestone::DaemonStopped,
-        format!(
-            "stopped by {signal}{}",
-            if left > 0 { format!(", leaving {} going", count(left, "run")) } else { String::new() }
-        ),
-    );
-    tokio::select! {
-        () = alerts::finish(daemon) => {}
-        _ = end_signal(daemon, &signals) => {}
-    }
-    // Callers of `run` get their last frames.
-    tokio::task::yield_now().await;
-    Ok(())
+/// How long a runner that has not started its command is waited for. It may hang, on a name service for example, but
+/// it has been asked to stop and will start nothing.
+const UNSTARTED_RUNNER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Under `--detach-runs`, how long runners get to log their start. The next daemon would count their slots as missed.
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Shutdown {
+    pub scheduler: Rc<Scheduler>,
+    pub alerts: Rc<Alerts>,
+    pub children: Rc<Children>,
+    pub reloads: ReloadHandle,
+    pub reporter: Rc<Reporter>,
+    /// Leave the runs running, for the next daemon to follow.
+    pub detach_runs: bool,
 }
 
-async fn end_runs(daemon: &Rc<Daemon>, signals: &AsyncFd<SignalFd>) -> Result<()> {
-    let mut stepped = daemon.stepped.subscribe();
-    let (mut halt, mut told) = (Halt::Shutdown, std::collections::HashSet::<RunId>::new());
-    // A runner that hangs before its start, on a name service say, is not waited for long. It will start nothing.
-    let patience = Instant::now() + Duration::from_secs(5);
-    let is_awaited = |(run, handle): (&RunId, &Handle)| {
-        !matches!(handle, Handle::Runner { stuck: true, .. })
-            && (Instant::now() < patience || daemon.engine.borrow().is_running(*run))
-    };
-    // A runner of an earlier daemon may still attach, so each look tells those not yet told.
-    while daemon.runs.borrow().iter().any(is_awaited) {
-        let runs: Vec<RunId> = daemon.runs.borrow().keys().copied().filter(|run| told.insert(*run)).collect();
-        runs.into_iter().for_each(|run| daemon.halt(run, halt));
+impl Shutdown {
+    /// Handles signals until one ends the daemon, and then shuts it down.
+    pub async fn run(&self, signals: AsyncFd<SignalFd>) -> Result<()> {
+        let signal = self.next_stop_signal(&signals).await?;
+        systemd::set_stopping();
+        self.scheduler.input(Input::Shutdown);
+        if self.detach_runs {
+            let mut changes = self.scheduler.changes();
+            let _ = timeout(LAUNCH_TIMEOUT, changes.wait_for(|()| !self.scheduler.engine().registry().is_launching()))
+                .await;
+        } else if self.active_runs() > 0 {
+            let runs = count(self.active_runs(), "run");
+            let message =
+                format!("{signal}: starting nothing new, and waiting for {runs}; a second signal ends them now");
+            self.reporter.notice(Level::Info, None, message);
+            self.stop_runs(&signals).await?;
+        }
+        self.scheduler.read_log();
+        self.scheduler.checkpoint();
+        let message = match self.active_runs() {
+            0 => format!("stopped by {signal}"),
+            runs => format!("stopped by {signal}, leaving {} running", count(runs, "run")),
+        };
+        self.reporter.milestone(Milestone::DaemonStopped, message);
         tokio::select! {
-            _ = stepped.changed() => {}
-            () = sleep_until(patience), if Instant::now() < patience => {}
-            signal = end_signal(daemon, signals) => {
-                signal?;
-                if std::mem::replace(&mut halt, Halt::Stop) == Halt::Stop {
-                    break;
+            () = self.alerts.finish() => {}
+            _ = self.next_stop_signal(&signals) => {}
+        }
+        // This lets callers of `solocron run` get their last frames.
+        tokio::task::yield_now().await;
+        Ok(())
+    }
+
+    fn active_runs(&self) -> u64 {
+        self.scheduler.runs().active().count() as u64
+    }
+
+    /// Stops the runs gracefully and waits for them. A second signal stops them at once, and a third ends the wait.
+    async fn stop_runs(&self, signals: &AsyncFd<SignalFd>) -> Result<()> {
+        let mut changes = self.scheduler.changes();
+        let (mut mode, mut asked) = (StopMode::Graceful, HashSet::new());
+        let unstarted_deadline = Instant::now() + UNSTARTED_RUNNER_TIMEOUT;
+        while self.has_run_to_wait_for(Instant::now() < unstarted_deadline) {
+            // A runner of an earlier daemon may still attach, so each round asks those not yet asked.
+            let new: Vec<RunId> = self.scheduler.runs().active().filter(|run| asked.insert(*run)).collect();
+            for run in new {
+                self.scheduler.runs().stop(run, mode);
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = sleep_until(unstarted_deadline), if Instant::now() < unstarted_deadline => {}
+                signal = self.next_stop_signal(signals) => {
+                    signal?;
+                    if mode == StopMode::Immediate {
+                        break;
+                    }
+                    mode = StopMode::Immediate;
+                    asked.clear();
                 }
-                told.clear();
             }
         }
+        Ok(())
     }
-    Ok(())
-}
 
-/// Serves the other signals until one comes that asks the daemon to end.
-async fn end_signal(daemon: &Rc<Daemon>, signals: &AsyncFd<SignalFd>) -> io::Result<Signal> {
-    loop {
-        let info = signals
-            .async_io(Interest::READABLE, |signals| signals.read_signal()?.ok_or(io::ErrorKind::WouldBlock.into()))
-            .await?;
-        match Signal::try_from(info.ssi_signo as i32)? {
-            Signal::SIGCHLD => daemon.children.reap(),
-            Signal::SIGHUP | Signal::SIGUSR2 => drop(daemon.reloads.send(tokio::sync::oneshot::channel().0)),
-            Signal::SIGUSR1 => {}
-            signal => return Ok(signal),
+    fn has_run_to_wait_for(&self, include_unstarted: bool) -> bool {
+        let (runs, engine) = (self.scheduler.runs(), self.scheduler.engine());
+        runs.active().any(|run| !runs.is_stuck(run) && (include_unstarted || engine.registry().is_running(run)))
+    }
+
+    /// Handles the other signals until one comes that asks the daemon to end.
+    async fn next_stop_signal(&self, signals: &AsyncFd<SignalFd>) -> io::Result<Signal> {
+        loop {
+            let read = |signals: &SignalFd| signals.read_signal()?.ok_or(io::ErrorKind::WouldBlock.into());
+            let info = signals.async_io(Interest::READABLE, read).await?;
+            match Signal::try_from(info.ssi_signo as i32)? {
+                Signal::SIGCHLD => self.children.reap(),
+                Signal::SIGHUP | Signal::SIGUSR2 => drop(self.reloads.request()),
+                Signal::SIGUSR1 => {}
+                signal => return Ok(signal),
+            }
         }
     }
 }

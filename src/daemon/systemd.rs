@@ -11,33 +11,35 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::Daemon;
+use super::reporter::Reporter;
 use crate::model::Level;
 use crate::units::count;
 
-pub async fn serve(daemon: Rc<Daemon>) {
-    if let Err(error) = deliver(&format!("READY=1\n{}", status_line(&daemon))).await {
-        daemon.notice(Level::Warning, None, format!("cannot reach systemd at NOTIFY_SOCKET: {error}"));
+/// The task that reports readiness, and then answers systemd's watchdog. `jobs` is the size of the table.
+pub async fn run(jobs: usize, reporter: Rc<Reporter>) {
+    if let Err(error) = send(&format!("READY=1\n{}", status_line(jobs, &reporter))).await {
+        reporter.notice(Level::Warning, None, format!("cannot reach systemd at NOTIFY_SOCKET: {error}"));
     }
     let Some(limit) = watchdog() else { return };
     // The pings come from the thread that starts jobs, so they stop when that does.
     loop {
         tokio::time::sleep(limit / 2).await;
-        let _ = deliver("WATCHDOG=1").await;
+        let _ = send("WATCHDOG=1").await;
     }
 }
 
-pub fn status(daemon: &Daemon) {
-    mention(&status_line(daemon));
+/// Sets the line that `systemctl status` shows.
+pub fn set_status(jobs: usize, reporter: &Reporter) {
+    try_send(&status_line(jobs, reporter));
 }
 
-pub fn stopping() {
-    mention("STOPPING=1");
+pub fn set_stopping() {
+    try_send("STOPPING=1");
 }
 
-fn status_line(daemon: &Daemon) -> String {
-    let jobs = count(daemon.table().jobs.len() as u64, "job");
-    match daemon.problems.borrow().iter().filter(|problem| problem.is_error()).count() {
+fn status_line(jobs: usize, reporter: &Reporter) -> String {
+    let jobs = count(jobs as u64, "job");
+    match reporter.table_errors() {
         0 => format!("STATUS={jobs}"),
         errors => format!("STATUS={jobs}; {}, which `solocron status` lists", count(errors as u64, "error")),
     }
@@ -51,7 +53,7 @@ fn watchdog() -> Option<Duration> {
 }
 
 /// Sends a message that systemd acts on, waiting for room in its queue, which fills at boot.
-async fn deliver(message: &str) -> io::Result<()> {
+async fn send(message: &str) -> io::Result<()> {
     if let Some(socket) = connect()? {
         tokio::net::UnixDatagram::from_std(socket)?.send(message.as_bytes()).await?;
     }
@@ -59,7 +61,7 @@ async fn deliver(message: &str) -> io::Result<()> {
 }
 
 /// Sends a message that systemd only displays, unless its queue is full.
-fn mention(message: &str) {
+fn try_send(message: &str) {
     if let Ok(Some(socket)) = connect() {
         let _ = socket.send(message.as_bytes());
     }

@@ -8,8 +8,8 @@ use nix::errno::Errno;
 use nix::fcntl::AtFlags;
 use nix::unistd::{AccessFlags, faccessat};
 
-use super::Tree;
 use super::plan::Taker;
+use super::tree::Tree;
 use crate::sys::user::{self, Account};
 
 /// What keeps a lock from being taken, and the remedy. Only root can ask on behalf of another user.

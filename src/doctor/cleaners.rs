@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use super::finding::Place;
 use super::plan::Step;
+use super::tree::Tree;
 use super::triggers::Trigger;
-use super::{Place, Tree};
-use crate::model::words::base_name;
+use crate::shell::words::base_name;
 
 const TMPFILES: [&str; 4] = ["/etc/tmpfiles.d", "/run/tmpfiles.d", "/usr/lib/tmpfiles.d", "/lib/tmpfiles.d"];
 

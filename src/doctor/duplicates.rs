@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+use super::finding::{Finding, Kind};
 use super::plan::Step;
 use super::triggers::Trigger;
-use super::{Finding, Kind};
 use crate::schedule::Zone;
 
 /// How many triggers with the same program and arguments each is compared with. It keeps the cost linear.

@@ -6,28 +6,31 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
+use super::finding::{Finding, Kind, Place};
+use super::tree::Tree;
 use super::triggers::Trigger;
-use super::{Finding, Kind, Place, Tree};
-use crate::host::cron::{self, Rival};
-use crate::lock::store;
-use crate::model::{Holder, StateDir, Table};
+use crate::crontab::host::cron::{self, OtherCron};
+use crate::lock::holder_of;
+use crate::model::Table;
+use crate::state::StateDir;
+use crate::store;
 use crate::sys::proc::{self, Flocked, Process};
-use crate::units::show_age;
+use crate::units::format_age;
 
 /// One process that waits for a lock is ordinary. This many are a pile.
 const PILE: usize = 3;
 
 pub fn daemons(tree: &Tree) -> Option<Finding> {
-    let rivals = if tree.is_live() { cron::rivals() } else { cron::enabled(tree.root()) };
-    let pid = |rival: &Rival| if let Rival::Running { pid, .. } = rival { Some(*pid) } else { None };
-    let pids: Vec<i32> = rivals.iter().filter_map(pid).collect();
+    let other_crons = if tree.is_live() { cron::other_crons() } else { cron::enabled(tree.root()) };
+    let pid = |other_cron: &OtherCron| if let OtherCron::Running { pid, .. } = other_cron { Some(*pid) } else { None };
+    let pids: Vec<i32> = other_crons.iter().filter_map(pid).collect();
     // A cron forks for each job.
     let is_fork = |pid: i32| Process::of(pid).is_none_or(|process| pids.contains(&process.parent));
-    let (running, enabled): (Vec<Place>, Vec<Place>) = rivals
+    let (running, enabled): (Vec<Place>, Vec<Place>) = other_crons
         .into_iter()
-        .filter_map(|rival| match rival {
-            Rival::Running { name, pid } => (!is_fork(pid)).then(|| Place::process(pid, name)),
-            Rival::Enabled(name) => Some(Place { what: name, ..Place::default() }),
+        .filter_map(|other_cron| match other_cron {
+            OtherCron::Running { name, pid } => (!is_fork(pid)).then(|| Place::process(pid, name)),
+            OtherCron::Enabled(name) => Some(Place { what: name, ..Place::default() }),
         })
         .partition(|place| place.pid.is_some());
     let (places, state) =
@@ -38,7 +41,7 @@ pub fn daemons(tree: &Tree) -> Option<Finding> {
 }
 
 pub fn stores(table: &Table) -> impl Iterator<Item = Finding> {
-    store::probe(&table.jobs).into_iter().map(|store::Finding { job, message, .. }| {
+    store::probe(&table.jobs).into_iter().map(|store::StoreProblem { job, message, .. }| {
         let (cause, remedy) = message.split_once("; ").unwrap_or((&message, "check the store and its URL"));
         Finding::new(Kind::Store, cause, vec![Place::job(&job)], remedy)
     })
@@ -84,7 +87,8 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
 }
 
 pub fn place(process: &Process, role: &str) -> Place {
-    let (program, age) = (Holder::of(process).program.unwrap_or_default(), show_age(process.since(), Timestamp::now()));
+    let (program, age) =
+        (holder_of(process).program.unwrap_or_default(), format_age(process.since(), Timestamp::now()));
     Place::process(process.id.pid, format!("{program}, started {age} ago, {role}"))
 }
 

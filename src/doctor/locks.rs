@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use super::access;
 use super::cleaners::Cleaners;
+use super::finding::{Finding, Kind};
 use super::plan::{Lock, Taker, named_lock};
+use super::tree::Tree;
 use super::triggers::Trigger;
-use super::{Finding, Kind, Tree, access};
 
 pub fn find(tree: &Tree, triggers: &[Trigger]) -> Vec<Finding> {
     let (cleaners, mounts) = (Cleaners::of(tree, triggers), mounts(tree));

@@ -11,7 +11,6 @@ mod finding;
 mod live;
 mod locks;
 mod plan;
-mod shell;
 mod timers;
 mod tree;
 pub mod trends;
@@ -21,9 +20,10 @@ pub mod verify;
 pub use calendar::on_calendar;
 pub use finding::{Finding, Kind, Place};
 use jiff::Timestamp;
-pub use tree::Tree;
 
-use crate::model::{Sources, StateDir, Table};
+use crate::model::{Sources, Table};
+use crate::state::StateDir;
+pub use tree::Tree;
 
 pub struct Examination {
     pub findings: Vec<Finding>,

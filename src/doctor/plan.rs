@@ -7,9 +7,10 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use super::shell::{self, LARGEST_SCRIPT, Reached, Scope, assignment};
-use super::tree::{Tree, is_packaged};
-use crate::model::words::{self, Call, base_name};
+use super::tree::Tree;
+use crate::shell::evaluate::{self, LARGEST_SCRIPT, Reached, Scope, assignment};
+use crate::shell::files::is_packaged;
+use crate::shell::words::{self, Call, base_name};
 
 /// How many scripts deep locks are looked for, and in how many scripts at most.
 const DEEPEST: usize = 2;
@@ -91,7 +92,7 @@ impl Plan {
     }
 
     fn read(&mut self, site: &Site, text: &str) -> Vec<Step> {
-        let commands = shell::reach(site.tree, text, site.scope.clone());
+        let commands = evaluate::reach(site.tree, text, site.scope.clone());
         let mut steps = Vec::new();
         for (at, command) in commands.iter().enumerate() {
             let spot = site.script.map(|script| (script.to_owned(), command.line));
@@ -139,10 +140,10 @@ impl Plan {
         let (mut user, mut is_bounded) = (site.user.to_owned(), false);
         for wrapper in &call.wrappers {
             let (name, options) = (base_name(&wrapper[0]), &wrapper[1..]);
-            let has = |letters: &[char], long: &[&str]| {
+            let has = |chars: &[char], long: &[&str]| {
                 options.iter().any(|word| match word.strip_prefix("--") {
                     Some(word) => long.iter().any(|long| word.starts_with(long)),
-                    None => word.starts_with('-') && word.contains(letters),
+                    None => word.starts_with('-') && word.contains(chars),
                 })
             };
             let named = || options.iter().skip_while(|word| !matches!(word.as_str(), "-u" | "--user")).nth(1).cloned();

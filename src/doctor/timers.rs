@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::calendar::{When, on_calendar};
-use super::shell::assignment;
+use super::finding::Place;
+use super::tree::Tree;
 use super::triggers::{Source, Trigger};
-use super::{Place, Tree};
-use crate::model::words::{self, base_name};
+use crate::shell::evaluate::assignment;
+use crate::shell::words::{self, base_name};
 
 /// In the order of precedence. `systemd-run` puts its timers in the first, where each is active.
 const SYSTEM: [&str; 7] = [

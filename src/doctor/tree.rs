@@ -9,9 +9,11 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::model::{Table, read_limited};
+use crate::model::Table;
 use crate::schedule::Zone;
+use crate::shell::files::Files;
 use crate::sys::fd;
+use crate::sys::file::read_limited;
 use crate::sys::user::Account;
 
 pub struct Tree {
@@ -91,7 +93,7 @@ impl Tree {
 
     /// Empty where there is no such file.
     pub fn text(&self, path: impl AsRef<Path>) -> String {
-        let bytes = self.bytes(path.as_ref(), Table::LARGEST_FILE).unwrap_or_default();
+        let bytes = self.bytes(path.as_ref(), Table::MAX_FILE_BYTES).unwrap_or_default();
         String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
     }
 
@@ -164,7 +166,20 @@ impl Tree {
     }
 }
 
-/// Whether a real path is in a folder that packages fill.
-pub fn is_packaged(path: &Path) -> bool {
-    ["/usr", "/bin", "/sbin", "/lib"].iter().any(|folder| path.starts_with(folder)) && !path.starts_with("/usr/local")
+impl Files for Tree {
+    fn read(&self, path: &Path, limit: u64) -> Option<Vec<u8>> {
+        self.bytes(path, limit)
+    }
+
+    fn resolve(&self, path: &Path) -> PathBuf {
+        self.real(path)
+    }
+
+    fn exists(&self, path: &Path) -> bool {
+        if path == Path::new("/run/systemd/system") { self.has_systemd() } else { self.metadata(path).is_some() }
+    }
+
+    fn is_executable(&self, path: &Path) -> bool {
+        self.is_program(path)
+    }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Finding, Kind, Place, live};
+use super::finding::{Finding, Kind, Place};
+use super::live;
 use crate::history::Trend;
-use crate::model::{Exit, Job, Outcome, Overlap, Reason, Trigger, What};
+use crate::model::{EventKind, Exit, Job, Outcome, Overlap, Reason, Trigger};
 use crate::sys::proc::{self, Process};
-use crate::units::{count, show_age, show_duration};
+use crate::units::{count, format_age, format_duration};
 
 /// A job is slow when the middle of its last so many runs takes this share of its interval.
 const RUNS: usize = 5;
@@ -28,20 +29,24 @@ pub fn find(trends: &[(Arc<Job>, Trend)], now: Timestamp) -> Vec<Finding> {
     for (job, trend) in trends {
         findings.extend(skipped(job, trend, now));
         findings.extend(slow(job, trend, now));
-        let detaching = trend.exits.iter().filter(|event| matches!(event.what, What::Exit(Exit { detached: 1.., .. })));
+        let detaching =
+            trend.exits.iter().filter(|event| matches!(event.kind, EventKind::Exit(Exit { detached: 1.., .. })));
         findings.extend(piling(job, detaching.filter_map(|event| by_run.get(event.run.as_str())).collect()));
     }
     findings
 }
 
 fn skipped(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
-    let blocked = trend.blocked.as_ref().filter(|blocked| blocked.is_alarming() && job.enabled)?;
-    let (skips, age) = (count(blocked.skips, "slot"), show_age(blocked.since, now));
-    let message =
-        format!("{} has skipped {skips} in a row, for {age}: {}", job.name, blocked.latest.detail(&job.timezone));
-    let remedy = match &blocked.latest.what {
-        What::Skip(skip) if skip.reason == Reason::LockError => {
-            format!("mend the lock, and try `solocron verify {}`", job.name)
+    let blocked = trend.blocked.as_ref().filter(|blocked| blocked.needs_attention() && job.timing.enabled)?;
+    let (skips, age) = (count(blocked.skips, "slot"), format_age(blocked.since, now));
+    let message = format!(
+        "{} has skipped {skips} in a row, for {age}: {}",
+        job.name,
+        blocked.latest.detail(&job.timing.timezone)
+    );
+    let remedy = match &blocked.latest.kind {
+        EventKind::Skip(skip) if skip.reason == Reason::LockError => {
+            format!("fix the lock, and try `solocron verify {}`", job.name)
         }
         _ => format!("end the holder if it hangs (`solocron stop {}` ends a run), and set a `timeout`", job.name),
     };
@@ -49,8 +54,8 @@ fn skipped(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
 }
 
 fn slow(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
-    let durations = trend.exits.iter().rev().filter_map(|event| match &event.what {
-        What::Exit(exit)
+    let durations = trend.exits.iter().rev().filter_map(|event| match &event.kind {
+        EventKind::Exit(exit)
             if event.trigger != Trigger::Manual && matches!(exit.outcome, Outcome::Success | Outcome::Timeout) =>
         {
             Some(Duration::from_millis(exit.duration_ms))
@@ -59,11 +64,12 @@ fn slow(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
     });
     let mut durations: Vec<Duration> = durations.take(RUNS).collect();
     durations.sort();
-    let usual =
-        *durations.get(durations.len() / 2).filter(|_| durations.len() > RUNS / 2 && job.overlap != Overlap::Allow)?;
+    let usual = *durations
+        .get(durations.len() / 2)
+        .filter(|_| durations.len() > RUNS / 2 && job.locking.overlap != Overlap::Allow)?;
     let slots: Vec<Timestamp> = job.timetable().after(now).take(50).collect();
     let interval = slots.windows(2).map(|pair| pair[1].duration_since(pair[0]).unsigned_abs()).min()?;
-    let (takes, every) = (show_duration(usual), show_duration(interval));
+    let (takes, every) = (format_duration(usual), format_duration(interval));
     let outlook = if usual < interval { "it will soon run into its next slot" } else { "it runs into its next slot" };
     let message = format!("{} takes about {takes} and is due every {every}, so {outlook}", job.name);
     let remedy = "schedule it less often, or make it faster";

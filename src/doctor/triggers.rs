@@ -4,16 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::calendar::When;
+use super::finding::Place;
 use super::plan::{Lock, Plan, Spot, Taker, named_lock};
-use super::shell::Scope;
-use super::{Place, Tree, timers};
-use crate::config::crontab;
-use crate::host::{Layout, cron};
-use crate::model::words::base_name;
+use super::timers;
+use super::tree::Tree;
+use crate::crontab::host::Layout;
+use crate::crontab::host::cron;
+use crate::crontab::{self, host_rules};
 use crate::model::{Command, Job, LockFile, Overlap, Secret, Sources, Table};
 use crate::schedule::Zone;
+use crate::shell::evaluate::Scope;
+use crate::shell::words::base_name;
 use crate::sys::user;
-use crate::table::crontabs::host_rules;
 
 /// Where BT and aaPanel keep their tasks' scripts.
 const PANEL: &str = "/www/server/cron/";
@@ -65,12 +67,12 @@ impl Trigger {
 
 pub fn all(tree: &Tree, table: &Table, sources: &Sources) -> Vec<Trigger> {
     // A host's crontab that solocron was given is a second trigger only where cron runs it too.
-    let is_alone = tree.is_live() && cron::rivals().is_empty();
+    let is_alone = tree.is_live() && cron::other_crons().is_empty();
     let own: Vec<PathBuf> = sources.crontabs.iter().filter(|_| is_alone).map(|path| tree.real(path)).collect();
     let mut triggers = if sources.system { Vec::new() } else { crontabs(tree, &own) };
     triggers.extend(anacron(tree));
     triggers.extend(timers::all(tree));
-    triggers.extend(table.jobs.iter().filter(|job| job.enabled).map(|job| of_job(tree, job)));
+    triggers.extend(table.jobs.iter().filter(|job| job.timing.enabled).map(|job| of_job(tree, job)));
     let mut expanded = BTreeSet::new();
     let parts: Vec<Trigger> = triggers.iter().flat_map(|trigger| parts(tree, trigger, &mut expanded)).collect();
     triggers.extend(parts);
@@ -133,7 +135,7 @@ fn anacron(tree: &Tree) -> Vec<Trigger> {
 
 fn of_job(tree: &Tree, job: &Job) -> Trigger {
     let own = || if tree.is_live() { user::name_of(user::uid()) } else { "root".into() };
-    let user = job.user.clone().unwrap_or_else(own);
+    let user = job.process.user.clone().unwrap_or_else(own);
     let text = match &job.command {
         Command::Shell(text) => text.to_string(),
         Command::Argv(argv) => {
@@ -145,11 +147,12 @@ fn of_job(tree: &Tree, job: &Job) -> Trigger {
         Secret::Env(name) => format!("${name}"),
         Secret::File(path) => format!("$(cat {})", path.display()),
     };
-    let mut variables: BTreeMap<_, _> = job.env.iter().map(|(name, secret)| (name.clone(), value(secret))).collect();
-    variables.extend(job.env_files.last().map(|file| ("env_file".into(), file.display().to_string())));
+    let mut variables: BTreeMap<_, _> =
+        job.process.env.iter().map(|(name, secret)| (name.clone(), value(secret))).collect();
+    variables.extend(job.process.env_files.last().map(|file| ("env_file".into(), file.display().to_string())));
     let schedules: Vec<&str> = job.schedules.iter().map(|schedule| schedule.as_str()).collect();
     let schedules = if schedules.is_empty() { "manual".into() } else { schedules.join("; ") };
-    let is_locked = job.overlap != Overlap::Allow;
+    let is_locked = job.locking.overlap != Overlap::Allow;
     let source = Source {
         place: Place::file(
             &tree.inside(&job.origin.file),
@@ -159,16 +162,16 @@ fn of_job(tree: &Tree, job: &Job) -> Trigger {
         user: &user,
         when: When::of(
             &job.schedules,
-            if tree.is_live() || job.timezone != own_zone() { &job.timezone } else { tree.zone() },
+            if tree.is_live() || job.timing.timezone != own_zone() { &job.timing.timezone } else { tree.zone() },
         ),
         guard: is_locked.then(|| format!("lock {}", job.lock)),
         text: &text,
-        stdin: &job.stdin,
+        stdin: &job.process.stdin,
         variables,
-        directory: job.directory.as_ref().map(|folder| tree.inside(folder)),
+        directory: job.process.directory.as_ref().map(|folder| tree.inside(folder)),
     };
     let mut trigger = source.read(tree);
-    let path = match &job.lock_file {
+    let path = match &job.locking.lock_file {
         LockFile::At(path) => Some(tree.real(tree.inside(path))),
         // A crontab job's own lock is none that its writer chose.
         _ => (!job.origin.crontab).then(|| tree.real(named_lock(job.lock.as_str()))),
@@ -195,7 +198,7 @@ fn parts(tree: &Tree, trigger: &Trigger, expanded: &mut BTreeSet<PathBuf>) -> Ve
     let folders = runs.filter_map(|step| step.words.get(1)).filter(|folder| expanded.insert(tree.real(folder)));
     let is_run = |script: &PathBuf| {
         let name = base_name(script.to_str().unwrap_or("."));
-        let is_plain = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
+        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
         // Debian's run-parts takes only plain names. The others pass over leftovers.
         let is_leftover =
             name.starts_with('.') || ["~", ",", ".rpm", ".swp", ".cfsaved"].iter().any(|end| name.contains(end));

@@ -3,22 +3,285 @@
 //! Each job has one mark, `through`: every slot up to it has fallen due, and none after it. Slots are handed out only
 //! by moving that mark forward, so none repeats and none is passed over.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::ledger::{Rewound, SlotAccount};
-use super::{Action, Engine, Stage};
-use crate::model::{Job, Name, Reason, RunSpec, Table, Trigger, What};
-use crate::schedule::{Slots, Timetable};
+use super::context::Context;
+use super::ledger::{Ledger, Rewound, SlotAccount};
+use crate::model::{Job, Name, Table, Trigger};
+use crate::schedule::{Searches, Slots, Timetable};
 use crate::sys::stable_hash;
 
 /// A slot noticed less late than this still runs, and a step back no longer than this repeats nothing.
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
-/// A larger step is a correction of the clock, to which fixed-time jobs owe nothing.
+/// A larger step is taken for a correction of the clock, after which fixed-time jobs simply follow the new time.
 const THREE_HOURS: SignedDuration = SignedDuration::from_hours(3);
+const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
 
+/// Something that the agenda has found, for the engine to act on in order.
+pub enum Due {
+    /// For `recurs`, see [`crate::model::RunSpec::recurs`].
+    Slot {
+        job: Name,
+        trigger: Trigger,
+        slot: Timestamp,
+        recurs: bool,
+    },
+    Missed {
+        job: Name,
+        slots: Slots,
+    },
+    /// The ledger has changed in a way that the log would not show, and must be saved.
+    Checkpoint,
+}
+
+pub struct Agenda {
+    pub ledger: Ledger,
+    /// For each instant, the jobs that are next due then, by their position in the table.
+    planned: BTreeMap<Timestamp, Vec<u32>>,
+    /// Jobs whose next slot has yet to be worked out. That waits until the runs that are due have been launched.
+    unplanned: Vec<u32>,
+}
+
+impl Agenda {
+    pub fn new(ledger: Ledger) -> Self {
+        Self { ledger, planned: BTreeMap::new(), unplanned: Vec::new() }
+    }
+
+    /// Accounts for the time since the ledger was saved, and starts scheduling.
+    pub fn recover(&mut self, context: &Context, boot: u32) -> Vec<Due> {
+        let (table, now) = (&context.table, context.now.wall);
+        let mut found = Vec::new();
+        let mut replayed = std::mem::take(&mut self.ledger.replayed);
+        for job in &table.jobs {
+            self.skip_logged_slots(job, replayed.remove(&job.name).unwrap_or_default(), &mut found);
+        }
+        self.ledger.recovered = true;
+        for (job, slot) in std::mem::take(&mut self.ledger.unsettled) {
+            found.push(Due::Missed { job, slots: Slots { count: 1, first: slot, last: slot } });
+        }
+        self.update_accounts(context, table);
+        self.follow_step_back(context);
+        self.ledger.clock = now;
+        for job in &table.jobs {
+            self.take_late_slots(context, job, true, &mut found);
+        }
+        if self.ledger.boot.replace(boot) != Some(boot) {
+            for job in table.jobs.iter().filter(|job| is_due_at_boot(job)) {
+                found.push(self.hand_out(job, Trigger::Boot, now));
+            }
+        }
+        self.replan(table);
+        // The ledger is saved after the missed slots are logged, and before anything starts. A crash in between then
+        // loses no slot, and runs no `@reboot` twice.
+        let (mut ordered, slots): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|due| matches!(due, Due::Missed { .. }));
+        ordered.push(Due::Checkpoint);
+        ordered.extend(slots);
+        ordered
+    }
+
+    /// Hands out the slots that have fallen due since the last call.
+    pub fn take_due(&mut self, context: &Context) -> Vec<Due> {
+        let (table, now) = (&context.table, context.now.wall);
+        let mut found = Vec::new();
+        if now < self.ledger.clock {
+            self.advance_marks(context);
+            if self.follow_step_back(context) {
+                self.replan(table);
+                found.push(Due::Checkpoint);
+            }
+        }
+        self.plan(context);
+        self.ledger.clock = now;
+        while let Some(entry) = self.planned.first_entry().filter(|entry| *entry.key() <= now) {
+            let (at, positions) = entry.remove_entry();
+            // Slots are whole seconds, so within a second no later one can have come.
+            let is_on_time = now.duration_since(at).as_secs() < 1;
+            for job in positions.iter().map(|position| &table.jobs[*position as usize]) {
+                if is_on_time {
+                    let slot = context.latest_due(job, at);
+                    self.ledger.slots_mut(&job.name).through = slot;
+                    found.push(self.hand_out(job, Trigger::Schedule, slot));
+                } else {
+                    self.take_late_slots(context, job, false, &mut found);
+                }
+            }
+            self.unplanned.extend(positions);
+        }
+        found
+    }
+
+    /// On a host that is new to a job, hands out the latest slot that the fleet has not run.
+    pub fn catch_up_with_fleet(&mut self, context: &Context, name: &Name, last_run: Timestamp) -> Vec<Due> {
+        let (Some(job), Some(account)) = (context.table.job(name), self.ledger.slots(name)) else { return Vec::new() };
+        let Some(max_age) = job.timing.catch_up else { return Vec::new() };
+        let now = context.now.wall;
+        match job.timetable().between(last_run.max(now - max_age), context.latest_due(job, now)) {
+            Some(owed) if owed.last <= account.since => vec![self.hand_out(job, Trigger::CatchUp, owed.last)],
+            _ => Vec::new(),
+        }
+    }
+
+    /// Follows the context's new table. The marks must have been advanced under the `previous` one.
+    pub fn change_table(&mut self, context: &Context, previous: &Table) {
+        self.update_accounts(context, previous);
+        self.replan(&context.table);
+    }
+
+    /// Brings every mark up to the last tick. A mark otherwise moves only when its job is due, which is enough until
+    /// the job's schedule changes.
+    pub fn advance_marks(&mut self, context: &Context) {
+        for job in &context.table.jobs {
+            let latest = context.latest_due(job, self.ledger.clock);
+            let account = self.ledger.slots_mut(&job.name);
+            account.through = account.through.max(latest);
+        }
+    }
+
+    /// Plans no more slots. The plan holds positions in the table, which may still be replaced during a shutdown.
+    pub fn clear(&mut self) {
+        self.planned.clear();
+        self.unplanned.clear();
+    }
+
+    pub fn next_due(&mut self, context: &Context) -> Option<Timestamp> {
+        self.plan(context);
+        self.planned.keys().next().copied()
+    }
+
+    pub fn due_after<'a>(
+        &'a self,
+        table: &'a Table,
+        after: Timestamp,
+    ) -> Option<(Timestamp, impl ExactSizeIterator<Item = &'a Arc<Job>>)> {
+        let (at, positions) =
+            self.planned.range((std::ops::Bound::Excluded(after), std::ops::Bound::Unbounded)).next()?;
+        Some((*at, positions.iter().map(|position| &table.jobs[*position as usize])))
+    }
+
+    /// Moves a job's mark over the slots that were logged after the ledger was saved, given as first and last slots.
+    /// A slot in between has no event because its daemon died first, and so is missed.
+    fn skip_logged_slots(&mut self, job: &Job, mut logged: Vec<(Timestamp, Timestamp)>, found: &mut Vec<Due>) {
+        if self.ledger.slots(&job.name).is_none() {
+            return;
+        }
+        logged.sort_unstable();
+        let last_tick = self.ledger.clock;
+        let account = self.ledger.slots_mut(&job.name);
+        if account.schedule != schedule_hash(job) {
+            // The schedule was edited while the daemon was down, so it says nothing about the time before.
+            account.through = account.through.max(last_tick);
+        }
+        for (first, last) in logged {
+            if let Some(slots) = timetable(job, account).between(account.through, first - NANOSECOND) {
+                found.push(Due::Missed { job: job.name.clone(), slots });
+            }
+            account.through = account.through.max(last);
+        }
+    }
+
+    /// Gives each job in the table an account, and drops the others. A new job owes no earlier slots.
+    fn update_accounts(&mut self, context: &Context, previous: &Table) {
+        let (table, now) = (&context.table, context.now.wall);
+        // A job that has been absent since the daemon started may be in a file that cannot be read.
+        let may_return = |name: &Name| table.incomplete && previous.position(name).is_none();
+        self.ledger.accounts.retain(|name, _| table.position(name).is_some() || may_return(name));
+        for job in &table.jobs {
+            let schedule = schedule_hash(job);
+            let slots = &mut self.ledger.accounts.entry(job.name.clone()).or_default().slots;
+            // A job that returns owes the slots of its absence, unless its schedule has changed or cron may have run it.
+            if previous.position(&job.name).is_none() {
+                slots.take_if(|slots| job.process.fresh_env || slots.schedule != schedule);
+            }
+            slots.get_or_insert(SlotAccount { since: now, through: now, schedule, rewound: None }).schedule = schedule;
+        }
+    }
+
+    /// Moves back the marks that are over a minute ahead of the clock. Returns whether there were any.
+    fn follow_step_back(&mut self, context: &Context) -> bool {
+        let now = context.now.wall;
+        let mut has_moved = false;
+        for job in &context.table.jobs {
+            let account = self.ledger.slots_mut(&job.name);
+            if account.through.duration_since(now) <= MINUTE {
+                continue;
+            }
+            let high = match &account.rewound {
+                Some(earlier) if !earlier.far => earlier.high.max(account.through),
+                _ => account.through,
+            };
+            account.rewound = Some(Box::new(Rewound { high, far: high.duration_since(now) > THREE_HOURS }));
+            account.through = context.latest_due(job, now);
+            account.since = account.since.min(now);
+            has_moved = true;
+        }
+        has_moved
+    }
+
+    /// Deals with all of a job's slots up to now: the latest may run, and the rest are missed.
+    fn take_late_slots(&mut self, context: &Context, job: &Job, after_downtime: bool, found: &mut Vec<Due>) {
+        let latest = context.latest_due(job, context.now.wall);
+        let account = self.ledger.slots_mut(&job.name);
+        // The clock was set back and has been corrected. The slots in between were handed out before the step back.
+        if let Some(rewound) = account.rewound.take_if(|rewound| rewound.high <= latest) {
+            account.through = account.through.max(rewound.high);
+        }
+        let (timetable, after) = (timetable(job, account), account.through);
+        if after >= latest {
+            return;
+        }
+        let Some(slots) = timetable.between(after, latest) else { return };
+        account.through = slots.last;
+
+        let lateness = latest.duration_since(slots.last);
+        let still_runs = if after_downtime {
+            // A slot from before this boot may have started, and its event been lost in a power cut.
+            lateness < MINUTE && lateness.unsigned_abs() <= context.now.uptime
+        } else {
+            lateness < MINUTE || lateness < THREE_HOURS && timetable.is_fixed_time(slots.last)
+        };
+        let catches_up = job.timing.catch_up.is_some_and(|max_age| lateness.unsigned_abs() <= max_age);
+        if !still_runs && !catches_up {
+            found.push(Due::Missed { job: job.name.clone(), slots });
+            return;
+        }
+        if let Some(earlier) = timetable.between(after, slots.last - NANOSECOND) {
+            found.push(Due::Missed { job: job.name.clone(), slots: earlier });
+        }
+        found.push(self.hand_out(job, if still_runs { Trigger::Schedule } else { Trigger::CatchUp }, slots.last));
+    }
+
+    /// Notes that a slot is due and has no event yet.
+    fn hand_out(&mut self, job: &Job, trigger: Trigger, slot: Timestamp) -> Due {
+        let rewound = self.ledger.slots(&job.name).and_then(|account| account.rewound.as_ref());
+        let recurs = rewound.is_some_and(|rewound| slot <= rewound.high);
+        self.ledger.unsettled.insert((job.name.clone(), slot));
+        Due::Slot { job: job.name.clone(), trigger, slot, recurs }
+    }
+
+    fn replan(&mut self, table: &Table) {
+        self.planned.clear();
+        self.unplanned = (0..table.jobs.len() as u32).collect();
+    }
+
+    /// Works out the next slot of each unplanned job.
+    fn plan(&mut self, context: &Context) {
+        let mut searches = Searches::default();
+        for position in std::mem::take(&mut self.unplanned) {
+            let job = &context.table.jobs[position as usize];
+            let account = self.ledger.slots(&job.name);
+            let next = account.and_then(|account| searches.next(timetable(job, account), account.through));
+            if let Some(at) = next.and_then(|slot| slot.checked_add(job.jitter_on(&context.host)).ok()) {
+                self.planned.entry(at).or_default().push(position);
+            }
+        }
+    }
+}
+
+/// A job's slots, without the fixed-time ones that were handed out before a small step back of the clock.
 fn timetable<'a>(job: &'a Job, account: &SlotAccount) -> Timetable<'a> {
     match &account.rewound {
         Some(rewound) if !rewound.far => job.timetable().fixed_after(rewound.high),
@@ -27,263 +290,11 @@ fn timetable<'a>(job: &'a Job, account: &SlotAccount) -> Timetable<'a> {
 }
 
 fn schedule_hash(job: &Job) -> u32 {
-    let schedules = job.schedules.iter().filter(|_| job.enabled).map(|schedule| schedule.as_str());
-    stable_hash(schedules.chain([job.timezone.name()])) as u32
+    let schedules = job.schedules.iter().filter(|_| job.timing.enabled).map(|schedule| schedule.as_str());
+    stable_hash(schedules.chain([job.timing.timezone.name()])) as u32
 }
 
-impl Engine {
-    pub(super) fn slots(&self, job: &Name) -> Option<&SlotAccount> {
-        self.ledger.accounts.get(job)?.slots.as_ref()
-    }
-
-    fn slots_mut(&mut self, job: &Name) -> &mut SlotAccount {
-        let account = self.ledger.accounts.get_mut(job).and_then(|account| account.slots.as_mut());
-        account.expect("every job in the table has an account")
-    }
-
-    /// The latest slot of a job that can be due at an instant, given its jitter.
-    fn horizon(&self, job: &Job, at: Timestamp) -> Timestamp {
-        at - job.delay_on(&self.host)
-    }
-
-    /// Accounts for the time since the ledger was saved, and starts scheduling.
-    pub(super) fn recover(&mut self, boot: u32) {
-        let table = self.table.clone();
-        let mut replayed = std::mem::take(&mut self.ledger.replayed);
-        for job in &table.jobs {
-            let seen = replayed.remove(&job.name).unwrap_or_default();
-            self.replay(job, seen);
-        }
-        (self.ledger.recovered, self.stage) = (true, Stage::Running);
-        for (job, slot) in std::mem::take(&mut self.ledger.unsettled) {
-            self.missed(&job, Slots { count: 1, first: slot, last: slot });
-        }
-        self.open_accounts(&table);
-        self.rewind();
-        self.ledger.clock = self.now.wall;
-        let logs = std::mem::take(&mut self.actions);
-        for job in &table.jobs {
-            self.fall_due(job, true);
-        }
-        if self.ledger.boot.replace(boot) != Some(boot) {
-            for job in table
-                .jobs
-                .iter()
-                .filter(|job| job.enabled && !job.booted && job.schedules.iter().any(|schedule| schedule.is_reboot()))
-            {
-                self.dispatch(job, Trigger::Boot, self.now.wall);
-            }
-        }
-        // The ledger is saved after what it has given up for missed is logged, and before anything starts: a crash in
-        // between then loses no slot, and runs no `@reboot` twice.
-        let (missed, rest): (Vec<_>, Vec<_>) = std::mem::take(&mut self.actions)
-            .into_iter()
-            .partition(|action| matches!(action, Action::Log(event) if matches!(event.what, What::Missed { .. })));
-        self.actions = [logs, missed, vec![Action::Checkpoint], rest].concat();
-        self.replan();
-    }
-
-    /// Moves a job's mark over the slots that the log has seen since the ledger was saved. Those in between were
-    /// with a daemon that died before they got an event.
-    fn replay(&mut self, job: &Job, mut seen: Vec<(Timestamp, Timestamp)>) {
-        seen.sort_unstable();
-        let Some(mut account) = self.slots(&job.name).cloned() else { return };
-        if account.schedule != schedule_hash(job) {
-            // The schedule was edited while the daemon was down, so it says nothing about the time before.
-            account.through = account.through.max(self.ledger.clock);
-        }
-        for (first, last) in seen {
-            if let Some(gap) = timetable(job, &account).between(account.through, first - SignedDuration::from_nanos(1))
-            {
-                self.missed(&job.name, gap);
-            }
-            account.through = account.through.max(last);
-        }
-        *self.slots_mut(&job.name) = account;
-    }
-
-    /// Gives each job in the table an account, and drops the others. A new job owes no earlier slots.
-    ///
-    /// A job that has been absent since the daemon started keeps its account while some file cannot be read, since it
-    /// may be in that file. One of the host's crontabs does not come back with it: cron may have run it meanwhile.
-    fn open_accounts(&mut self, earlier: &Table) {
-        let (table, now) = (&self.table, self.now.wall);
-        self.ledger
-            .accounts
-            .retain(|name, _| table.position(name).is_some() || table.incomplete && earlier.position(name).is_none());
-        for job in &table.jobs {
-            let slots = &mut self.ledger.accounts.entry(job.name.clone()).or_default().slots;
-            slots.take_if(|slots| {
-                (job.fresh_env || slots.schedule != schedule_hash(job)) && earlier.position(&job.name).is_none()
-            });
-            slots.get_or_insert(SlotAccount { since: now, through: now, schedule: 0, rewound: None }).schedule =
-                schedule_hash(job);
-        }
-    }
-
-    /// Brings every mark up to the last look for slots. Marks otherwise move only when their job fires, which is
-    /// enough until a schedule changes.
-    pub fn seal(&mut self) {
-        for job in self.table.clone().jobs.iter().filter(|_| self.stage == Stage::Running).collect::<Vec<_>>() {
-            let horizon = self.horizon(job, self.ledger.clock);
-            let account = self.slots_mut(&job.name);
-            account.through = account.through.max(horizon);
-        }
-    }
-
-    pub(super) fn change_table(&mut self, table: Arc<Table>) {
-        self.fire();
-        self.seal();
-        let earlier = std::mem::replace(&mut self.table, table);
-        if self.stage == Stage::Running {
-            self.open_accounts(&earlier);
-            self.replan();
-            self.actions.push(Action::Checkpoint);
-        }
-        self.follow_table();
-    }
-
-    /// Lets jobs follow a clock that has been set back, and says whether any had to.
-    fn rewind(&mut self) -> bool {
-        let mut any = false;
-        for job in &self.table.clone().jobs {
-            let (now, horizon) = (self.now.wall, self.horizon(job, self.now.wall));
-            let account = self.slots_mut(&job.name);
-            if account.through.duration_since(now) > MINUTE {
-                let high = account
-                    .rewound
-                    .as_ref()
-                    .filter(|earlier| !earlier.far)
-                    .map_or(account.through, |earlier| earlier.high.max(account.through));
-                account.rewound = Some(Box::new(Rewound { high, far: high.duration_since(now) > THREE_HOURS }));
-                (account.through, account.since, any) = (horizon, account.since.min(now), true);
-            }
-        }
-        any
-    }
-
-    pub(super) fn fire(&mut self) {
-        if self.stage != Stage::Running {
-            return;
-        }
-        if self.now.wall < self.ledger.clock {
-            self.seal();
-            if self.rewind() {
-                self.replan();
-                self.actions.push(Action::Checkpoint);
-            }
-        }
-        self.plan();
-        self.ledger.clock = self.now.wall;
-        let table = self.table.clone();
-        while let Some(due) = self.agenda.first_entry().filter(|due| *due.key() <= self.now.wall) {
-            let (at, jobs) = due.remove_entry();
-            // Slots are whole seconds, so within a second no other can have come.
-            let on_time = self.now.wall.duration_since(at).as_secs() < 1;
-            for job in jobs.iter().map(|index| &table.jobs[*index as usize]) {
-                if on_time {
-                    let slot = self.horizon(job, at);
-                    self.slots_mut(&job.name).through = slot;
-                    self.dispatch(job, Trigger::Schedule, slot);
-                } else {
-                    self.fall_due(job, false);
-                }
-            }
-            self.unplanned.extend(jobs);
-        }
-    }
-
-    /// Deals with all of a job's slots up to now: the latest may run, and the rest are missed.
-    fn fall_due(&mut self, job: &Arc<Job>, after_downtime: bool) {
-        let horizon = self.horizon(job, self.now.wall);
-        let account = self.slots_mut(&job.name);
-        // A clock that was wrong for a while and has been put right owes nothing for the time that it had passed before.
-        if let Some(rewound) = account.rewound.take_if(|rewound| rewound.high <= horizon) {
-            account.through = account.through.max(rewound.high);
-        }
-        let (timetable, after) = (timetable(job, account), account.through);
-        let Some(slots) =
-            Some(after).filter(|after| *after < horizon).and_then(|after| timetable.between(after, horizon))
-        else {
-            return;
-        };
-        account.through = slots.last;
-        let late = horizon.duration_since(slots.last);
-        let still_runs = match after_downtime {
-            true => late < MINUTE && late.unsigned_abs() <= self.now.uptime,
-            false => late < MINUTE || late < THREE_HOURS && timetable.is_fixed_time(slots.last),
-        };
-        let catches_up = job.catch_up.is_some_and(|age| late.unsigned_abs() <= age);
-        let trigger = if still_runs { Some(Trigger::Schedule) } else { catches_up.then_some(Trigger::CatchUp) };
-        let missed = if trigger.is_some() {
-            timetable.between(after, slots.last - SignedDuration::from_nanos(1))
-        } else {
-            Some(slots)
-        };
-        if let Some(missed) = missed {
-            self.missed(&job.name, missed);
-        }
-        if let Some(trigger) = trigger {
-            self.dispatch(job, trigger, slots.last);
-        }
-    }
-
-    /// A host with no past of its own catches up on the latest slot that the fleet has not run.
-    pub(super) fn catch_up_with_fleet(&mut self, name: &Name, last_run: Timestamp) {
-        let (Some(job), Some(account), Stage::Running) = (self.table.job(name).cloned(), self.slots(name), self.stage)
-        else {
-            return;
-        };
-        let Some(age) = job.catch_up else { return };
-        let owed = job.timetable().between(last_run.max(self.now.wall - age), self.horizon(&job, self.now.wall));
-        if let Some(owed) = owed.filter(|owed| owed.last <= account.since) {
-            self.dispatch(&job, Trigger::CatchUp, owed.last);
-        }
-    }
-
-    fn dispatch(&mut self, job: &Arc<Job>, trigger: Trigger, slot: Timestamp) {
-        let recurs = self
-            .slots(&job.name)
-            .and_then(|account| account.rewound.as_ref())
-            .is_some_and(|rewound| slot <= rewound.high);
-        let spec = RunSpec {
-            slot: Some(slot),
-            recurs,
-            ..RunSpec::on_request(self.new_run(), job.name.clone(), trigger, self.now.uptime, None)
-        };
-        self.ledger.unsettled.insert((job.name.clone(), slot));
-        if self.is_paused(&job.name) { self.log(&spec, What::skip(Reason::Paused, None)) } else { self.admit(spec) }
-    }
-
-    fn missed(&mut self, job: &Name, Slots { count, first, last }: Slots) {
-        let spec = RunSpec {
-            slot: Some(last),
-            ..RunSpec::on_request(self.new_run(), job.clone(), Trigger::Schedule, Duration::ZERO, None)
-        };
-        self.log(&spec, What::Missed { count, first, last });
-    }
-
-    fn replan(&mut self) {
-        self.agenda.clear();
-        self.unplanned = (0..self.table.jobs.len() as u32).collect();
-    }
-
-    /// Puts the jobs that have no place in the agenda at their next slot.
-    pub(super) fn plan(&mut self) {
-        let mut searches = crate::schedule::Searches::default();
-        for index in std::mem::take(&mut self.unplanned) {
-            let job = &self.table.jobs[index as usize];
-            let next =
-                self.slots(&job.name).and_then(|account| searches.next(timetable(job, account), account.through));
-            if let Some(at) = next.and_then(|slot| slot.checked_add(job.delay_on(&self.host)).ok()) {
-                self.agenda.entry(at).or_default().push(index);
-            }
-        }
-    }
-
-    /// The jobs that are due next after an instant, with the instant they are due at.
-    pub fn due_after(&self, after: Timestamp) -> Option<(Timestamp, impl ExactSizeIterator<Item = &Arc<Job>>)> {
-        let (at, jobs) = self.agenda.range((std::ops::Bound::Excluded(after), std::ops::Bound::Unbounded)).next()?;
-        Some((*at, jobs.iter().map(|index| &self.table.jobs[*index as usize])))
-    }
+fn is_due_at_boot(job: &Job) -> bool {
+    let cron_has_run_it = job.handover.as_ref().is_some_and(|handover| handover.ran_at_boot);
+    job.timing.enabled && !cron_has_run_it && job.schedules.iter().any(|schedule| schedule.is_reboot())
 }

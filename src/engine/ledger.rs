@@ -2,21 +2,21 @@
 //! started without an exit.
 //!
 //! The ledger is saved only now and then. Applying the events logged since brings it up to date, so a tick costs no
-//! write beyond its events, and no crash can set the ledger against the log.
+//! write beyond its events, and no crash can make the ledger disagree with the log.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Blocked, Event, Name, RunId, Trigger, What};
+use crate::model::{Blocked, Event, EventKind, Name, RunId, Trigger};
 use crate::sys::proc::ProcessId;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     /// The boot for which `@reboot` jobs have run.
     pub(super) boot: Option<u32>,
-    /// The wall time at which slots were last looked for.
+    /// The wall time of the last tick.
     pub(super) clock: Timestamp,
     pub(super) accounts: BTreeMap<Name, Account>,
     /// Slots that fell due and have no start or skip yet.
@@ -25,10 +25,12 @@ pub struct Ledger {
     /// The first and last slots of events that the saved ledger had not reached. Recovery empties it.
     #[serde(skip)]
     pub(super) replayed: BTreeMap<Name, Vec<(Timestamp, Timestamp)>>,
+    /// The daemon has started, and has accounted for the time that it was down.
     #[serde(skip)]
     pub(super) recovered: bool,
 }
 
+/// What the ledger knows of one job.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Account {
     /// None for a job that no daemon has scheduled yet.
@@ -55,7 +57,7 @@ pub(super) struct SlotAccount {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Rewound {
     pub high: Timestamp,
-    /// By so much that fixed-time slots come again too.
+    /// The step was so large that fixed-time slots come again too.
     pub far: bool,
 }
 
@@ -69,54 +71,78 @@ pub struct OpenRun {
 }
 
 impl Ledger {
-    /// Takes in an event. For a skip, returns the series of skips that it extends.
+    /// Updates the ledger with a logged event. For a skip, returns the series of skips that it extends.
     pub fn apply(&mut self, event: &Event) -> Option<&Blocked> {
-        self.settle(event);
-        match &event.what {
-            What::Start { pid, runner, .. } => {
-                drop(self.open.insert(event.run, OpenRun { start: event.clone(), pid: *pid, runner: *runner }))
+        self.settle_slot(event);
+        match &event.kind {
+            EventKind::Start { pid, runner, .. } => {
+                self.open.insert(event.run, OpenRun { start: event.clone(), pid: *pid, runner: *runner });
             }
-            What::Exit(_) if event.what.is_final() => drop(self.open.remove(&event.run)),
+            EventKind::Exit(_) if event.kind.is_final() => {
+                self.open.remove(&event.run);
+            }
             _ => {}
         }
         if !event.is_about_job() {
             return None;
         }
-        let account = match self.recovered {
-            true => self.accounts.get_mut(&event.job)?,
-            false => self.accounts.entry(event.job.clone()).or_default(),
+        // Until recovery it is not known which jobs the table has, so each job in the log gets an account.
+        let account = if self.recovered {
+            self.accounts.get_mut(&event.job)?
+        } else {
+            self.accounts.entry(event.job.clone()).or_default()
         };
-        if let What::Exit(_) = event.what {
+        if let EventKind::Exit(_) = event.kind {
             account.last_exit = Some(Box::new(event.clone()));
         }
         Blocked::follow(&mut account.blocked, event)
     }
 
-    fn settle(&mut self, event: &Event) {
-        let (first, last) = match (&event.what, event.slot) {
-            (What::Missed { first, last, .. }, _) => (*first, *last),
+    /// Notes that an event accounts for its slot. A `queue` does not: the slot still needs a start or a skip.
+    fn settle_slot(&mut self, event: &Event) {
+        let (first, last) = match (&event.kind, event.slot) {
+            (EventKind::Missed { first, last, .. }, _) => (*first, *last),
             (_, Some(slot)) => (slot, slot),
             (_, None) => return,
         };
-        let was_unsettled = match event.what {
-            What::Queue { .. } => !self.unsettled.insert((event.job.clone(), first)),
+        let was_unsettled = match event.kind {
+            EventKind::Queue { .. } => !self.unsettled.insert((event.job.clone(), first)),
             _ => self.unsettled.remove(&(event.job.clone(), first)),
         };
-        // Only a slot that the ledger has not heard of moves a mark. One that it knows may be from before a step back.
-        let is_news = !was_unsettled && !self.open.contains_key(&event.run);
-        if !self.recovered && is_news && event.trigger != Trigger::Boot {
+        // Only a slot that the saved ledger did not know may move a mark. One that it knew may be from before the
+        // clock was set back, and would move the mark forward again.
+        let is_new = !was_unsettled && !self.open.contains_key(&event.run);
+        if !self.recovered && is_new && event.trigger != Trigger::Boot {
             self.replayed.entry(event.job.clone()).or_default().push((first, last));
             self.clock = self.clock.max(last);
         }
+    }
+
+    pub(super) fn slots(&self, job: &Name) -> Option<&SlotAccount> {
+        self.accounts.get(job)?.slots.as_ref()
+    }
+
+    pub(super) fn slots_mut(&mut self, job: &Name) -> &mut SlotAccount {
+        let account = self.accounts.get_mut(job).and_then(|account| account.slots.as_mut());
+        account.expect("every job in the table has an account")
+    }
+
+    pub fn last_exit(&self, job: &Name) -> Option<&Event> {
+        self.accounts.get(job)?.last_exit.as_deref()
+    }
+
+    /// The job's present series of skips.
+    pub fn blocked(&self, job: &Name) -> Option<&Blocked> {
+        self.accounts.get(job)?.blocked.as_deref()
     }
 
     pub fn open_runs(&self) -> &BTreeMap<RunId, OpenRun> {
         &self.open
     }
 
-    /// Takes in a run's last event from a witness other than the log, whose file may have been deleted unread.
+    /// Closes a run by the last event that its runner reported. The log's file may have been deleted before it was read.
     pub fn close(&mut self, last: &Event) {
-        self.settle(last);
+        self.settle_slot(last);
         self.open.remove(&last.run);
     }
 }

@@ -1,177 +1,214 @@
 //! The decisions: given the time and an input, what is to be started, stopped and logged.
 //!
-//! The engine reads no clock, file or random source, so a simulation can drive the real thing through any mishap.
-//! `agenda` says when slots fall due, `lines` decides who runs, and the `ledger` remembers across restarts.
+//! The engine reads no clock, file or random source, so a simulation can drive it through any failure. The `agenda`
+//! says when slots are due, the `registry` decides which runs start, and the `ledger` is what survives a restart.
 
 mod agenda;
+mod context;
+mod interface;
 mod ledger;
-mod lines;
-mod status;
+mod lock_queue;
+mod registry;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use agenda::{Agenda, Due};
+use context::Context;
 use jiff::Timestamp;
+
+use crate::model::{EventKind, Job, Name, Pause, Reason, RunId, RunSpec, Table, Trigger};
+use crate::schedule::Slots;
+pub use interface::{Action, Input, Now, Wake};
 pub use ledger::{Ledger, OpenRun};
-use lines::{Line, Live, Phase};
-
-use crate::model::{Event, Halt, Holder, Job, Name, Pause, RunId, RunSpec, Table, What};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    pub wall: Timestamp,
-    /// Time since boot, which steps of the wall clock do not move.
-    pub uptime: Duration,
-}
-
-#[derive(Clone, Debug)]
-pub enum Input {
-    /// The daemon is ready. This accounts for the time it was down. `boot` names the boot of the machine or container.
-    Start {
-        boot: u32,
-    },
-    /// An alarm rang, or the clock was stepped.
-    Tick,
-    Table(Arc<Table>),
-    Pauses(BTreeMap<Name, Pause>),
-    /// Someone asks for a run now.
-    Run(RunSpec),
-    /// The fleet last started this job at this slot, which matters if the job catches up and this host is new.
-    FleetRan(Name, Timestamp),
-    /// A runner found its lock taken by someone outside the registry, and waits.
-    Waiting(RunId, Holder),
-    Holding(RunId, Holder),
-    /// The run is over, and its lock is free.
-    Ended(RunId),
-    /// A run from before this daemon is still going. `lock` is None under `overlap = "allow"`.
-    Adopt {
-        spec: RunSpec,
-        lock: Option<Name>,
-        kin: Vec<u64>,
-        holder: Holder,
-    },
-    Halt(RunId, Halt),
-    /// Start nothing more, and turn away what is queued.
-    Shutdown,
-}
-
-#[derive(Clone, Debug)]
-pub enum Action {
-    Launch(Arc<Job>, RunSpec),
-    Halt(RunId, Halt),
-    Log(Event),
-    /// Save the ledger before the next action: the log alone could not rebuild what has just changed in it.
-    Checkpoint,
-}
-
-/// When the engine next needs a `Tick`, on either clock.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Wake {
-    pub wall: Option<Timestamp>,
-    pub uptime: Option<Duration>,
-}
+pub use registry::{Phase, Registry};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
+    /// Before [`Input::Start`].
     Recovering,
     Running,
+    /// After [`Input::Shutdown`].
     Stopping,
 }
 
 pub struct Engine {
-    table: Arc<Table>,
-    pub ledger: Ledger,
-    pauses: BTreeMap<Name, Pause>,
-    host: String,
-    random: fastrand::Rng,
     stage: Stage,
-    now: Now,
-    /// For each instant, the jobs that are next due then, by their place in the table.
-    agenda: BTreeMap<Timestamp, Vec<u32>>,
-    /// Jobs that have just fired. Their next slot is worked out after they have been launched.
-    unplanned: Vec<u32>,
-    /// The run registry.
-    runs: HashMap<RunId, Live>,
-    lines: HashMap<Name, Line>,
-    timers: BTreeSet<(Duration, Name)>,
-    actions: Vec<Action>,
+    context: Context,
+    agenda: Agenda,
+    registry: Registry,
+    pauses: BTreeMap<Name, Pause>,
+    random: fastrand::Rng,
 }
 
 impl Engine {
     pub fn new(table: Arc<Table>, ledger: Ledger, host: &str, random: fastrand::Rng) -> Self {
+        let now = Now { wall: Timestamp::UNIX_EPOCH, uptime: Duration::ZERO };
         Self {
-            table,
-            ledger,
-            pauses: BTreeMap::new(),
-            host: host.to_owned(),
-            random,
             stage: Stage::Recovering,
-            now: Now { wall: Timestamp::UNIX_EPOCH, uptime: Duration::ZERO },
-            agenda: BTreeMap::new(),
-            unplanned: Vec::new(),
-            runs: HashMap::new(),
-            lines: HashMap::new(),
-            timers: BTreeSet::new(),
-            actions: Vec::new(),
+            context: Context { table, host: host.to_owned(), now, actions: Vec::new() },
+            agenda: Agenda::new(ledger),
+            registry: Registry::default(),
+            pauses: BTreeMap::new(),
+            random,
         }
     }
 
     pub fn step(&mut self, now: Now, input: Input) -> Vec<Action> {
-        self.now = now;
+        self.context.now = now;
+        let context = &mut self.context;
         match input {
-            Input::Start { boot } => self.recover(boot),
+            Input::Start { boot } => {
+                self.stage = Stage::Running;
+                let due = self.agenda.recover(context, boot);
+                self.dispatch(due);
+            }
             Input::Tick => {
-                self.expire();
-                self.fire();
+                self.registry.expire_timers(context);
+                self.dispatch_due_slots();
             }
             Input::Table(table) => self.change_table(table),
-            Input::Pauses(pauses) => {
-                self.pauses = pauses;
-                self.withdraw_paused();
-            }
+            Input::Pauses(pauses) => self.change_pauses(pauses),
             Input::Run(spec) => self.admit(spec),
-            Input::FleetRan(job, slot) => self.catch_up_with_fleet(&job, slot),
-            Input::Waiting(run, holder) => self.advance(run, Phase::Waiting(holder)),
-            Input::Holding(run, holder) => self.advance(run, Phase::Running(holder)),
-            Input::Ended(run) => self.end(run),
-            Input::Adopt { spec, lock, kin, holder } => self.adopt(spec, lock, kin, holder),
-            Input::Halt(run, halt) => self.halt(run, halt),
+            Input::FleetRan(job, slot) if self.stage == Stage::Running => {
+                let due = self.agenda.catch_up_with_fleet(context, &job, slot);
+                self.dispatch(due);
+            }
+            Input::FleetRan(..) => {}
+            Input::Waiting(run, holder) => self.registry.set_phase(context, run, Phase::Waiting(holder)),
+            Input::Holding(run, holder) => self.registry.set_phase(context, run, Phase::Running(holder)),
+            Input::Ended(run) => self.registry.end(context, run),
+            Input::Adopt { spec, lock, fingerprints, holder } => {
+                let run = spec.run;
+                self.registry.adopt(spec, lock, fingerprints, holder);
+                self.registry.follow_jobs(context, &self.agenda.ledger, &[run]);
+            }
+            Input::Stop(run, mode) => self.registry.stop(context, run, mode),
             Input::Shutdown => {
-                self.seal();
+                self.advance_marks();
                 self.stage = Stage::Stopping;
-                // Both hold positions in the table, which may still be replaced while the daemon waits for its runs.
                 self.agenda.clear();
-                self.unplanned.clear();
-                self.withdraw_all();
+                self.registry.cancel_waiting(&mut self.context, Reason::Shutdown, |_| true);
             }
         }
-        std::mem::take(&mut self.actions)
+        std::mem::take(&mut self.context.actions)
     }
 
+    /// When the engine next needs an [`Input::Tick`].
     pub fn wake(&mut self) -> Wake {
-        self.plan();
-        let wall = self.agenda.keys().next().copied();
-        Wake { wall, uptime: self.timers.first().map(|(at, _)| *at) }
+        Wake { wall: self.agenda.next_due(&self.context), uptime: self.registry.next_timer() }
+    }
+
+    /// Notes in the ledger that no slot is owed up to the last tick. Call it before the ledger is saved.
+    pub fn advance_marks(&mut self) {
+        if self.stage == Stage::Running {
+            self.agenda.advance_marks(&self.context);
+        }
+    }
+
+    pub fn new_run(&mut self) -> RunId {
+        RunId::random(&mut self.random)
     }
 
     pub fn table(&self) -> &Arc<Table> {
-        &self.table
+        &self.context.table
+    }
+
+    pub fn host(&self) -> &str {
+        &self.context.host
     }
 
     pub fn pauses(&self) -> &BTreeMap<Name, Pause> {
         &self.pauses
     }
 
-    pub fn new_run(&mut self) -> RunId {
-        RunId::draw(&mut self.random)
+    pub fn registry(&self) -> &Registry {
+        &self.registry
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.agenda.ledger
+    }
+
+    /// For the caller to apply each event to, once the event has been logged.
+    pub fn ledger_mut(&mut self) -> &mut Ledger {
+        &mut self.agenda.ledger
+    }
+
+    /// The first instant after `after` at which jobs are due, and those jobs.
+    pub fn due_after(&self, after: Timestamp) -> Option<(Timestamp, impl ExactSizeIterator<Item = &Arc<Job>>)> {
+        self.agenda.due_after(&self.context.table, after)
+    }
+
+    /// Whether a job that fell due now would be launched at once.
+    pub fn is_idle(&self, job: &Job) -> bool {
+        self.stage == Stage::Running && self.registry.is_free(&job.lock) && !self.is_paused(&job.name)
     }
 
     fn is_paused(&self, job: &Name) -> bool {
-        self.pauses.get(job).is_some_and(|pause| pause.holds_at(self.now.wall))
+        self.pauses.get(job).is_some_and(|pause| pause.is_active_at(self.context.now.wall))
     }
 
-    fn log(&mut self, spec: &RunSpec, what: What) {
-        self.actions.push(Action::Log(spec.event(self.now.wall, &self.host, what)));
+    fn dispatch_due_slots(&mut self) {
+        if self.stage == Stage::Running {
+            let due = self.agenda.take_due(&self.context);
+            self.dispatch(due);
+        }
+    }
+
+    /// Acts on what the agenda has found.
+    fn dispatch(&mut self, found: Vec<Due>) {
+        for due in found {
+            match due {
+                Due::Slot { job, trigger, slot, recurs } => {
+                    let spec = RunSpec { recurs, ..self.spec_for(job, trigger, slot) };
+                    if self.is_paused(&spec.job) {
+                        self.context.log(&spec, EventKind::skip(Reason::Paused, None));
+                    } else {
+                        self.admit(spec);
+                    }
+                }
+                Due::Missed { job, slots: Slots { count, first, last } } => {
+                    let spec = self.spec_for(job, Trigger::Schedule, last);
+                    self.context.log(&spec, EventKind::Missed { count, first, last });
+                }
+                Due::Checkpoint => self.context.actions.push(Action::Checkpoint),
+            }
+        }
+    }
+
+    fn spec_for(&mut self, job: Name, trigger: Trigger, slot: Timestamp) -> RunSpec {
+        RunSpec { slot: Some(slot), ..RunSpec::on_request(self.new_run(), job, trigger, self.context.now.uptime, None) }
+    }
+
+    /// Passes a run to the registry, unless its job is gone or disabled, or the daemon is stopping.
+    fn admit(&mut self, spec: RunSpec) {
+        let may_run = |job: &&Arc<Job>| job.timing.enabled || spec.trigger == Trigger::Manual;
+        match self.context.table.job(&spec.job).filter(may_run).cloned() {
+            Some(job) if self.stage != Stage::Stopping => self.registry.admit(&mut self.context, job, spec),
+            _ => self.context.log(&spec, EventKind::skip(Reason::Shutdown, None)),
+        }
+    }
+
+    fn change_table(&mut self, table: Arc<Table>) {
+        // The slots up to now belong to the old table.
+        self.dispatch_due_slots();
+        self.advance_marks();
+        let previous = std::mem::replace(&mut self.context.table, table);
+        if self.stage == Stage::Running {
+            self.agenda.change_table(&self.context, &previous);
+            self.context.actions.push(Action::Checkpoint);
+        }
+        for displaced in self.registry.change_table(&mut self.context, &self.agenda.ledger) {
+            self.admit(displaced);
+        }
+    }
+
+    fn change_pauses(&mut self, pauses: BTreeMap<Name, Pause>) {
+        self.pauses = pauses;
+        let paused: HashSet<Name> = self.pauses.keys().filter(|job| self.is_paused(job)).cloned().collect();
+        let is_paused = |spec: &RunSpec| spec.trigger != Trigger::Manual && paused.contains(&spec.job);
+        self.registry.cancel_waiting(&mut self.context, Reason::Paused, is_paused);
     }
 }

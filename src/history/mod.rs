@@ -4,8 +4,10 @@
 //! opens it must therefore be brief, and must not wait for a terminal or a client meanwhile.
 
 mod expiry;
+mod index;
 mod moment;
 mod query;
+pub mod retention;
 mod row;
 pub mod why;
 
@@ -14,16 +16,19 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-pub use moment::{Moment, Shift};
-pub use query::{Density, Mark, Selection, Trend};
-pub use row::Class;
+use row::{Json, nanos};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::model::{Event, Notice, StateDir, What};
+use crate::model::{Event, EventKind, Notice};
+use crate::state::StateDir;
 use crate::sys::clock::uptime;
-use row::{Json, nanos};
+
+pub use index::{ask, peek};
+pub use moment::{Shift, TimeSpan};
+pub use query::{Density, Mark, Selection, Trend};
+pub use row::Class;
 
 pub const FILE: &str = "history.db";
 const JOURNAL: &str = "history.db-journal";
@@ -123,7 +128,7 @@ impl History {
     }
 
     pub fn add_event(&self, event: &Event) -> Result<()> {
-        let Event { time, what, job, host, run, trigger, slot } = event;
+        let Event { time, kind, job, host, run, trigger, slot } = event;
         let added = self
             .db
             .prepare_cached("INSERT OR IGNORE INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?
@@ -131,16 +136,16 @@ impl History {
                 nanos(*time),
                 job.as_str(),
                 run.as_str(),
-                Class::of(what).as_str(),
+                Class::of(kind).as_str(),
                 slot.map(nanos),
                 trigger.as_str(),
                 host,
-                serde_json::to_string(what)?
+                serde_json::to_string(kind)?
             ])?;
-        let change = match what {
+        let change = match kind {
             _ if added == 0 => return Ok(()),
-            What::Start { .. } => "INSERT OR IGNORE INTO open VALUES (?)",
-            What::Exit(_) if what.is_final() => "DELETE FROM open WHERE run = ?",
+            EventKind::Start { .. } => "INSERT OR IGNORE INTO open VALUES (?)",
+            EventKind::Exit(_) if kind.is_final() => "DELETE FROM open WHERE run = ?",
             _ => return Ok(()),
         };
         self.db.prepare_cached(change)?.execute([run.as_str()])?;

@@ -12,7 +12,7 @@ const MINUTE: SignedDuration = SignedDuration::from_mins(1);
 
 /// The stretch of time that was meant: `03:00` is a minute, and `yesterday` a day.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Moment {
+pub struct TimeSpan {
     pub from: Timestamp,
     /// The first instant after it.
     pub until: Timestamp,
@@ -28,7 +28,7 @@ pub enum Shift {
     Fold(Timestamp),
 }
 
-impl Moment {
+impl TimeSpan {
     pub fn lasting(from: Timestamp, length: SignedDuration) -> Self {
         Self { from, until: from.saturating_add(length).unwrap_or(from), shift: None }
     }
@@ -152,7 +152,7 @@ mod tests {
     /// As typed on Friday 15 January 2027, at 10:00 in Berlin.
     fn read(text: &str) -> Result<(String, i64), String> {
         let (zone, now) = (Zone::named("Europe/Berlin").unwrap(), "2027-01-15T09:00:00Z".parse().unwrap());
-        let moment = Moment::parse(text, &zone, now)?;
+        let moment = TimeSpan::parse(text, &zone, now)?;
         Ok((zone.wall_time(moment.from), moment.until.duration_since(moment.from).as_secs()))
     }
 

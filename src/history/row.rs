@@ -7,7 +7,7 @@ use serde::de::value::StrDeserializer;
 use serde::de::{DeserializeOwned, value};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Event, Outcome, What};
+use crate::model::{Event, EventKind, Outcome};
 
 /// The columns that [`event`] reads.
 pub const COLUMNS: &str = "time, id, what, job, host, run, trigger, slot";
@@ -29,13 +29,13 @@ impl Class {
     pub const ALL: &[Self] = &[Self::Start, Self::Queue, Self::Success, Self::Failed, Self::Skipped];
     pub const EXITS: &[Self] = &[Self::Success, Self::Failed];
 
-    pub fn of(what: &What) -> Self {
-        match what {
-            What::Start { .. } => Self::Start,
-            What::Queue { .. } => Self::Queue,
-            What::Exit(exit) if exit.outcome == Outcome::Success => Self::Success,
-            What::Exit(_) => Self::Failed,
-            What::Skip(_) | What::Missed { .. } => Self::Skipped,
+    pub fn of(kind: &EventKind) -> Self {
+        match kind {
+            EventKind::Start { .. } => Self::Start,
+            EventKind::Queue { .. } => Self::Queue,
+            EventKind::Exit(exit) if exit.outcome == Outcome::Success => Self::Success,
+            EventKind::Exit(_) => Self::Failed,
+            EventKind::Skip(_) | EventKind::Missed { .. } => Self::Skipped,
         }
     }
 
@@ -80,7 +80,7 @@ impl<T: DeserializeOwned> FromSql for Word<T> {
 pub fn event(row: &Row) -> rusqlite::Result<Event> {
     Ok(Event {
         time: instant(row.get(0)?),
-        what: row.get::<_, Json<_>>(2)?.0,
+        kind: row.get::<_, Json<_>>(2)?.0,
         job: row.get::<_, Word<_>>(3)?.0,
         host: row.get(4)?,
         run: row.get::<_, Word<_>>(5)?.0,

@@ -1,4 +1,4 @@
-//! A lock on this host. Three witnesses must agree that it is free.
+//! A lock on this host. It is free only if three checks agree.
 //!
 //! 1. The flock, which the kernel frees when its last holder dies, and which flock(1) shares.
 //! 2. The record, which still names a live runner after the lock file has been deleted.
@@ -12,15 +12,18 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::file::{self, Flock};
-use super::record::{self, Opener, Record, RecordFile, Tenant};
-use super::{Attempt, survey};
-use crate::model::{Holder, Job, LockFile, Marker, RunSpec, StateDir};
-use crate::sys::proc::Process;
+use super::proc_scan;
+use super::record::{self, Opener, Record, RecordFile, RecordedHolder};
+use super::result::LockResult;
+use crate::model::{Holder, Job, LockFile, Marker, RunSpec};
+use crate::state::StateDir;
+use crate::sys;
+use crate::sys::proc::{self, Process};
 use crate::sys::user::{self, Account};
-use crate::sys::{self, proc};
 
-/// Enough to cover a runner that races a restarted daemon. The daemon's ledger covers the rest.
-const CLAIMS_KEPT: usize = 16;
+/// How many started slots a record remembers. They keep a restarted daemon from starting a slot that an earlier
+/// daemon's runner has started and not logged yet. Older slots are in the daemon's ledger.
+const MAX_CLAIMS: usize = 16;
 
 pub struct LocalLock {
     state: StateDir,
@@ -39,8 +42,8 @@ struct Resolved {
 }
 
 /// What keeps a lock from being granted.
-pub enum Obstacle {
-    Known(Holder),
+pub enum Conflict {
+    JobInStore(Holder),
     /// A flock whose holder only a look through `/proc` can name.
     Flock {
         file: Metadata,
@@ -48,18 +51,19 @@ pub enum Obstacle {
     },
 }
 
-pub struct Held {
+pub struct HeldLock {
     file: Option<File>,
     record: RecordFile,
     pub marker: Marker,
+    /// The hash of the run's job and slot, as the record has it.
     claim: Option<u64>,
 }
 
-impl Obstacle {
+impl Conflict {
     pub fn holder(self) -> Holder {
         match self {
-            Self::Known(holder) => holder,
-            Self::Flock { file, lock } => survey::flock_holder(&file, lock),
+            Self::JobInStore(holder) => holder,
+            Self::Flock { file, lock } => proc_scan::flock_holder(&file, lock),
         }
     }
 }
@@ -68,11 +72,11 @@ impl LocalLock {
     /// The job's lock, to be opened with the rights of `account`.
     pub fn of(state: &StateDir, job: &Job, account: Option<&Account>) -> Self {
         let job_uid = account.map_or_else(user::uid, |account| account.uid);
-        let (path, account) = match &job.lock_file {
+        let (path, account) = match &job.locking.lock_file {
             LockFile::At(path) => (path.clone(), account.filter(|account| account.is_other())),
             LockFile::InState | LockFile::Off => (state.lock_file(&job.lock), None),
         };
-        Self { state: state.clone(), kind: job.lock_file.clone(), path, account: account.cloned(), job_uid }
+        Self { state: state.clone(), kind: job.locking.lock_file.clone(), path, account: account.cloned(), job_uid }
     }
 
     /// The id in the markers of the runs that hold this lock.
@@ -86,7 +90,7 @@ impl LocalLock {
             Err(_) if self.kind == LockFile::Off => self.path.clone(),
             resolved => resolved?,
         };
-        Ok(Resolved { id: survey::lock_id(&path), path })
+        Ok(Resolved { id: proc_scan::lock_id(&path), path })
     }
 
     fn opener(&self) -> Opener {
@@ -99,7 +103,7 @@ impl LocalLock {
         spec: &RunSpec,
         marker_for: impl FnOnce(u64) -> Marker,
         holder: &Holder,
-    ) -> Result<Attempt<Held, Obstacle>> {
+    ) -> Result<LockResult<HeldLock, Conflict>> {
         let failure = || {
             let user = self.account.as_ref().map_or_else(|| user::name_of(user::uid()), |account| account.name.clone());
             format!("cannot lock {} as user {user}", self.path.display())
@@ -111,24 +115,24 @@ impl LocalLock {
         let record_file = RecordFile::open(&self.state, lock.id, self.opener());
         let tried = record_file.update(|record| {
             if !spec.recurs && claim.is_some_and(|claim| record.claims.contains(&claim)) {
-                return Ok(Attempt::Claimed(None));
+                return Ok(LockResult::Claimed(None));
             }
             let mut file = None;
             if marker.exclusive {
-                match self.take(&lock, record)? {
+                match self.try_exclusive(&lock, record)? {
                     Ok(taken) => file = taken,
-                    Err(obstacle) => return Ok(Attempt::Busy(obstacle)),
+                    Err(obstacle) => return Ok(LockResult::Busy(obstacle)),
                 }
-                record.tenant = Some(Tenant { marker, holder: holder.clone(), process: None });
+                record.held_by = Some(RecordedHolder { marker, holder: holder.clone(), process: None });
             }
             record.claims.extend(claim);
-            record.claims.drain(..record.claims.len().saturating_sub(CLAIMS_KEPT));
-            Ok(Attempt::Granted(file))
+            record.claims.drain(..record.claims.len().saturating_sub(MAX_CLAIMS));
+            Ok(LockResult::Granted(file))
         });
         Ok(match tried.flatten().with_context(failure)? {
-            Attempt::Granted(file) => Attempt::Granted(Held { file, record: record_file, marker, claim }),
-            Attempt::Busy(obstacle) => Attempt::Busy(obstacle),
-            Attempt::Claimed(_) | Attempt::Paused => Attempt::Claimed(None),
+            LockResult::Granted(file) => LockResult::Granted(HeldLock { file, record: record_file, marker, claim }),
+            LockResult::Busy(obstacle) => LockResult::Busy(obstacle),
+            LockResult::Claimed(_) | LockResult::Paused => LockResult::Claimed(None),
         })
     }
 
@@ -138,14 +142,15 @@ impl LocalLock {
     }
 
     /// The runs that the lock's records name as holders.
-    pub fn tenants(&self) -> impl Iterator<Item = Tenant> {
-        self.id().into_iter().flat_map(|lock| self.records(lock)).filter_map(|record| record.tenant)
+    pub fn recorded_holders(&self) -> impl Iterator<Item = RecordedHolder> {
+        self.id().into_iter().flat_map(|lock| self.records(lock)).filter_map(|record| record.held_by)
     }
 
-    /// Whether the records vouch that a run is over, so that whatever still carries its marker was handed elsewhere.
+    /// Whether the records show that a run ended cleanly. A process that still has its marker then got it by other means,
+    /// as through `at`, and is no part of the run.
     pub fn has_released(&self, marker: Marker) -> bool {
         let records: Vec<Record> = self.records(marker.lock).collect();
-        let names_run = |record: &Record| record.tenant.as_ref().is_some_and(|tenant| tenant.marker == marker);
+        let names_run = |record: &Record| record.held_by.as_ref().is_some_and(|held_by| held_by.marker == marker);
         marker.exclusive
             && records.iter().any(|record| record.boot == Some(proc::boot_id()))
             && !records.iter().any(names_run)
@@ -154,44 +159,45 @@ impl LocalLock {
     /// Whether this process is inside a run that holds the lock now.
     pub fn is_held_by_caller(&self) -> bool {
         let (Ok(list), Some(lock)) = (std::env::var(Marker::VARIABLE), self.id()) else { return false };
-        let is_tenant = |marker: Marker| {
-            let tenant = RecordFile::open(&self.state, lock, self.opener())
-                .update(|record| record.tenant.as_ref().map(|tenant| tenant.marker));
-            tenant.is_ok_and(|tenant| tenant == Some(marker))
+        let is_recorded = |marker: Marker| {
+            let held_by = RecordFile::open(&self.state, lock, self.opener())
+                .update(|record| record.held_by.as_ref().map(|held_by| held_by.marker));
+            held_by.is_ok_and(|held_by| held_by == Some(marker))
         };
         // The runner of a run that detaches outlives its hold on the lock.
-        let holds = |marker: Marker| !marker.detaches && marker.runner.is_alive() || is_tenant(marker);
+        let holds = |marker: Marker| !marker.detaches && marker.runner.is_alive() || is_recorded(marker);
         Marker::parse_list(&list).any(|marker| marker.lock == lock && marker.exclusive && holds(marker))
     }
 
-    fn take(&self, lock: &Resolved, record: &mut Record) -> io::Result<Result<Option<File>, Obstacle>> {
-        if let Some(tenant) = record.tenant.as_ref().filter(|tenant| tenant.is_alive()) {
-            return Ok(Err(Obstacle::Known(tenant.holder.clone())));
+    /// Makes the three checks, with the record locked. Returns the flocked file, if the job has one.
+    fn try_exclusive(&self, lock: &Resolved, record: &mut Record) -> io::Result<Result<Option<File>, Conflict>> {
+        if let Some(held_by) = record.held_by.as_ref().filter(|held_by| held_by.is_alive()) {
+            return Ok(Err(Conflict::JobInStore(held_by.holder.clone())));
         }
         let file = match self.with_file(|| file::try_lock(&lock.path))? {
-            Some(Flock::Busy(file)) => return Ok(Err(Obstacle::Flock { file, lock: lock.id })),
+            Some(Flock::Busy(file)) => return Ok(Err(Conflict::Flock { file, lock: lock.id })),
             Some(Flock::Taken(file)) => Some(file),
             None => None,
         };
         // Jobs of several users can share a file that the table names. A run is in the other record only if its user
         // could open this very file, and so could hold it with flock(1) anyway.
-        let other_tenant = match self.kind {
+        let other_holder = match self.kind {
             LockFile::At(_) => Record::peek(&record::path(&self.state, lock.id, self.opener().counterpart())),
             LockFile::InState | LockFile::Off => None,
         }
-        .and_then(|other| other.tenant);
-        if let Some(tenant) = other_tenant.as_ref().filter(|tenant| tenant.is_alive()) {
-            return Ok(Err(Obstacle::Known(tenant.holder.clone())));
+        .and_then(|other| other.held_by);
+        if let Some(held_by) = other_holder.as_ref().filter(|held_by| held_by.is_alive()) {
+            return Ok(Err(Conflict::JobInStore(held_by.holder.clone())));
         }
         let inode = file.as_ref().map(File::metadata).transpose()?.as_ref().map(file::inode);
-        let ended_cleanly = record.tenant.is_none() && other_tenant.is_none();
+        let ended_cleanly = record.held_by.is_none() && other_holder.is_none();
         if !(ended_cleanly && record.boot == Some(proc::boot_id()) && record.inode == inode) {
-            let trusted = [0, user::uid(), self.job_uid];
-            if let Some(holder) = survey::unseen_holder(&self.state, lock.id, &trusted) {
-                return Ok(Err(Obstacle::Known(holder)));
+            if let Some(holder) = proc_scan::find_hidden_holder(&self.state, lock.id, self.job_uid) {
+                return Ok(Err(Conflict::JobInStore(holder)));
             }
-            (record.boot, record.inode, record.tenant) = (Some(proc::boot_id()), inode, None);
+            (record.boot, record.inode, record.held_by) = (Some(proc::boot_id()), inode, None);
         }
+        // A script that redirects a low descriptor must not close the lock by accident.
         Ok(Ok(file.map(|file| sys::fd::copy_high(&file).map_or(file, File::from))))
     }
 
@@ -200,20 +206,22 @@ impl LocalLock {
         match self.kind {
             LockFile::Off => Ok(None),
             LockFile::InState => self.state.verify().and_then(|()| work()).map(Some),
-            LockFile::At(_) => user::with_rights(self.account.as_ref(), || sys::with_callers_umask(work)).map(Some),
+            LockFile::At(_) => user::with_rights(self.account.as_ref(), || sys::with_original_umask(work)).map(Some),
         }
     }
 }
 
-impl Held {
+impl HeldLock {
     /// The descriptor for the command to inherit, which keeps the lock should the runner be killed.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.file.as_ref().map(File::as_fd)
     }
 
-    pub fn describe(&self, holder: &Holder) {
+    pub fn set_holder(&self, holder: &Holder) {
         let process = holder.pid.and_then(Process::of).map(|process| process.id);
-        self.if_tenant(|record| record.tenant = Some(Tenant { marker: self.marker, holder: holder.clone(), process }));
+        self.update_if_holder(|record| {
+            record.held_by = Some(RecordedHolder { marker: self.marker, holder: holder.clone(), process })
+        });
     }
 
     /// Makes the claim outlast a power cut.
@@ -229,17 +237,29 @@ impl Held {
 
     /// Unlocks explicitly, which also frees the lock from any detached process that inherited the descriptor.
     pub fn release(self) {
-        self.if_tenant(|record| {
-            record.tenant = None;
-            self.file.as_ref().map(File::unlock);
+        self.update_if_holder(|record| {
+            record.held_by = None;
+            // While the record is locked, so that the next runner finds both free together.
+            self.unlock();
         });
-        self.file.as_ref().map(File::unlock);
+        // The record may have been deleted, or be unusable.
+        self.unlock();
     }
 
-    fn if_tenant(&self, change: impl FnOnce(&mut Record)) {
+    fn unlock(&self) {
+        if let Some(file) = &self.file {
+            // Should this fail, the lock goes when the descriptor is closed.
+            let _ = file.unlock();
+        }
+    }
+
+    /// Changes the record if it still names this run. A record that is out of date only costs a search of `/proc`.
+    fn update_if_holder(&self, change: impl FnOnce(&mut Record)) {
         if self.marker.exclusive {
             let _ = self.record.update(|record| {
-                record.tenant.as_ref().is_some_and(|tenant| tenant.marker == self.marker).then(|| change(record))
+                if record.held_by.as_ref().is_some_and(|held_by| held_by.marker == self.marker) {
+                    change(record);
+                }
             });
         }
     }

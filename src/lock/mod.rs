@@ -1,23 +1,14 @@
-//! Locks: on this host by flock and record, against copies started without solocron, and across hosts in a store.
+//! Locks on this host: the flock and its record, and the search for copies of a job that hold neither.
 
+pub mod external_copy;
 mod file;
+mod holder;
 mod local;
+pub mod proc_scan;
 mod record;
-pub mod store;
-pub mod survey;
-pub mod unless;
+mod result;
 
-pub use local::{Held, LocalLock, Obstacle};
-pub use record::{Tenant, forget_record, tenants};
-
-use crate::model::Holder;
-
-/// The answer to one try at a lock and its slot. A try that is not granted claims nothing.
-pub enum Attempt<T, B = Holder> {
-    Granted(T),
-    Busy(B),
-    /// The slot has already started, here or on the host named.
-    Claimed(Option<Holder>),
-    /// The job is paused for the whole fleet.
-    Paused,
-}
+pub use holder::{holder_of, is_trusted};
+pub use local::{Conflict, HeldLock, LocalLock};
+pub use record::{RecordedHolder, recorded_holders, remove_unused_record};
+pub use result::LockResult;

@@ -6,18 +6,19 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::holder::Holder;
+use super::name::{Name, RunId};
 use super::text::printable;
-use super::{Holder, Name, RunId};
 use crate::schedule::Zone;
 use crate::sys::proc::ProcessId;
-use crate::units::{count, show_duration};
+use crate::units::{count, format_duration};
 
 /// One line of the event log. `time` comes first, and the log's reader relies on that to step over a torn line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     pub time: Timestamp,
     #[serde(flatten)]
-    pub what: What,
+    pub kind: EventKind,
     pub job: Name,
     pub host: String,
     pub run: RunId,
@@ -28,7 +29,7 @@ pub struct Event {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum What {
+pub enum EventKind {
     Start { pid: i32, attempt: u32, waited_ms: u64, runner: ProcessId },
     Queue { holder: Holder, position: u32 },
     Skip(Skip),
@@ -71,7 +72,7 @@ pub struct Exit {
 }
 
 /// Declares an enum whose variants have one spelling in JSON, text, SQL and metrics.
-macro_rules! spelled {
+macro_rules! string_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $variant:ident = $spelling:literal,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -97,7 +98,7 @@ macro_rules! spelled {
     };
 }
 
-spelled!(Trigger {
+string_enum!(Trigger {
     Schedule = "schedule",
     Manual = "manual",
     CatchUp = "catch_up",
@@ -105,7 +106,7 @@ spelled!(Trigger {
     Lock = "lock",
 });
 
-spelled!(Reason {
+string_enum!(Reason {
     Busy = "busy",
     QueueFull = "queue_full",
     QueueTimeout = "queue_timeout",
@@ -115,7 +116,7 @@ spelled!(Reason {
     LockError = "lock_error",
 });
 
-spelled!(
+string_enum!(
     #[derive(Default)]
     Outcome {
         #[default]
@@ -136,7 +137,7 @@ impl Reason {
     }
 }
 
-impl What {
+impl EventKind {
     pub fn skip(reason: Reason, holder: Option<Holder>) -> Self {
         Self::Skip(Skip { reason, holder, error: None })
     }
@@ -188,27 +189,29 @@ impl What {
 impl Event {
     /// `solocron lock backup` is no run of a job `backup`, and a refused manual run is no sign of trouble.
     pub fn is_about_job(&self) -> bool {
-        !(self.trigger == Trigger::Lock || self.trigger == Trigger::Manual && matches!(self.what, What::Skip(_)))
+        !(self.trigger == Trigger::Lock || self.trigger == Trigger::Manual && matches!(self.kind, EventKind::Skip(_)))
     }
 
     /// The readable form: one line with the same facts as the JSON.
     pub fn line(&self, zone: &Zone) -> String {
-        format!("{} {:<6} {}  {}", zone.wall_time(self.time), self.what.name(), self.job, self.detail(zone))
+        format!("{} {:<6} {}  {}", zone.wall_time(self.time), self.kind.name(), self.job, self.detail(zone))
     }
 
     /// The part of the line after the job's name.
     pub fn detail(&self, zone: &Zone) -> String {
-        let millis = |millis: u64| show_duration(Duration::from_millis(millis));
+        let millis = |millis: u64| format_duration(Duration::from_millis(millis));
         let held = |holder: &Holder| holder.describe(&self.job, self.time);
-        let mut text = match &self.what {
-            What::Start { pid, attempt, waited_ms, .. } => {
+        let mut text = match &self.kind {
+            EventKind::Start { pid, attempt, waited_ms, .. } => {
                 let attempt = if *attempt > 1 { format!(" attempt={attempt}") } else { String::new() };
                 let waited = if *waited_ms >= 100 { format!(" waited={}", millis(*waited_ms)) } else { String::new() };
                 format!("pid={pid} run={}{attempt}{waited}", self.run)
             }
-            What::Queue { holder, position } => format!("run={} position={position} behind {}", self.run, held(holder)),
-            What::Skip(skip) => skip.sentence(skip.holder.as_ref().map(held)),
-            What::Exit(exit) => {
+            EventKind::Queue { holder, position } => {
+                format!("run={} position={position} behind {}", self.run, held(holder))
+            }
+            EventKind::Skip(skip) => skip.sentence(skip.holder.as_ref().map(held)),
+            EventKind::Exit(exit) => {
                 let mut text = exit.outcome.to_string();
                 let _ = match (exit.code, exit.signal) {
                     (Some(code), _) => write!(text, " code={code}"),
@@ -222,12 +225,12 @@ impl Event {
                 text.extend(exit.retry_in_ms.map(|delay| format!("; retrying in {}", millis(delay))));
                 text
             }
-            What::Missed { count: 1, first, .. } => format!("1 slot, {}", zone.wall_time(*first)),
-            What::Missed { count: slots, first, last } => {
+            EventKind::Missed { count: 1, first, .. } => format!("1 slot, {}", zone.wall_time(*first)),
+            EventKind::Missed { count: slots, first, last } => {
                 format!("{}, {} to {}", count(*slots, "slot"), zone.wall_time(*first), zone.wall_time(*last))
             }
         };
-        if matches!(self.what, What::Start { .. }) && self.trigger != Trigger::Schedule {
+        if matches!(self.kind, EventKind::Start { .. }) && self.trigger != Trigger::Schedule {
             let _ = write!(text, " trigger={}", self.trigger);
         }
         printable(&text).into_owned()
@@ -268,13 +271,13 @@ pub struct Notice {
     pub message: String,
 }
 
-spelled!(Level {
+string_enum!(Level {
     Info = "info",
     Warning = "warning",
     Error = "error",
 });
 
-spelled!(Milestone {
+string_enum!(Milestone {
     DaemonStarted = "daemon_started",
     DaemonStopped = "daemon_stopped",
     TableLoaded = "table_loaded",
@@ -282,8 +285,8 @@ spelled!(Milestone {
 });
 
 impl Notice {
-    pub fn new(level: Level, job: Option<&Name>, message: impl Into<String>) -> Self {
-        Self { time: Timestamp::now(), level, job: job.cloned(), milestone: None, message: message.into() }
+    pub fn new(time: Timestamp, level: Level, job: Option<&Name>, message: impl Into<String>) -> Self {
+        Self { time, level, job: job.cloned(), milestone: None, message: message.into() }
     }
 
     pub fn line(&self, zone: &Zone) -> String {

@@ -3,9 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Name, RunId, words};
-use crate::sys::proc::Process;
-use crate::units::show_age;
+use super::name::{Name, RunId};
+use crate::units::format_age;
 
 /// Each field is given as far as it can be known. None of them carries a command's arguments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,24 +27,12 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// A process on this host.
-    pub fn of(process: &Process) -> Self {
-        let program = words::program(&process.arguments());
-        Self {
-            host: Some(crate::sys::hostname().to_owned()),
-            pid: Some(process.id.pid),
-            since: Some(process.since()),
-            program: Some(if program.is_empty() { process.name.clone() } else { program }),
-            ..Self::default()
-        }
-    }
-
     /// As `pid=4711 on web-1 for 15m (backup.sh, run=k3f9x2a0bc)`. The holder's job is named unless it is `asker`.
     pub fn describe(&self, asker: &Name, now: Timestamp) -> String {
         let place = [
             self.pid.map(|pid| format!("pid={pid}")),
             self.host.as_ref().map(|host| format!("on {host}")),
-            self.since.map(|since| format!("for {}", show_age(since, now))),
+            self.since.map(|since| format!("for {}", format_age(since, now))),
         ];
         let work = [
             self.program.clone(),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct Name(Arc<str>);
 
 impl Name {
-    const LONGEST: usize = 64;
+    const MAX_CHARS: usize = 64;
 
     pub fn as_str(&self) -> &str {
         &self.0
@@ -20,8 +20,8 @@ impl Name {
 
     /// The valid name nearest to any text.
     pub fn from_lossy(text: &str) -> Self {
-        let parts = text.split(|letter| !allowed(letter)).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-");
-        let name: String = parts.chars().skip_while(|letter| !letter.is_alphanumeric()).take(Self::LONGEST).collect();
+        let parts = text.split(|c| !is_allowed(c)).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-");
+        let name: String = parts.chars().skip_while(|c| !c.is_alphanumeric()).take(Self::MAX_CHARS).collect();
         Self(if name.is_empty() { "job".into() } else { name.into() })
     }
 
@@ -34,18 +34,18 @@ impl Name {
     }
 }
 
-fn allowed(letter: char) -> bool {
+fn is_allowed(c: char) -> bool {
     // Combining accents, and the viramas and tone marks of Indic scripts and Thai, are parts of letters.
-    letter.is_alphanumeric() || matches!(letter, '.' | '_' | '-' | '\u{300}'..='\u{36f}' | '\u{900}'..='\u{eff}')
+    c.is_alphanumeric() || matches!(c, '.' | '_' | '-' | '\u{300}'..='\u{36f}' | '\u{900}'..='\u{eff}')
 }
 
 impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.chars().count() > Self::LONGEST {
-            Err(format!("a name may have at most {} characters", Self::LONGEST))
-        } else if text.starts_with(char::is_alphanumeric) && text.chars().all(allowed) {
+        if text.chars().count() > Self::MAX_CHARS {
+            Err(format!("a name may have at most {} characters", Self::MAX_CHARS))
+        } else if text.starts_with(char::is_alphanumeric) && text.chars().all(is_allowed) {
             Ok(Self(text.into()))
         } else {
             let nearest = Self::from_lossy(text);
@@ -74,13 +74,8 @@ impl fmt::Display for Name {
 pub struct RunId([u8; 10]);
 
 impl RunId {
-    pub fn draw(random: &mut fastrand::Rng) -> Self {
+    pub fn random(random: &mut fastrand::Rng) -> Self {
         Self([0; 10].map(|_| random.digit(36) as u8))
-    }
-
-    /// A generator that differs between processes, also between containers started in the same instant.
-    pub fn generator() -> fastrand::Rng {
-        fastrand::Rng::with_seed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0))
     }
 
     pub fn as_str(&self) -> &str {
@@ -92,9 +87,9 @@ impl FromStr for RunId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let letters =
-            <[u8; 10]>::try_from(text.as_bytes()).ok().filter(|letters| letters.iter().all(u8::is_ascii_alphanumeric));
-        letters.map(Self).ok_or_else(|| format!("{text:?} is not a run id, which has ten letters and digits"))
+        let chars =
+            <[u8; 10]>::try_from(text.as_bytes()).ok().filter(|chars| chars.iter().all(u8::is_ascii_alphanumeric));
+        chars.map(Self).ok_or_else(|| format!("{text:?} is not a run id, which has ten letters and digits"))
     }
 }
 

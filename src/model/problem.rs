@@ -8,7 +8,7 @@ use std::sync::Arc;
 use annotate_snippets::{AnnotationKind, Group, Renderer, Snippet};
 use serde::{Deserialize, Serialize};
 
-use super::Level;
+use super::event::Level;
 use super::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,11 +56,11 @@ impl Problem {
         let end = text.ceil_char_boundary(span.end.clamp(start, to));
         let mut shown = String::new();
         let (mut in_url, values) = (text[..from].contains("://"), values_start(text));
-        for (at, letter) in text[from..to].char_indices().map(|(at, letter)| (from + at, letter)) {
-            let is_quote = matches!(letter, '"' | '\'');
+        for (at, c) in text[from..to].char_indices().map(|(at, c)| (from + at, c)) {
+            let is_quote = matches!(c, '"' | '\'');
             in_url = in_url && !is_quote || text[..at].ends_with("://");
-            let hidden = in_url || at > values && !is_quote && !letter.is_whitespace();
-            if hidden { shown.extend(std::iter::repeat_n('*', letter.len_utf8())) } else { shown.push(letter) }
+            let hidden = in_url || at > values && !is_quote && !c.is_whitespace();
+            if hidden { shown.extend(std::iter::repeat_n('*', c.len_utf8())) } else { shown.push(c) }
         }
         Self { excerpt: Some((shown, start - from..end - from)), ..self }
     }
@@ -94,7 +94,7 @@ impl Problem {
 /// Where the values of variables begin on a line: at the `=` after `env`, `env.name` or a name in capitals.
 fn values_start(line: &str) -> usize {
     let sets_variable = |before: &str| {
-        let name = before.trim_end().rsplit(|letter: char| letter.is_whitespace() || "{,".contains(letter)).next();
+        let name = before.trim_end().rsplit(|c: char| c.is_whitespace() || "{,".contains(c)).next();
         name.is_some_and(|name| {
             name.split('.').any(|part| part == "env")
                 || name.contains(char::is_uppercase) && !name.contains(char::is_lowercase)

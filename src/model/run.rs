@@ -6,9 +6,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Name, RunId, Trigger, What};
+use super::event::{Event, EventKind, Trigger};
+use super::name::{Name, RunId};
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::Signal;
+use crate::sys::spawn::PID_PLACEHOLDER;
 
 /// Why and when a job is to run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +23,7 @@ pub struct RunSpec {
     pub recurs: bool,
     /// The uptime at which the run fell due.
     pub due: Duration,
-    /// The uptime until which it waits for a busy lock. None is not at all.
+    /// The uptime until which it waits for a busy lock. With None it does not wait.
     pub wait_until: Option<Duration>,
     /// Its `queue` event has been logged.
     pub queued: bool,
@@ -39,10 +41,10 @@ impl RunSpec {
         Self { slot: event.slot, ..Self::on_request(event.run, event.job.clone(), event.trigger, due, None) }
     }
 
-    pub fn event(&self, time: Timestamp, host: &str, what: What) -> Event {
+    pub fn event(&self, time: Timestamp, host: &str, kind: EventKind) -> Event {
         Event {
             time,
-            what,
+            kind,
             job: self.job.clone(),
             host: host.to_owned(),
             run: self.run,
@@ -52,10 +54,11 @@ impl RunSpec {
     }
 }
 
-/// Says of a process that it belongs to a run. It is the witness that outlives a killed runner and a deleted file.
+/// Marks a process as part of a run, through a variable that the command's descendants inherit. It still identifies
+/// them after the runner has been killed and the lock file deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Marker {
-    /// Identifies the lock by its file's path.
+    /// The lock's id, which is a hash of its file's path.
     pub lock: u64,
     pub run: RunId,
     pub runner: ProcessId,
@@ -68,9 +71,6 @@ pub struct Marker {
 impl Marker {
     /// The variable that lists the markers of the runs that a process is inside.
     pub const VARIABLE: &str = "SOLOCRON_HOLDS";
-
-    /// A marker ends in this, which the command overwrites with its PID as it starts.
-    pub const ROOM_FOR_PID: &str = "0000000";
 
     pub fn parse_list(list: &str) -> impl Iterator<Item = Self> {
         list.split(',').filter_map(Self::parse).map(|(marker, _)| marker)
@@ -100,7 +100,8 @@ impl Marker {
 impl fmt::Display for Marker {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { lock, run, runner: ProcessId { pid, stamp }, exclusive, detaches } = *self;
-        write!(f, "{lock:x}.{run}.{pid}.{stamp}.{}.{}.{}", u8::from(exclusive), u8::from(detaches), Self::ROOM_FOR_PID)
+        // The command overwrites the last field with its PID as it starts.
+        write!(f, "{lock:x}.{run}.{pid}.{stamp}.{}.{}.{PID_PLACEHOLDER}", u8::from(exclusive), u8::from(detaches))
     }
 }
 
@@ -114,23 +115,23 @@ pub enum Stream {
 /// What `ps` calls a runner.
 pub const RUNNER_NAME: &str = "solocron-run";
 
-/// What a runner can be asked to do. Each is a signal, so that asking needs no daemon.
+/// How a runner is asked to end its run. Each mode is a signal, so that asking needs no daemon.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Halt {
+pub enum StopMode {
     /// End the run now.
-    Stop,
+    Immediate,
     /// End it once its `shutdown_wait` has passed.
-    Shutdown,
+    Graceful,
     /// Give up if it is still waiting for its lock.
-    Withdraw,
+    IfWaiting,
 }
 
-impl Halt {
+impl StopMode {
     pub const fn signal(self) -> Signal {
         match self {
-            Self::Stop => Signal::SIGTERM,
-            Self::Shutdown => Signal::SIGUSR1,
-            Self::Withdraw => Signal::SIGUSR2,
+            Self::Immediate => Signal::SIGTERM,
+            Self::Graceful => Signal::SIGUSR1,
+            Self::IfWaiting => Signal::SIGUSR2,
         }
     }
 }

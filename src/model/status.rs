@@ -6,7 +6,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Job, Name, Problem, Reason, RunId, Trigger, What};
+use super::event::{Event, EventKind, Reason, Trigger};
+use super::job::Job;
+use super::name::{Name, RunId};
+use super::problem::Problem;
 use crate::schedule::Zone;
 use crate::units::count;
 
@@ -31,7 +34,7 @@ pub struct Health {
 }
 
 impl Health {
-    /// Failing jobs and bad edits leave the daemon healthy: restarting it would mend neither, and after a bad edit
+    /// Failing jobs and bad edits leave the daemon healthy: restarting it would fix neither, and after a bad edit
     /// it would lose the last good table.
     pub fn is_healthy(&self) -> bool {
         self.pid.is_some() && self.faults.is_empty()
@@ -101,7 +104,7 @@ impl Pause {
         }
     }
 
-    pub fn holds_at(&self, now: Timestamp) -> bool {
+    pub fn is_active_at(&self, now: Timestamp) -> bool {
         self.until.is_none_or(|until| now < until)
     }
 }
@@ -117,8 +120,8 @@ pub struct Blocked {
 impl Blocked {
     /// Extends or ends a job's series by one of its events. Returns the series if the event has extended it.
     pub fn follow<'a>(series: &'a mut Option<Box<Self>>, event: &Event) -> Option<&'a Self> {
-        match &event.what {
-            What::Skip(skip) if skip.reason.is_busy() || skip.reason == Reason::LockError => {
+        match &event.kind {
+            EventKind::Skip(skip) if skip.reason.is_busy() || skip.reason == Reason::LockError => {
                 let (skips, since) = series.as_ref().map_or((0, event.time), |series| (series.skips, series.since));
                 // A slot that another host has just begun to run is busy here, and in no trouble.
                 let elsewhere = skip.holder.as_ref().is_some_and(|holder| {
@@ -130,15 +133,15 @@ impl Blocked {
                     .then(|| Box::new(Self { skips: skips.saturating_add(1), since, latest: event.clone() }));
                 return series.as_deref();
             }
-            What::Skip(skip) if skip.reason == Reason::Claimed => *series = None,
-            What::Start { .. } => *series = None,
+            EventKind::Skip(skip) if skip.reason == Reason::Claimed => *series = None,
+            EventKind::Start { .. } => *series = None,
             _ => {}
         }
         None
     }
 
     /// Whether the series calls for attention.
-    pub fn is_alarming(&self) -> bool {
-        self.skips >= 3 || matches!(&self.latest.what, What::Skip(skip) if skip.reason == Reason::LockError)
+    pub fn needs_attention(&self) -> bool {
+        self.skips >= 3 || matches!(&self.latest.kind, EventKind::Skip(skip) if skip.reason == Reason::LockError)
     }
 }

@@ -1,15 +1,16 @@
 //! The table: every job, wherever it is written, and the files it comes from.
 
 use std::collections::BTreeSet;
-use std::io::{self, Read};
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Job, Name, Settings};
+use super::job::Job;
+use super::name::Name;
+use super::settings::Settings;
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {
@@ -28,8 +29,8 @@ pub struct Table {
 }
 
 impl Table {
-    pub const MOST_JOBS: usize = 100_000;
-    pub const LARGEST_FILE: u64 = 16 << 20;
+    pub const MAX_JOBS: usize = 100_000;
+    pub const MAX_FILE_BYTES: u64 = 16 << 20;
 
     pub fn position(&self, name: &Name) -> Option<usize> {
         self.jobs.binary_search_by(|job| job.name.cmp(name)).ok()
@@ -92,29 +93,4 @@ pub enum Dialect {
     Supercronic,
     /// As busybox crond reads it
     Busybox,
-}
-
-/// Reads all of a source that has at most `limit` bytes.
-pub fn read_limited(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if source.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
-        return Err(io::Error::other(format!("it is larger than the limit of {}", bytesize::ByteSize(limit))));
-    }
-    Ok(bytes)
-}
-
-/// Decodes a text file, without its byte order mark.
-pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
-    let mut text = String::from_utf8(bytes).map_err(|error| {
-        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
-        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
-    })?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
-}
-
-pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
-    decode(read_limited(crate::sys::fd::open_read(path)?, limit)?)
 }

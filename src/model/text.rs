@@ -4,15 +4,14 @@ use std::borrow::Cow;
 
 /// Escapes what would end a log line, drive a terminal or reverse the text around it. Tabs stay.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let harmful = |letter: char| {
-        letter.is_control() && letter != '\t' || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
+    let harmful =
+        |c: char| c.is_control() && c != '\t' || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) || !text.contains(harmful) {
         return text.into();
     }
     let mut safe = String::with_capacity(text.len() + 16);
-    for letter in text.chars() {
-        if harmful(letter) { safe.extend(letter.escape_default()) } else { safe.push(letter) }
+    for c in text.chars() {
+        if harmful(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe.into()
 }

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::text::printable;
-use crate::model::{Event, Name, What};
-use crate::units::show_age;
+use crate::model::{Event, EventKind, Name};
+use crate::units::format_age;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,7 +33,7 @@ impl Trouble {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub enum AlertState {
     New,
     Reminder,
     Recovered,
@@ -42,7 +42,7 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Alert {
     pub time: Timestamp,
-    pub state: Stage,
+    pub state: AlertState,
     /// On recovery, the last trouble there was.
     pub trouble: Trouble,
     pub host: String,
@@ -65,8 +65,8 @@ impl Alert {
         let file = || self.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default();
         let subject = self.job.as_ref().map_or_else(file, Name::to_string);
         let verb = match (self.state, self.trouble) {
-            (Stage::Recovered, Trouble::TableRejected) => "is accepted again",
-            (Stage::Recovered, _) => "has recovered",
+            (AlertState::Recovered, Trouble::TableRejected) => "is accepted again",
+            (AlertState::Recovered, _) => "has recovered",
             (_, Trouble::Failure) => "failed",
             (_, Trouble::Timeout) => "timed out",
             (_, Trouble::SpawnFailed) => "could not start",
@@ -78,23 +78,23 @@ impl Alert {
             (_, Trouble::Blocked) => "keeps being skipped",
             (_, Trouble::TableRejected) => "has errors",
         };
-        let again = if self.state == Stage::Reminder { "reminder: " } else { "" };
+        let again = if self.state == AlertState::Reminder { "reminder: " } else { "" };
         printable(&format!("{again}{subject} {verb} on {}", self.host)).into_owned()
     }
 
     /// The whole alert for people: the headline with its facts, and on a second line what to do.
     pub fn text(&self) -> String {
-        let age = show_age(self.since, self.time);
+        let age = format_age(self.since, self.time);
         let tally = match (self.state, &self.job) {
-            (Stage::Recovered, _) => format!(" (after {age} of trouble)"),
-            (Stage::Reminder, None) => format!(" (for {age})"),
-            (Stage::Reminder, Some(_)) => format!(" ({} times in {age})", self.count),
-            (Stage::New, _) => String::new(),
+            (AlertState::Recovered, _) => format!(" (after {age} of trouble)"),
+            (AlertState::Reminder, None) => format!(" (for {age})"),
+            (AlertState::Reminder, Some(_)) => format!(" ({} times in {age})", self.count),
+            (AlertState::New, _) => String::new(),
         };
         let detail = if self.detail.is_empty() { String::new() } else { format!(": {}", printable(&self.detail)) };
         let advice = match &self.event {
-            _ if self.state == Stage::Recovered => String::new(),
-            Some(Event { what: What::Exit(exit), job, run, .. }) if exit.output_bytes > 0 => {
+            _ if self.state == AlertState::Recovered => String::new(),
+            Some(Event { kind: EventKind::Exit(exit), job, run, .. }) if exit.output_bytes > 0 => {
                 format!("\nSee `solocron logs {job} --run {run}`.")
             }
             Some(Event { job, .. }) => format!("\nSee `solocron why {job}`."),

@@ -26,14 +26,14 @@ pub fn post(url: &Url, content_type: &str, body: &[u8]) -> Result<(), Failure> {
         config = config.tls_config(tls());
     }
     let sent = config.build().new_agent().post(url.as_str()).content_type(content_type).send(body);
-    let status = sent.map_err(|error| Failure::for_now(describe(&error) + &route))?.status();
+    let status = sent.map_err(|error| Failure::temporary(describe(&error) + &route))?.status();
     let cause = format!("it answered {status}{route}");
     match status.as_u16() {
         200..300 => Ok(()),
-        300..400 => Err(Failure::for_good(format!("{cause}; use the URL that it redirects to"))),
+        300..400 => Err(Failure::permanent(format!("{cause}; use the URL that it redirects to"))),
         // 407 is a proxy's refusal of its password, which a restart with the right one cures.
-        407 | 408 | 425 | 429 | 500.. => Err(Failure::for_now(cause)),
-        _ => Err(Failure::for_good(cause)),
+        407 | 408 | 425 | 429 | 500.. => Err(Failure::temporary(cause)),
+        _ => Err(Failure::permanent(cause)),
     }
 }
 

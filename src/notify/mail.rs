@@ -78,9 +78,9 @@ fn quoted_printable_lines(body: &[u8]) -> String {
 /// The bare addresses in `a, Name <b>` or `a b`, leaving out any that sendmail would take for an option.
 fn addresses(list: &str) -> impl Iterator<Item = &str> {
     let mut quoted = false;
-    let entries = list.split(move |letter| {
-        quoted ^= letter == '"';
-        !quoted && matches!(letter, ',' | ';')
+    let entries = list.split(move |c| {
+        quoted ^= c == '"';
+        !quoted && matches!(c, ',' | ';')
     });
     let bare = entries.map(|entry| entry.rsplit_once('<').map_or(entry, |(_, rest)| rest.trim().trim_end_matches('>')));
     bare.flat_map(str::split_whitespace).filter(|address| !address.starts_with('-'))
@@ -111,15 +111,15 @@ fn encoded(text: &str) -> String {
         return text.into();
     }
     let mut words = vec![String::new()];
-    for letter in text.chars() {
+    for c in text.chars() {
         if words.last().is_some_and(|word| word.len() > 42) {
             words.push(String::new());
         }
         let word = words.last_mut().expect("there is always a word");
-        match letter {
+        match c {
             ' ' => word.push('_'),
-            _ if letter.is_ascii_alphanumeric() => word.push(letter),
-            _ => letter.to_string().bytes().for_each(|byte| _ = write!(word, "={byte:02X}")),
+            _ if c.is_ascii_alphanumeric() => word.push(c),
+            _ => c.to_string().bytes().for_each(|byte| _ = write!(word, "={byte:02X}")),
         }
     }
     words.iter().map(|word| format!("=?UTF-8?Q?{word}?=")).collect::<Vec<_>>().join("\n ")

@@ -4,19 +4,23 @@
 //! folder, so a letter names its address only by reference. A `parcel` is a letter made ready to send.
 
 mod alert;
+mod deliver;
 pub mod http;
 pub mod mail;
+mod notifier;
 mod outbox;
-mod parcel;
+mod payload;
 mod policy;
 mod proxy;
 
 use std::sync::Arc;
 
-pub use alert::{Alert, Stage, Trouble};
+pub use alert::{Alert, AlertState, Trouble};
+pub use deliver::deliver;
 use jiff::Timestamp;
+pub use notifier::{Delivery, Notifier};
 pub use outbox::{Loss, Outbox};
-pub use parcel::{Order, Parcel};
+pub use payload::{DeliveryRequest, Payload};
 pub use policy::Policy;
 use serde::{Deserialize, Serialize};
 
@@ -37,7 +41,7 @@ pub enum Message {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Channel {
-    /// An entry of `notify`. Its mark finds it after the list is reordered, and its place after a typo in it is mended.
+    /// An entry of `notify`. Its mark finds it after the list is reordered, and its place after a typo in it is fixed.
     Notify {
         place: usize,
         mark: u32,
@@ -55,7 +59,7 @@ pub enum Address {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Letter {
+pub struct Notification {
     /// The job whose address it goes to. None stands for `[defaults]`.
     pub owner: Option<Name>,
     pub channel: Channel,
@@ -74,11 +78,11 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub fn for_now(cause: impl Into<String>) -> Self {
+    pub fn temporary(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), is_final: false }
     }
 
-    pub fn for_good(cause: impl Into<String>) -> Self {
+    pub fn permanent(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), is_final: true }
     }
 }
@@ -101,11 +105,11 @@ impl Channel {
     pub fn address(self, settings: &crate::model::Settings) -> Option<Address> {
         match self {
             Self::Notify { place, mark: wanted } => {
-                let list = &settings.notify;
+                let list = &settings.alerts.notify;
                 list.iter().find(|entry| mark(entry) == wanted).or(list.get(place)).cloned().map(Address::Notify)
             }
-            Self::Ping => settings.ping.clone().map(Address::Ping),
-            Self::Mailto => settings.mail.clone().map(Address::Mailto),
+            Self::Ping => settings.alerts.ping.clone().map(Address::Ping),
+            Self::Mailto => settings.alerts.mail.clone().map(Address::Mailto),
         }
     }
 }
@@ -128,7 +132,7 @@ impl Address {
 
     /// The same for addresses that are likely to be slow together: one server, one command, one user's sendmail.
     pub fn destination(&self, job: &Job) -> u64 {
-        let user = job.user.as_deref().unwrap_or("root");
+        let user = job.process.user.as_deref().unwrap_or("root");
         match self {
             // However many servers a user's crontab names, it cannot crowd out the others.
             Self::Notify(Notify::Webhook { .. }) | Self::Ping(_) if job.origin.crontab && user != "root" => {
@@ -146,5 +150,5 @@ impl Address {
 
 /// Whether anybody is to hear of what becomes of a job with these settings.
 pub fn is_wanted(settings: &crate::model::Settings) -> bool {
-    !settings.notify.is_empty() || settings.ping.is_some() || settings.mail.is_some()
+    !settings.alerts.notify.is_empty() || settings.alerts.ping.is_some() || settings.alerts.mail.is_some()
 }

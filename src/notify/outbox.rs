@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Channel, Failure, Letter, Message};
+use super::{Channel, Failure, Message, Notification};
 use crate::model::Name;
 
 const MOST_LETTERS: usize = 10_000;
@@ -30,7 +30,7 @@ pub struct Outbox {
 
 #[derive(Default)]
 struct Lane {
-    letters: VecDeque<Letter>,
+    notifications: VecDeque<Notification>,
     /// The destination of the first letter, while it is under way.
     sending: Option<u64>,
     /// How often the first letter has failed, and the latest cause.
@@ -42,7 +42,7 @@ struct Lane {
 /// A letter that will never be delivered.
 #[derive(Debug)]
 pub struct Loss {
-    pub letter: Letter,
+    pub notification: Notification,
     pub cause: String,
 }
 
@@ -59,8 +59,8 @@ impl Outbox {
         self.lanes.values().any(|lane| lane.sending.is_some())
     }
 
-    pub fn letters(&self) -> impl Iterator<Item = &Letter> {
-        self.lanes.values().flat_map(|lane| &lane.letters)
+    pub fn notifications(&self) -> impl Iterator<Item = &Notification> {
+        self.lanes.values().flat_map(|lane| &lane.notifications)
     }
 
     /// What has been given up since the last call.
@@ -70,18 +70,18 @@ impl Outbox {
 
     /// Where there is no room, an old letter of the same lane makes way. A lane always takes its first letter, so a
     /// flood elsewhere never costs a job its alert.
-    pub fn add(&mut self, letter: Letter) {
-        let lane = self.lanes.entry((letter.owner.clone(), letter.channel)).or_default();
-        let is_stale = letter.channel == Channel::Ping && lane.failed.is_some();
+    pub fn add(&mut self, notification: Notification) {
+        let lane = self.lanes.entry((notification.owner.clone(), notification.channel)).or_default();
+        let is_stale = notification.channel == Channel::Ping && lane.failed.is_some();
         let most = if is_stale { MOST_FAILED_PINGS } else { MOST_IN_LANE };
         let oldest = usize::from(lane.sending.is_some());
-        while (lane.letters.len() >= most || self.size >= MOST_LETTERS)
-            && let Some(letter) = lane.letters.remove(oldest)
+        while (lane.notifications.len() >= most || self.size >= MOST_LETTERS)
+            && let Some(notification) = lane.notifications.remove(oldest)
         {
             self.size -= 1;
-            self.losses.extend((!is_stale).then(|| Loss { letter, cause: "too many are waiting".into() }));
+            self.losses.extend((!is_stale).then(|| Loss { notification, cause: "too many are waiting".into() }));
         }
-        lane.letters.push_back(letter);
+        lane.notifications.push_back(notification);
         self.size += 1;
     }
 
@@ -91,8 +91,8 @@ impl Outbox {
         &mut self,
         wall: Timestamp,
         uptime: Duration,
-        mut route: impl FnMut(&Letter) -> Option<(u64, T)>,
-    ) -> Vec<(Letter, T)> {
+        mut route: impl FnMut(&Notification) -> Option<(u64, T)>,
+    ) -> Vec<(Notification, T)> {
         let (mut by_destination, mut pings, mut all) = (HashMap::<u64, usize>::new(), 0, 0);
         for ((_, channel), lane) in &self.lanes {
             if let Some(destination) = lane.sending {
@@ -103,37 +103,45 @@ impl Outbox {
         let is_ready = |lane: &&mut Lane| lane.sending.is_none() && lane.due <= uptime;
         let mut ready: Vec<&mut Lane> = self.lanes.values_mut().filter(is_ready).collect();
         // Fresh letters go before retries, and otherwise the oldest first, so that no lane starves.
-        ready.sort_by_key(|lane| (lane.failed.is_some(), lane.letters.front().map(|letter| letter.message.time())));
+        ready.sort_by_key(|lane| {
+            (lane.failed.is_some(), lane.notifications.front().map(|notification| notification.message.time()))
+        });
         let mut taken = Vec::new();
         for lane in ready {
-            while let Some(letter) = lane.letters.front() {
-                let is_ping = letter.channel == Channel::Ping;
+            while let Some(notification) = lane.notifications.front() {
+                let is_ping = notification.channel == Channel::Ping;
                 if all >= AT_ONCE.2 || is_ping && pings >= AT_ONCE.1 {
                     break;
                 }
-                if has_expired(letter, lane.failed.is_some(), wall) {
+                if has_expired(notification, lane.failed.is_some(), wall) {
                     let cause = lane.failed.as_ref().map_or("it is too old", |(_, cause)| cause).to_owned();
-                    self.losses.push(Loss { letter: letter.clone(), cause });
-                } else if let Some((destination, means)) = route(letter) {
+                    self.losses.push(Loss { notification: notification.clone(), cause });
+                } else if let Some((destination, means)) = route(notification) {
                     let load = by_destination.entry(destination).or_default();
                     if *load < AT_ONCE.0 {
                         (*load, pings, all) = (*load + 1, pings + usize::from(is_ping), all + 1);
                         lane.sending = Some(destination);
-                        taken.push((letter.clone(), means));
+                        taken.push((notification.clone(), means));
                     }
                     break;
                 }
-                lane.letters.pop_front();
+                lane.notifications.pop_front();
                 self.size -= 1;
             }
         }
-        self.lanes.retain(|_, lane| !lane.letters.is_empty());
+        self.lanes.retain(|_, lane| !lane.notifications.is_empty());
         taken
     }
 
     /// Takes in the result of a delivery, of which there may be `most_tries`. Says whether it is the first to have
     /// failed for now.
-    pub fn settle(&mut self, sent: &Letter, result: Result<(), Failure>, most_tries: u32, uptime: Duration) -> bool {
+    pub fn settle(
+        &mut self,
+        sent: &Notification,
+        result: Result<(), Failure>,
+        most_tries: u32,
+        uptime: Duration,
+    ) -> bool {
         let key = (sent.owner.clone(), sent.channel);
         let Some(lane) = self.lanes.get_mut(&key) else { return false };
         let tries = lane.failed.take().map_or(0, |(tries, _)| tries) + 1;
@@ -144,12 +152,12 @@ impl Outbox {
                 lane.failed = Some((tries, cause));
                 return tries == 1;
             }
-            Err(Failure { cause, .. }) => self.losses.push(Loss { letter: sent.clone(), cause }),
+            Err(Failure { cause, .. }) => self.losses.push(Loss { notification: sent.clone(), cause }),
             Ok(()) => {}
         }
-        lane.letters.pop_front();
+        lane.notifications.pop_front();
         self.size -= 1;
-        if lane.letters.is_empty() {
+        if lane.notifications.is_empty() {
             self.lanes.remove(&key);
         }
         false
@@ -167,9 +175,9 @@ impl Outbox {
 }
 
 /// A late ping would tell the monitor that the job is running now. Any other letter gets one try, however old it is.
-fn has_expired(letter: &Letter, has_failed: bool, now: Timestamp) -> bool {
-    let age = now.duration_since(letter.message.time());
-    match letter.message {
+fn has_expired(notification: &Notification, has_failed: bool, now: Timestamp) -> bool {
+    let age = now.duration_since(notification.message.time());
+    match notification.message {
         Message::Ping(_) => age > SignedDuration::from_hours(1),
         _ => has_failed && age > SignedDuration::from_hours(24),
     }

@@ -25,7 +25,7 @@ pub fn for_url(url: &Url) -> Result<Option<(Proxy, &'static str)>, Failure> {
     }
     // The value may hold a password, so the error does not show it.
     let proxy = parse(&value).ok_or_else(|| {
-        Failure::for_now(format!(
+        Failure::temporary(format!(
             "{name} is not a proxy's URL; write it as http://user:password@host:port, or with https, socks4, socks4a, \
              socks5 or socks5h"
         ))

@@ -49,13 +49,13 @@ fn from_aws([minute, hour, day, month, weekday, year]: [&str; 6]) -> String {
 fn weekdays_from_one(field: &str) -> String {
     let mut named = String::new();
     let mut is_count = false;
-    for letter in field.chars() {
-        match letter {
-            '1'..='7' if !is_count => named += &WEEKDAYS[letter as usize - '1' as usize][..3],
-            _ => named.push(letter),
+    for c in field.chars() {
+        match c {
+            '1'..='7' if !is_count => named += &WEEKDAYS[c as usize - '1' as usize][..3],
+            _ => named.push(c),
         }
         // The number after `/` is a step, and after `#` a week.
-        is_count = letter != ',' && (is_count || matches!(letter, '/' | '#'));
+        is_count = c != ',' && (is_count || matches!(c, '/' | '#'));
     }
     // Alone, `L` is the last day of the week.
     if named == "l" { "sat".into() } else { named }

@@ -10,7 +10,8 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
 use super::calendar::{Calendar, bits};
-use super::{Rule, Schedule, Zone};
+use super::zone::Zone;
+use super::{Rule, Schedule};
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 

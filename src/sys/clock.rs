@@ -15,15 +15,15 @@ pub fn uptime() -> Duration {
 }
 
 /// A descriptor that becomes readable at an exact instant.
-pub struct Alarm(TimerFd);
+pub struct Timer(TimerFd);
 
-impl Alarm {
-    /// An alarm on the wall clock. It also rings when the clock is stepped or the machine wakes.
+impl Timer {
+    /// A timer on the wall clock. It also expires when the clock is stepped or the machine wakes.
     pub fn on_wall_clock() -> io::Result<Self> {
         Self::new(ClockId::CLOCK_REALTIME)
     }
 
-    /// An alarm on [`uptime`].
+    /// A timer on [`uptime`].
     pub fn on_uptime() -> io::Result<Self> {
         Self::new(ClockId::CLOCK_BOOTTIME)
     }
@@ -32,12 +32,12 @@ impl Alarm {
         Ok(Self(TimerFd::new(clock, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?))
     }
 
-    /// With no instant the alarm stays armed far ahead, because only an armed timer reports steps.
+    /// With no instant the timer stays armed far ahead, because only an armed timer reports steps.
     pub fn set_wall(&self, at: Option<Timestamp>) -> io::Result<()> {
         let since_epoch = at.unwrap_or(Timestamp::MAX).as_duration().try_into().unwrap_or_default();
         let flags = TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET;
         match self.set(since_epoch, flags) {
-            // A step came after the caller read the clock: ring at once so that it looks again.
+            // A step came after the caller read the clock: expire at once, so that it reads the clock again.
             Err(Errno::ECANCELED) => self.set_wall(Some(Timestamp::UNIX_EPOCH)),
             // gVisor refuses the flag, so steps go unreported. A relative timer, which no step moves, then has the
             // caller look at the clock at least once a minute.
@@ -60,8 +60,8 @@ impl Alarm {
         self.0.set(Expiration::OneShot(TimeSpec::from_duration(at)), flags | TimerSetTimeFlags::TFD_TIMER_ABSTIME)
     }
 
-    /// Takes the ring, or fails with `WouldBlock` when there was none.
-    pub fn take(&self) -> io::Result<()> {
+    /// Clears the timer's expiry, or fails with `WouldBlock` if it has not expired.
+    pub fn take_expiry(&self) -> io::Result<()> {
         match nix::unistd::read(&self.0, &mut [0; 8]) {
             Ok(_) | Err(Errno::ECANCELED) => Ok(()),
             Err(errno) => Err(errno.into()),
@@ -69,13 +69,13 @@ impl Alarm {
     }
 }
 
-impl AsFd for Alarm {
+impl AsFd for Timer {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-impl AsRawFd for Alarm {
+impl AsRawFd for Timer {
     fn as_raw_fd(&self) -> RawFd {
         self.as_fd().as_raw_fd()
     }

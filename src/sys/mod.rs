@@ -4,9 +4,11 @@
 pub mod clock;
 mod credentials;
 pub mod fd;
+pub mod file;
 pub mod proc;
 pub mod signal;
 pub mod spawn;
+pub mod thread;
 pub mod user;
 
 use std::hash::Hasher;
@@ -33,14 +35,14 @@ pub fn stable_hash<P: AsRef<[u8]>>(parts: impl IntoIterator<Item = P>) -> u64 {
 }
 
 /// Makes every file that this process creates private, and returns the umask that it was started with.
-pub fn callers_umask() -> u32 {
+pub fn original_umask() -> u32 {
     static MASK: LazyLock<u32> = LazyLock::new(|| umask(Mode::from_bits_retain(0o077)).bits());
     *MASK
 }
 
 /// Creates files as the caller would have. No other thread may be creating any.
-pub fn with_callers_umask<T>(work: impl FnOnce() -> T) -> T {
-    let private = umask(Mode::from_bits_retain(callers_umask()));
+pub fn with_original_umask<T>(work: impl FnOnce() -> T) -> T {
+    let private = umask(Mode::from_bits_retain(original_umask()));
     let result = work();
     umask(private);
     result
@@ -89,19 +91,7 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Lets go of what an idle daemon has no use for: freed heap, and its mappings of the program's file.
-///
-/// The kernel maps code in 64 KiB at a time and keeps it mapped, so loading a table leaves most of the program resident.
-/// The pages stay in the page cache, and those that a slot needs are mapped again at a few microseconds each.
-pub fn shrink() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
-    }
-    trim_heap();
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    // Whole 64 KiB only, so that with no page size can this reach the writable data that follows.
-    let length = (end.addr() & !0xffff).saturating_sub(start.addr());
-    // SAFETY: the linker's two symbols enclose only read-only mappings of the file, which read the same afterwards.
-    unsafe { libc::madvise(start.cast_mut().cast(), length, libc::MADV_DONTNEED) };
+/// A random generator that differs between processes, also between containers started in the same instant.
+pub fn random_generator() -> fastrand::Rng {
+    fastrand::Rng::with_seed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0))
 }

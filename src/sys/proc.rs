@@ -161,7 +161,7 @@ pub fn pids() -> impl Iterator<Item = i32> {
 }
 
 /// Whether a process is in this PID namespace. In a container, the same path names another file.
-pub fn is_neighbour(pid: i32) -> bool {
+pub fn is_in_same_pid_namespace(pid: i32) -> bool {
     let namespace = |process: &dyn std::fmt::Display| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
     static OWN: OnceLock<Option<PathBuf>> = OnceLock::new();
     // Older versions of gVisor make up a new name for each link, even for two links of one process.

@@ -15,16 +15,16 @@ use nix::errno::Errno;
 use super::credentials;
 use super::user::Account;
 
-/// Where the child stands in relation to its parent's terminal and signals.
+/// The child's process group, which decides whether it shares its parent's terminal and signals.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Standing {
+pub enum ProcessGroup {
     /// In the parent's process group, ignoring the signals that the parent was told to ignore.
     #[default]
-    Beside,
+    Inherit,
     /// Leading a process group, with default signal handling and no terminal.
-    OwnGroup,
+    New,
     /// Leading a session, with the parent's blocked signals still blocked, so that none is lost before it listens.
-    OwnSession,
+    NewSession,
 }
 
 #[derive(Default)]
@@ -41,8 +41,8 @@ pub struct Spawn<'a> {
     /// By default the one that this process was started with.
     pub umask: Option<u32>,
     pub open_files: Option<(u64, u64)>,
-    pub standing: Standing,
-    /// The variable whose value ends in seven zeroes, over which the child writes its own PID.
+    pub process_group: ProcessGroup,
+    /// The variable whose value ends in [`PID_PLACEHOLDER`], which the child overwrites with its own PID.
     pub pid_in: Option<&'a str>,
 }
 
@@ -84,10 +84,13 @@ struct Child<'a> {
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
     directory: Option<CString>,
-    pid_digits: Option<*mut [u8; 7]>,
+    pid_digits: Option<*mut [u8; PID_PLACEHOLDER.len()]>,
     umask: u32,
     failure: Option<(Step, c_int)>,
 }
+
+/// Room for the largest PID that Linux gives. See [`Spawn::pid_in`].
+pub const PID_PLACEHOLDER: &str = "0000000";
 
 /// This very program, even after an upgrade has replaced its file.
 pub const SELF: &str = "/proc/self/exe";
@@ -106,16 +109,17 @@ impl Spawn<'_> {
         let c_strings = |texts: &[OsString]| texts.iter().map(|text| c_string(text)).collect::<Result<Vec<_>, _>>();
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect();
         let (argv, mut env) = (c_strings(self.argv)?, c_strings(self.env)?);
-        let has_room = |entry: &CString| {
+        let has_placeholder = |entry: &CString| {
             let value = self.pid_in.and_then(|name| entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-            value.is_some_and(|value| value.ends_with(b"0000000"))
+            value.is_some_and(|value| value.ends_with(PID_PLACEHOLDER.as_bytes()))
         };
-        let mut with_pid = env.iter().position(has_room).map(|index| env.remove(index).into_bytes_with_nul());
+        let mut with_pid = env.iter().position(has_placeholder).map(|index| env.remove(index).into_bytes_with_nul());
         let mut entries: Vec<*const c_char> = pointers(&env);
         let pid_digits = with_pid.as_mut().map(|entry| {
             let (start, length) = (entry.as_mut_ptr(), entry.len());
             entries.insert(0, start.cast_const().cast());
-            start.wrapping_add(length - 8).cast()
+            // The entry ends in the placeholder and a NUL.
+            start.wrapping_add(length - PID_PLACEHOLDER.len() - 1).cast()
         });
         let mut child = Child {
             spawn: self,
@@ -124,7 +128,7 @@ impl Spawn<'_> {
             env: entries,
             pid_digits,
             directory: self.directory.map(|path| c_string(path.as_os_str())).transpose()?,
-            umask: self.umask.unwrap_or_else(super::callers_umask),
+            umask: self.umask.unwrap_or_else(super::original_umask),
             failure: None,
         };
         let mut stack = [MaybeUninit::<u128>::uninit(); 2048];
@@ -156,10 +160,10 @@ impl Child<'_> {
         let prepare = |result: c_int| check(Step::Prepare, result.into());
         // SAFETY: each call is a plain system call, on integers or on memory that the sleeping parent keeps alive.
         unsafe {
-            match spawn.standing {
-                Standing::Beside => {}
-                Standing::OwnSession => prepare(libc::setsid())?,
-                Standing::OwnGroup => {
+            match spawn.process_group {
+                ProcessGroup::Inherit => {}
+                ProcessGroup::NewSession => prepare(libc::setsid())?,
+                ProcessGroup::New => {
                     prepare(libc::setpgid(0, 0))?;
                     for signal in 1..32 {
                         libc::signal(signal, libc::SIG_DFL);
@@ -173,7 +177,9 @@ impl Child<'_> {
                 }
             }
             for (number, fd) in (0..).zip(spawn.stdio) {
-                fd.map_or(Ok(()), |fd| prepare(libc::dup2(fd.as_raw_fd(), number)))?;
+                if let Some(fd) = fd {
+                    prepare(libc::dup2(fd.as_raw_fd(), number))?;
+                }
             }
             if let Some(fd) = spawn.pass {
                 prepare(libc::fcntl(fd.as_raw_fd(), libc::F_SETFD, 0))?;
@@ -204,7 +210,7 @@ impl Child<'_> {
                     .write([1_000_000, 100_000, 10_000, 1000, 100, 10, 1].map(|place| b'0' + (pid / place % 10) as u8));
             }
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
-            if spawn.standing != Standing::OwnSession {
+            if spawn.process_group != ProcessGroup::NewSession {
                 let nothing: libc::sigset_t = std::mem::zeroed();
                 prepare(libc::sigprocmask(libc::SIG_SETMASK, &nothing, ptr::null_mut()))?;
             }

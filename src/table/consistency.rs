@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Loaded;
+use super::fleet::missing_store;
+use super::loaded::Loaded;
 use crate::model::{Command, Job, LockFile, Name, Overlap, Problem, Sources, Table};
 
 /// Sorts the jobs by name and takes out those at fault, with the rest of their file if it is TOML.
 pub fn check(sources: &Sources, loaded: &mut Loaded) {
     // Then nothing runs anyway, and `check` must pass where the store's URL is not to be had, as in CI.
-    let store_is_missing = super::missing_store(&loaded.table).is_some();
+    let store_is_missing = missing_store(&loaded.table).is_some();
     let mut jobs = std::mem::take(&mut loaded.table.jobs);
-    if let Some(extra) = jobs.get(Table::MOST_JOBS) {
+    if let Some(extra) = jobs.get(Table::MAX_JOBS) {
         loaded.problems.push(Problem::error(
             extra.origin.file.clone(),
             "there are more jobs than the limit of 100,000; split them between daemons",
@@ -50,24 +51,24 @@ fn fault(job: &Job, namesake: &Job, lock_mate: &Job, store_is_missing: bool) -> 
     let name = &job.name;
     Some(if !std::ptr::eq(job, namesake) {
         format!("job `{name}` is already defined at {}; rename one of them", namesake.origin)
-    } else if (&job.lock_file, &job.lock_store, &job.store_key)
-        != (&lock_mate.lock_file, &lock_mate.lock_store, &lock_mate.store_key)
+    } else if (&job.locking.lock_file, &job.store.lock_store, &job.store.store_key)
+        != (&lock_mate.locking.lock_file, &lock_mate.store.lock_store, &lock_mate.store.store_key)
     {
         format!(
             "jobs `{name}` and `{}` share the lock `{}` but keep it in different places; give them the same `lock_file`, `lock_store` and `store_key`",
             lock_mate.name, job.lock
         )
-    } else if job.lock_store.is_some() && job.lease != lock_mate.lease {
+    } else if job.store.lock_store.is_some() && job.store.lease != lock_mate.store.lease {
         // After a restart of Redis each waits out its own lease, which must cover the other's.
         format!(
             "jobs `{name}` and `{}` share the lock `{}` in a store; give them the same `lease`",
             lock_mate.name, job.lock
         )
-    } else if job.lock_store.is_some() && job.fleet.is_none() {
+    } else if job.store.lock_store.is_some() && job.store.fleet.is_none() {
         format!(
             "job `{name}` has a store but no fleet; add fleet = \"NAME\" at the top of the table, or set SOLOCRON_FLEET"
         )
-    } else if job.store_key.is_some() && job.lock_store.is_none() && !store_is_missing {
+    } else if job.store.store_key.is_some() && job.store.lock_store.is_none() && !store_is_missing {
         format!("job `{name}` has a `store_key` but no store; set `lock_store`")
     } else if flocks_own_file(job) {
         format!(
@@ -84,14 +85,14 @@ fn flocks_own_file(job: &Job) -> bool {
         Command::Argv(argv) => argv.iter().any(|word| word.contains("flock")),
     };
     let is_own = |path: &str| {
-        let path = job.directory.as_deref().unwrap_or(Path::new("")).join(path);
-        match &job.lock_file {
+        let path = job.process.directory.as_deref().unwrap_or(Path::new("")).join(path);
+        match &job.locking.lock_file {
             LockFile::At(own) => path == *own || real(&path).is_some_and(|path| Some(path) == real(own)),
             LockFile::InState => path.ends_with(Path::new("solocron/locks").join(job.lock.file(".lock"))),
             LockFile::Off => false,
         }
     };
-    mentioned && job.overlap != Overlap::Allow && job.calls().iter().any(|call| call.flocked().any(is_own))
+    mentioned && job.locking.overlap != Overlap::Allow && job.calls().iter().any(|call| call.flocked().any(is_own))
 }
 
 /// Sees through linked folders, such as `/var/lock`.

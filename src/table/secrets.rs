@@ -1,21 +1,24 @@
-//! Which of the daemon's variables are secrets, and so are not inherited by other users' jobs.
+//! Secrets: reading their values, and finding the variables that hold them, which other users' jobs must not inherit.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
+use anyhow::{Context, Result};
 use regex_lite::Regex;
 
-use crate::model::{Notify, Secret, Settings, Table, read_limited};
+use crate::model::{Notify, Secret, Settings, Table};
 use crate::sys::fd;
+use crate::sys::file::{read_limited, read_text};
 
 /// The variables that settings name as `{ env = … }`.
 pub fn named_in(settings: &Settings) -> impl Iterator<Item = &String> {
-    let urls = settings.notify.iter().filter_map(|notify| match notify {
+    let urls = settings.alerts.notify.iter().filter_map(|notify| match notify {
         Notify::Webhook { url, .. } => Some(url),
         Notify::Mail(_) | Notify::Command(_) => None,
     });
-    let secrets = settings.env.values().chain(&settings.lock_store).chain(&settings.ping).chain(urls);
+    let secrets =
+        settings.process.env.values().chain(&settings.store.lock_store).chain(&settings.alerts.ping).chain(urls);
     secrets.filter_map(|secret| if let Secret::Env(name) = secret { Some(name) } else { None })
 }
 
@@ -33,7 +36,19 @@ pub fn possibly_named_in(path: &Path) -> io::Result<BTreeSet<String>> {
         return Ok(BTreeSet::new());
     }
     // Without its NULs, a file that was saved as UTF-16 shows its names too.
-    let text = String::from_utf8_lossy(&read_limited(file, Table::LARGEST_FILE)?).replace('\0', "");
+    let text = String::from_utf8_lossy(&read_limited(file, Table::MAX_FILE_BYTES)?).replace('\0', "");
     let value = Regex::new(r#"(?m)[=:"'“”‘’]\s*(\w+)\s*(?:["'“”‘’,}]|$)"#).expect("the pattern is valid");
     Ok(value.captures_iter(&text).map(|found| found[1].to_owned()).collect())
+}
+
+/// Reads a secret's value now, so that a rotated secret needs no reload.
+pub fn reveal(secret: &Secret) -> Result<String> {
+    match secret {
+        Secret::Text(text) => Ok(text.clone()),
+        Secret::Env(name) => std::env::var(name).ok().with_context(|| format!("the variable {name} is not set")),
+        Secret::File(path) => {
+            let text = read_text(path, 1 << 20).with_context(|| format!("cannot read {}", path.display()))?;
+            Ok(text.trim_end_matches(['\r', '\n']).to_owned())
+        }
+    }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::model::read_limited;
+use crate::sys::file::read_limited;
 use crate::sys::{fd, user};
 
 /// Reads a table file. With an `owner`, it must belong to that user or root, and be writable by nobody else.

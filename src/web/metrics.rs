@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::model::{Event, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger, What};
+use crate::model::{Event, EventKind, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger};
 
 const DURATIONS: [f64; 8] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
 const DELAYS: [f64; 8] = [0.005, 0.025, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0];
@@ -45,16 +45,16 @@ pub struct Counters {
 impl Counters {
     /// `jitter` is how late the job is meant to be.
     pub fn add(&mut self, event: &Event, jitter: Duration) {
-        match (&event.what, event.slot) {
-            (What::Start { attempt: 1, .. }, Some(slot)) if event.trigger == Trigger::Schedule => {
+        match (&event.kind, event.slot) {
+            (EventKind::Start { attempt: 1, .. }, Some(slot)) if event.trigger == Trigger::Schedule => {
                 let late = event.time.duration_since(slot).as_secs_f64() - jitter.as_secs_f64();
                 self.lateness.observe(DELAYS, late.max(0.0));
             }
-            (What::Start { .. } | What::Queue { .. }, _) => {}
-            (What::Skip(skip), _) => self.skips[skip.reason as usize] += 1,
-            (What::Missed { count, .. }, _) => self.missed += count,
-            (What::Exit(exit), _) => {
-                *if event.what.is_final() { &mut self.runs[exit.outcome as usize] } else { &mut self.retries } += 1;
+            (EventKind::Start { .. } | EventKind::Queue { .. }, _) => {}
+            (EventKind::Skip(skip), _) => self.skips[skip.reason as usize] += 1,
+            (EventKind::Missed { count, .. }, _) => self.missed += count,
+            (EventKind::Exit(exit), _) => {
+                *if event.kind.is_final() { &mut self.runs[exit.outcome as usize] } else { &mut self.retries } += 1;
                 if !matches!(exit.outcome, Outcome::SpawnFailed | Outcome::Lost) {
                     self.duration.observe(DURATIONS, exit.duration_ms as f64 / 1000.0);
                 }
@@ -157,7 +157,7 @@ pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<Str
         job.last_success.map(seconds)
     })?;
     out.by_job("last_run_failed", "1 if the job's last attempt did not succeed.", |job, _| {
-        let What::Exit(exit) = &job.last_exit.as_ref()?.what else { return None };
+        let EventKind::Exit(exit) = &job.last_exit.as_ref()?.kind else { return None };
         Some((exit.outcome != Outcome::Success).into())
     })?;
     out.by_job("next_run_timestamp_seconds", "When the job is due next.", |job, _| job.next.map(seconds))?;

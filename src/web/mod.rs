@@ -3,8 +3,10 @@
 //! Any local user can reach a loopback port, so all but `/health` and `/metrics` needs the token. It travels in the
 //! link and in a header, never in a cookie, which a browser would hand to every other port of the host.
 
-pub mod metrics;
+mod metrics;
+mod page_data;
 mod server;
+mod site;
 mod token;
 
 use std::collections::HashMap;
@@ -14,10 +16,10 @@ use anyhow::Result;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use jiff::{SignedDuration, Timestamp};
-pub use server::serve;
-pub use token::Token;
 
-use crate::model::RunId;
+pub use server::serve;
+pub use site::{DaemonView, Site};
+pub use token::Token;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
@@ -30,15 +32,6 @@ pub struct View {
     pub filter: String,
     /// How many of those jobs to pass over.
     pub skip: usize,
-}
-
-/// Where the answers come from. The last two are JSON.
-pub trait Site {
-    fn is_healthy(&self) -> bool;
-    fn metrics(&self) -> impl Future<Output = Result<String>>;
-    fn timeline(&self, view: View) -> impl Future<Output = Result<String>>;
-    /// None for a run that history does not have.
-    fn run(&self, run: RunId) -> impl Future<Output = Result<Option<String>>>;
 }
 
 struct Query(HashMap<String, String>);
@@ -61,7 +54,7 @@ impl Query {
     }
 }
 
-async fn respond<B>(site: &impl Site, token: &Token, request: Request<B>) -> Response<String> {
+async fn respond<B>(site: &Site, token: &Token, request: Request<B>) -> Response<String> {
     let query =
         Query(url::form_urlencoded::parse(request.uri().query().unwrap_or("").as_bytes()).into_owned().collect());
     let bearer =

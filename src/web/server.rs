@@ -11,14 +11,16 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::{Site, Token, respond};
+use super::respond;
+use super::site::Site;
+use super::token::Token;
 
 const MOST_CONNECTIONS: usize = 64;
 /// A connection carries one request, and has this long for all of it.
 const LIFETIME: Duration = Duration::from_secs(30);
 const LARGEST_REQUEST: usize = 64 << 10;
 
-pub async fn serve(listener: TcpListener, site: Rc<impl Site + 'static>, token: Rc<Token>) {
+pub async fn serve(listener: TcpListener, site: Rc<Site>, token: Rc<Token>) {
     let mut connections: VecDeque<JoinHandle<()>> = VecDeque::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
@@ -33,7 +35,7 @@ pub async fn serve(listener: TcpListener, site: Rc<impl Site + 'static>, token: 
         }
         let (site, token) = (site.clone(), token.clone());
         connections.push_back(spawn_local(async move {
-            let service = service_fn(|request| async { Ok::<_, Infallible>(respond(&*site, &token, request).await) });
+            let service = service_fn(|request| async { Ok::<_, Infallible>(respond(&site, &token, request).await) });
             let mut http = http1::Builder::new();
             http.keep_alive(false).half_close(true).max_buf_size(LARGEST_REQUEST);
             let _ = tokio::time::timeout(LIFETIME, http.serve_connection(TokioIo::new(socket), service)).await;

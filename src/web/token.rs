@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use crate::model::StateDir;
+use crate::state::StateDir;
 
 const FILE: &str = "page.token";
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use solocron::model::*;
-use solocron::notify::{Channel, Failure, Letter, Message, Outbox, Policy, Stage, Trouble};
+use solocron::notify::{AlertState, Channel, Failure, Message, Notification, Outbox, Policy, Trouble};
 
 fn job(name: &str, change: impl FnOnce(&mut Settings)) -> Arc<Job> {
     let mut settings = Settings::default();
@@ -16,54 +16,56 @@ fn job(name: &str, change: impl FnOnce(&mut Settings)) -> Arc<Job> {
 }
 
 fn notifying(name: &str) -> Arc<Job> {
-    job(name, |settings| settings.notify = vec![Notify::Mail("ops".into())])
+    job(name, |settings| settings.alerts.notify = vec![Notify::Mail("ops".into())])
 }
 
 fn pinging(name: &str) -> Arc<Job> {
-    job(name, |settings| settings.ping = Some(Secret::Env("URL".into())))
+    job(name, |settings| settings.alerts.ping = Some(Secret::Env("URL".into())))
 }
 
 fn at(minute: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + minute * 60).unwrap()
 }
 
-fn event(job: &Job, minute: i64, what: What) -> Event {
+fn event(job: &Job, minute: i64, kind: EventKind) -> Event {
     let (time, run) = (at(minute), "k3f9x2a0bc".parse().unwrap());
-    Event { time, what, job: job.name.clone(), host: "web-1".into(), run, trigger: Trigger::Schedule, slot: Some(time) }
+    Event { time, kind, job: job.name.clone(), host: "web-1".into(), run, trigger: Trigger::Schedule, slot: Some(time) }
 }
 
-fn exit(outcome: Outcome) -> What {
-    What::Exit(Exit { outcome, attempt: 1, ..Exit::default() })
+fn exit(outcome: Outcome) -> EventKind {
+    EventKind::Exit(Exit { outcome, attempt: 1, ..Exit::default() })
 }
 
-fn start(attempt: u32) -> What {
-    What::Start { pid: 1, attempt, waited_ms: 0, runner: solocron::sys::proc::ProcessId { pid: 1, stamp: 1 } }
+fn start(attempt: u32) -> EventKind {
+    EventKind::Start { pid: 1, attempt, waited_ms: 0, runner: solocron::sys::proc::ProcessId { pid: 1, stamp: 1 } }
 }
 
-fn busy() -> What {
-    What::skip(Reason::Busy, None)
+fn busy() -> EventKind {
+    EventKind::skip(Reason::Busy, None)
 }
 
 /// The letters for a series of events, one a minute, with the policy saved and read back between any two.
-fn letters(job: &Arc<Job>, series: impl IntoIterator<Item = What>) -> Vec<(i64, Letter)> {
-    let (mut policy, mut letters) = (Policy::default(), Vec::new());
-    for (minute, what) in (0..).zip(series) {
-        letters.extend(policy.event(job, &event(job, minute, what)).into_iter().map(|letter| (minute, letter)));
+fn notifications(job: &Arc<Job>, series: impl IntoIterator<Item = EventKind>) -> Vec<(i64, Notification)> {
+    let (mut policy, mut notifications) = (Policy::default(), Vec::new());
+    for (minute, kind) in (0..).zip(series) {
+        notifications.extend(
+            policy.event(job, &event(job, minute, kind)).into_iter().map(|notification| (minute, notification)),
+        );
         policy = serde_json::from_value(serde_json::to_value(&policy).unwrap()).unwrap();
     }
-    letters
+    notifications
 }
 
-fn alerts(job: &Arc<Job>, series: impl IntoIterator<Item = What>) -> Vec<(i64, Stage, Trouble)> {
-    let alert = |(minute, letter): (i64, Letter)| match letter.message {
+fn alerts(job: &Arc<Job>, series: impl IntoIterator<Item = EventKind>) -> Vec<(i64, AlertState, Trouble)> {
+    let alert = |(minute, notification): (i64, Notification)| match notification.message {
         Message::Alert(alert) => Some((minute, alert.state, alert.trouble)),
         _ => None,
     };
-    letters(job, series).into_iter().filter_map(alert).collect()
+    notifications(job, series).into_iter().filter_map(alert).collect()
 }
 
-fn minutes(job: &Arc<Job>, series: impl IntoIterator<Item = What>) -> Vec<i64> {
-    letters(job, series).into_iter().map(|(minute, _)| minute).collect()
+fn minutes(job: &Arc<Job>, series: impl IntoIterator<Item = EventKind>) -> Vec<i64> {
+    notifications(job, series).into_iter().map(|(minute, _)| minute).collect()
 }
 
 #[test]
@@ -71,7 +73,7 @@ fn two_days_of_failing_every_minute_make_one_alert_three_reminders_and_a_recover
     let series = std::iter::repeat_n(exit(Outcome::Failure), 2880).chain(vec![exit(Outcome::Success); 5]);
     let stages: Vec<_> =
         alerts(&notifying("a"), series).into_iter().map(|(minute, stage, _)| (minute, stage)).collect();
-    use Stage::*;
+    use AlertState::*;
     assert_eq!(stages, [(0, New), (60, Reminder), (300, Reminder), (1620, Reminder), (2880, Recovered)]);
 }
 
@@ -84,8 +86,8 @@ fn a_job_that_flaps_recovers_only_after_an_hour_of_success() {
 
 #[test]
 fn each_kind_of_trouble_is_told_once() {
-    let missed = What::Missed { count: 1, first: at(0), last: at(0) };
-    let cut_short = What::Exit(Exit { outcome: Outcome::Stopped, shutdown: true, ..Exit::default() });
+    let missed = EventKind::Missed { count: 1, first: at(0), last: at(0) };
+    let cut_short = EventKind::Exit(Exit { outcome: Outcome::Stopped, shutdown: true, ..Exit::default() });
     let kinds = [missed, exit(Outcome::Timeout), exit(Outcome::LockLost), exit(Outcome::Lost), cut_short];
     let told: Vec<_> = alerts(&notifying("a"), [kinds.clone(), kinds].concat()).iter().map(|alert| alert.2).collect();
     assert_eq!(told, [Trouble::Missed, Trouble::Timeout, Trouble::LockLost, Trouble::Lost, Trouble::Shutdown]);
@@ -93,54 +95,56 @@ fn each_kind_of_trouble_is_told_once() {
 
 #[test]
 fn retries_stops_pauses_claims_and_short_series_of_skips_are_no_trouble() {
-    let retried = What::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
-    let (paused, claimed) = (What::skip(Reason::Paused, None), What::skip(Reason::Claimed, None));
+    let retried = EventKind::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
+    let (paused, claimed) = (EventKind::skip(Reason::Paused, None), EventKind::skip(Reason::Claimed, None));
     let series = [retried, exit(Outcome::Stopped), busy(), busy(), start(1), busy(), paused, busy(), claimed, busy()];
     assert_eq!(alerts(&notifying("a"), series), []);
-    assert_eq!(alerts(&notifying("a"), vec![busy(); 5]), [(2, Stage::New, Trouble::Blocked)]);
+    assert_eq!(alerts(&notifying("a"), vec![busy(); 5]), [(2, AlertState::New, Trouble::Blocked)]);
 }
 
 #[test]
 fn a_lock_command_and_a_refused_manual_run_tell_nobody() {
     let job = notifying("a");
-    for (trigger, what) in [(Trigger::Lock, exit(Outcome::Failure)), (Trigger::Manual, What::lock_error("x".into()))] {
-        assert!(Policy::default().event(&job, &Event { trigger, ..event(&job, 0, what) }).is_empty());
+    for (trigger, kind) in
+        [(Trigger::Lock, exit(Outcome::Failure)), (Trigger::Manual, EventKind::lock_error("x".into()))]
+    {
+        assert!(Policy::default().event(&job, &Event { trigger, ..event(&job, 0, kind) }).is_empty());
     }
 }
 
 #[test]
 fn a_run_pings_twice_whatever_its_attempts_and_another_hosts_slot_never_pings() {
-    let retried = What::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
-    let (claimed, unusable) = (What::skip(Reason::Claimed, None), What::lock_error("x".into()));
+    let retried = EventKind::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
+    let (claimed, unusable) = (EventKind::skip(Reason::Claimed, None), EventKind::lock_error("x".into()));
     let series = [start(1), retried, start(2), exit(Outcome::Success), busy(), claimed, unusable];
     assert_eq!(minutes(&pinging("a"), series.clone()), [0, 3, 6]);
     let mut in_fleet = Job::clone(&pinging("a"));
-    in_fleet.settings_mut().lock_store = Some(Secret::Env("STORE".into()));
+    in_fleet.settings_mut().store.lock_store = Some(Secret::Env("STORE".into()));
     assert_eq!(minutes(&in_fleet.into(), series), [0, 3]);
 }
 
 #[test]
 fn mailto_gets_output_and_the_trouble_that_leaves_none() {
     let mail = |only_on_failure| Mail { to: "me".into(), from: None, content_type: None, only_on_failure };
-    let printing = |outcome| What::Exit(Exit { outcome, attempt: 1, output_bytes: 1, ..Exit::default() });
+    let printing = |outcome| EventKind::Exit(Exit { outcome, attempt: 1, output_bytes: 1, ..Exit::default() });
     let quiet = [exit(Outcome::Failure), exit(Outcome::Success)];
     let series =
         [&quiet[..], &[printing(Outcome::Success), printing(Outcome::Failure), busy(), busy(), busy()]].concat();
-    assert_eq!(minutes(&job("a", |settings| settings.mail = Some(mail(false))), series.clone()), [2, 3, 6]);
-    assert_eq!(minutes(&job("a", |settings| settings.mail = Some(mail(true))), series), [3, 6]);
+    assert_eq!(minutes(&job("a", |settings| settings.alerts.mail = Some(mail(false))), series.clone()), [2, 3, 6]);
+    assert_eq!(minutes(&job("a", |settings| settings.alerts.mail = Some(mail(true))), series), [3, 6]);
 }
 
 #[test]
 fn a_bad_file_is_told_to_the_defaults_and_once_to_each_address_of_its_own_jobs() {
-    let mut elsewhere = Job::clone(&job("d", |settings| settings.notify = vec![Notify::Mail("other".into())]));
+    let mut elsewhere = Job::clone(&job("d", |settings| settings.alerts.notify = vec![Notify::Mail("other".into())]));
     elsewhere.origin.file = Path::new("/other").into();
-    let own = |name| job(name, |settings| settings.notify = vec![Notify::Mail("team".into())]);
+    let own = |name| job(name, |settings| settings.alerts.notify = vec![Notify::Mail("team".into())]);
     let jobs = vec![notifying("a"), own("b"), own("c"), elsewhere.into()];
     let table = Table { jobs, defaults: notifying("x").settings.clone(), ..Table::default() };
     let (mut policy, problems) = (Policy::default(), [Problem::error(Path::new("/table"), "bad")]);
     let mut owners = |problems: &[Problem], minute| -> Vec<Option<String>> {
-        let letters = policy.table(&table, problems, "web-1", at(minute));
-        letters.iter().map(|letter| letter.owner.as_ref().map(Name::to_string)).collect()
+        let notifications = policy.table(&table, problems, "web-1", at(minute));
+        notifications.iter().map(|notification| notification.owner.as_ref().map(Name::to_string)).collect()
     };
     assert_eq!(owners(&problems, 0), [None, Some("b".into())]);
     assert_eq!(owners(&problems, 1), []);
@@ -149,28 +153,33 @@ fn a_bad_file_is_told_to_the_defaults_and_once_to_each_address_of_its_own_jobs()
 
 #[test]
 fn a_waiting_letter_follows_its_address_through_a_reordering_and_a_correction() {
-    let with = |list: [&str; 2]| job("a", |settings| settings.notify = list.map(|to| Notify::Mail(to.into())).into());
-    let channel = letters(&with(["ops", "dba"]), [exit(Outcome::Failure)])[0].1.channel;
+    let with =
+        |list: [&str; 2]| job("a", |settings| settings.alerts.notify = list.map(|to| Notify::Mail(to.into())).into());
+    let channel = notifications(&with(["ops", "dba"]), [exit(Outcome::Failure)])[0].1.channel;
     assert_eq!(channel.address(&with(["dba", "ops"])).unwrap().label(), "ops");
     assert_eq!(channel.address(&with(["oops", "dba"])).unwrap().label(), "oops");
 }
 
-fn letter(job: &Arc<Job>, minute: i64) -> Letter {
+fn notification(job: &Arc<Job>, minute: i64) -> Notification {
     Policy::default().event(job, &event(job, minute, exit(Outcome::Failure))).remove(0)
 }
 
-fn take(outbox: &mut Outbox, second: u64) -> Vec<Letter> {
+fn take(outbox: &mut Outbox, second: u64) -> Vec<Notification> {
     let wall = at(0) + Duration::from_secs(second);
-    outbox.take(wall, Duration::from_secs(second), |_| Some((0, ()))).into_iter().map(|(letter, ())| letter).collect()
+    outbox
+        .take(wall, Duration::from_secs(second), |_| Some((0, ())))
+        .into_iter()
+        .map(|(notification, ())| notification)
+        .collect()
 }
 
 #[test]
 fn a_letter_is_retried_ever_more_slowly_and_given_up_after_a_day() {
     let (mut outbox, mut tries, mut now) = (Outbox::default(), Vec::new(), Duration::ZERO);
-    outbox.add(letter(&notifying("a"), 0));
-    while let [letter] = &take(&mut outbox, now.as_secs())[..] {
+    outbox.add(notification(&notifying("a"), 0));
+    while let [notification] = &take(&mut outbox, now.as_secs())[..] {
         tries.push(now.as_secs());
-        outbox.settle(letter, Err(Failure::for_now("down")), u32::MAX, now);
+        outbox.settle(notification, Err(Failure::temporary("down")), u32::MAX, now);
         assert!(take(&mut outbox, now.as_secs()).is_empty());
         now = outbox.wake(now).unwrap();
     }
@@ -183,11 +192,11 @@ fn a_letter_is_retried_ever_more_slowly_and_given_up_after_a_day() {
 #[test]
 fn a_lane_keeps_its_order_and_its_newest_letters() {
     let (mut outbox, job) = (Outbox::default(), notifying("a"));
-    (0..150).for_each(|minute| outbox.add(letter(&job, minute)));
+    (0..150).for_each(|minute| outbox.add(notification(&job, minute)));
     assert_eq!(outbox.losses().len(), 50);
     for minute in 50..150 {
         let [sent] = &take(&mut outbox, 0)[..] else { panic!("a lane sends one letter at a time") };
-        assert_eq!(sent.message, letter(&job, minute).message);
+        assert_eq!(sent.message, notification(&job, minute).message);
         outbox.settle(sent, Ok(()), 1, Duration::ZERO);
     }
     assert!(outbox.is_empty());
@@ -197,23 +206,23 @@ fn a_lane_keeps_its_order_and_its_newest_letters() {
 fn a_flood_of_pings_is_bounded_and_leaves_room_for_an_alert() {
     let mut outbox = Outbox::default();
     for job in (0..200).map(|number| pinging(&format!("j{number}"))) {
-        (0..60).for_each(|_| outbox.add(letter(&job, 0)));
+        (0..60).for_each(|_| outbox.add(notification(&job, 0)));
     }
-    outbox.add(letter(&notifying("z"), 1));
-    assert!(outbox.letters().count() <= 10_201);
+    outbox.add(notification(&notifying("z"), 1));
+    assert!(outbox.notifications().count() <= 10_201);
     let mut destinations = 0..;
     let taken = outbox.take(at(1), Duration::ZERO, |_| Some((destinations.next()?, ())));
-    let pings = taken.iter().filter(|(letter, ())| letter.channel == Channel::Ping).count();
+    let pings = taken.iter().filter(|(notification, ())| notification.channel == Channel::Ping).count();
     assert_eq!((pings, taken.len()), (24, 25));
 }
 
 #[test]
 fn an_old_ping_is_dropped_but_an_old_alert_gets_its_try() {
     let mut outbox = Outbox::default();
-    outbox.add(letter(&pinging("a"), 0));
-    outbox.add(letter(&notifying("b"), 0));
+    outbox.add(notification(&pinging("a"), 0));
+    outbox.add(notification(&notifying("b"), 0));
     let taken = take(&mut outbox, 7 * 86_400);
-    assert!(matches!(&taken[..], [Letter { message: Message::Alert(_), .. }]));
+    assert!(matches!(&taken[..], [Notification { message: Message::Alert(_), .. }]));
 }
 
 #[test]
@@ -225,7 +234,7 @@ fn another_host_excuses_a_skip_only_by_running_the_same_job() {
             job: name.parse().ok(),
             ..Holder::default()
         };
-        alerts(&notifying("a"), (0..3).map(|minute| What::skip(Reason::Busy, Some(holder(minute)))))
+        alerts(&notifying("a"), (0..3).map(|minute| EventKind::skip(Reason::Busy, Some(holder(minute)))))
     };
-    assert_eq!((held_by("a"), held_by("b")), (vec![], vec![(2, Stage::New, Trouble::Blocked)]));
+    assert_eq!((held_by("a"), held_by("b")), (vec![], vec![(2, AlertState::New, Trouble::Blocked)]));
 }

@@ -18,13 +18,12 @@ const FAILING: &str = "[jobs.sync]\ncommand = 'echo \"<!channel> row 7\"; exit 3
 #[test]
 fn a_job_that_fails_every_second_sends_one_alert_and_then_its_recovery() {
     let server = Http::start(200);
-    let job =
-        "[jobs.sync]\nschedule = '* * * * * *'\noverlap = 'allow'\ncommand = 'echo private; test -e {dir}/mended'";
+    let job = "[jobs.sync]\nschedule = '* * * * * *'\noverlap = 'allow'\ncommand = 'echo private; test -e {dir}/fixed'";
     let sandbox = Sandbox::with_table(&notifying(&server, job));
     let _daemon = daemon(&sandbox);
     let alert = server.alert("sync", "new", "failure");
     sandbox.nth(4, "exit", "sync");
-    sandbox.write("mended", "");
+    sandbox.write("fixed", "");
     server.alert("sync", "recovered", "failure");
     assert_eq!(server.alerts().len(), 2);
     let text = alert["text"].as_str().unwrap();

@@ -65,7 +65,7 @@ fn a_crontab_with_an_error_or_past_a_limit_leaves_the_old_one() {
 fn the_daemon_does_not_rely_on_the_command_to_check_a_crontab() {
     use std::io::Write;
 
-    use solocron::control::crontab::CrontabRequest;
+    use solocron::control::CrontabRequest;
     use solocron::control::{self, Frame, Reply, Request};
     let Some(machine) = Machine::debian() else { return };
     let _daemon = machine.daemon();

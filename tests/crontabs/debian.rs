@@ -5,11 +5,10 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
-use solocron::config::crontab::parse;
-use solocron::host::Layout;
+use solocron::crontab::host::Layout;
+use solocron::crontab::{host_rules, parse};
 use solocron::model::Dialect;
 use solocron::sys::proc::Process;
-use solocron::table::crontabs::host_rules;
 
 use crate::*;
 

@@ -1,8 +1,8 @@
 //! `solocron import`: the table that it prints must load, and do what the crontab did.
 
 use jiff::Timestamp;
+use solocron::loader;
 use solocron::model::{Background, Command, Dialect, Job, LockFile, Overlap, Sources};
-use solocron::table;
 
 use crate::*;
 
@@ -14,7 +14,7 @@ fn round_trip(dialect: Dialect, text: &str) -> (Vec<Job>, Vec<Job>, String) {
     let imported =
         Ran::of(command.env_remove("TZ").envs(std::env::var("TZ").map(|zone| ("TZ", zone)))).expect(0).stdout;
     let load = |sources| {
-        let loaded = table::load(&sources);
+        let loaded = loader::load(&sources);
         assert_eq!(loaded.errors().next(), None, "{imported}");
         let mut jobs: Vec<Job> = loaded.table.jobs.iter().map(|job| Job::clone(job)).collect();
         jobs.sort_by_key(|job| job.origin.line);
@@ -49,7 +49,7 @@ odd.name='a "b" \ $x'
     let (before, after, imported) = round_trip(Dialect::User, text);
     assert_eq!(after.iter().map(|job| job.name.as_str()).collect::<Vec<_>>(), ["backup", "backup-2", "全部"]);
     for (mut before, after) in before.into_iter().zip(after) {
-        before.settings_mut().mail = None;
+        before.settings_mut().alerts.mail = None;
         assert_eq!(
             (&before.settings, &before.command, &before.schedules),
             (&after.settings, &after.command, &after.schedules)
@@ -92,16 +92,18 @@ fn wrappers_become_keys() {
         let job = round_trip(Dialect::User, &format!("@daily {line}\n")).1.remove(0);
         let Command::Shell(command) = &job.command else { unreachable!() };
         let mut gist = command.to_string();
-        if let LockFile::At(path) = &job.lock_file {
+        if let LockFile::At(path) = &job.locking.lock_file {
             gist += &format!(" | {}", path.display());
         }
-        gist += &if job.overlap == Overlap::Queue {
-            format!(" | queue {:?} x{}", job.queue_timeout, job.queue_limit)
+        gist += &if job.locking.overlap == Overlap::Queue {
+            format!(" | queue {:?} x{}", job.locking.queue_timeout, job.locking.queue_limit)
         } else {
             String::new()
         };
-        gist.extend(job.timeout.map(|timeout| format!(" | timeout {timeout:?} {:?}", job.kill_after)));
-        gist + if job.background == Background::Wait { " | wait" } else { "" }
+        gist.extend(
+            job.supervision.timeout.map(|timeout| format!(" | timeout {timeout:?} {:?}", job.supervision.kill_after)),
+        );
+        gist + if job.supervision.background == Background::Wait { " | wait" } else { "" }
     };
     for (line, expected) in [
         ("/usr/bin/flock -n /run/x work 'a  b' >log 2>&1", "work 'a  b' >log 2>&1 | /run/x | wait"),

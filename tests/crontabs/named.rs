@@ -82,7 +82,7 @@ fn a_user_who_cannot_be_found_is_looked_for_again() {
         let crontabs = vec![sandbox.write("crontab", &format!("@daily {user} true\n"))];
         let dialect = Some(solocron::model::Dialect::System);
         assert_eq!(
-            solocron::table::load(&solocron::model::Sources { crontabs, dialect, ..Default::default() }).retry,
+            solocron::loader::load(&solocron::model::Sources { crontabs, dialect, ..Default::default() }).retry,
             retry
         );
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use solocron::config::crontab::{Crontab, Jobs, Rules, parse};
+use solocron::crontab::{Crontab, Jobs, Rules, parse};
 use solocron::model::{Command, Dialect, Job, Mail, Overlap, Problem, Secret, Settings};
 
 use crate::assert_has;
@@ -24,10 +24,11 @@ pub fn jobs_of(files: &[(Option<&str>, Rules, &str)]) -> (Vec<Job>, String) {
         let crontab = parse(format!("/{index}").as_ref(), text.as_bytes(), *rules);
         problems.extend(crontab.problems.clone());
         let mail = Some(Mail { to: "owner".into(), from: None, content_type: None, only_on_failure: false });
-        let base = |user: Option<&str>| Settings {
-            user: user.or(*owner).map(Into::into),
-            mail: mail.clone(),
-            ..Settings::default()
+        let base = |user: Option<&str>| {
+            let mut settings = Settings::default();
+            settings.process.user = user.or(*owner).map(Into::into);
+            settings.alerts.mail = mail.clone();
+            settings
         };
         jobs.add(&crontab, |user| Arc::new(base(user)), &mut problems);
     }
@@ -89,13 +90,13 @@ fn supercronic_takes_as_many_time_fields_as_make_sense() {
 fn cronies_additions_become_settings() {
     let text = "CRON_TZ=Asia/Tokyo\nRANDOM_DELAY=5\nMAILTO=a@b\nMAILFROM=c@d\nSHELL=/bin/bash\nHOME=/srv\n-10~20 ~ * * * -n work\n";
     let ([job], "") = (&jobs(text).0[..], &*jobs(text).1) else { panic!("{:?}", jobs(text)) };
-    assert_eq!((job.timezone.name(), job.jitter.unwrap().as_secs()), ("Asia/Tokyo", 300));
+    assert_eq!((job.timing.timezone.name(), job.timing.jitter.unwrap().as_secs()), ("Asia/Tokyo", 300));
     assert_eq!(
-        (job.argv(), job.directory.clone()),
+        (job.argv(), job.process.directory.clone()),
         (["/bin/bash", "-c", "work"].map(Into::into).into(), Some("/srv".into()))
     );
     assert_eq!(
-        job.mail,
+        job.alerts.mail,
         Some(Mail { to: "a@b".into(), from: Some("c@d".into()), content_type: None, only_on_failure: true })
     );
     let minute = |index: u32| -> u32 {
@@ -244,7 +245,7 @@ fn no_input_panics_and_no_line_is_dropped_without_a_word() {
         jobs.add(&crontab, |_| Arc::default(), &mut problems);
         let jobs = jobs.finish(&[], &mut problems);
         problems.iter().for_each(|problem| drop(problem.render()));
-        let table = solocron::config::crontab::to_toml(&[crontab], jobs, &Default::default());
+        let table = solocron::crontab::to_toml(&[crontab], jobs, &Default::default());
         assert!(table.parse::<toml::Table>().is_ok(), "{table}");
     }
     assert!(entries > rounds / 100, "{entries}");
@@ -295,8 +296,10 @@ fn equal_lines_are_one_job_wherever_they_stand() {
     let system = (None, Dialect::System.into(), "PATH=/bin\n0 1 * * * alice sync\n0 1 * * * bob sync\n");
     let (jobs, problems) =
         jobs_of(&[system, users("alice", "MAILTO=a\n0 1 * * * sync\n0 2 * * * sync\nA=1\n0 3 * * * sync\n")]);
-    let gist: Vec<_> =
-        jobs.iter().map(|job| (job.user.as_deref().unwrap(), job.schedules.len(), job.env.contains_key("A"))).collect();
+    let gist: Vec<_> = jobs
+        .iter()
+        .map(|job| (job.process.user.as_deref().unwrap(), job.schedules.len(), job.process.env.contains_key("A")))
+        .collect();
     assert_eq!(gist, [("alice", 2, false), ("bob", 1, false), ("alice", 1, true)]);
     assert_eq!(jobs[0].name, jobs_of(&[system]).0[0].name);
     assert!(jobs[0].name != jobs[2].name && problems.lines().count() == 3, "{problems}");
@@ -309,7 +312,8 @@ fn keys_apply_to_the_job_of_the_next_line() {
     let text = "0 1 * * * a\n# solocron: lock = 'db'\n# Solocron: name = 'first', overlap = 'queue'\n\n0 2 * * * a\n@daily b\n\
         # solocron: name = 'second'\n0 3 * * * a\n# solocron: timezone = 'Asia/Tokyo'\n@hourly b\n* * * * * php artisan schedule:run\n";
     let (jobs, problems) = jobs(text);
-    let gist: Vec<_> = jobs.iter().map(|job| (job.schedules.len(), job.overlap, job.timezone.name())).collect();
+    let gist: Vec<_> =
+        jobs.iter().map(|job| (job.schedules.len(), job.locking.overlap, job.timing.timezone.name())).collect();
     let skip = |zone| (1, Overlap::Skip, zone);
     assert_eq!(
         gist,
@@ -325,7 +329,7 @@ fn keys_apply_to_the_job_of_the_next_line() {
 fn a_mistake_in_the_keys_is_reported_and_the_job_still_runs() {
     let (jobs, problems) =
         jobs("# solocron: timout = '1h', retries = 2, command = 'b'\n@daily a\n# solocron: retries = 3\n@hourly a\n");
-    assert_eq!((jobs.len(), jobs[0].retries, &jobs[0].command), (1, 2, &Command::Shell("a".into())));
+    assert_eq!((jobs.len(), jobs[0].supervision.retries, &jobs[0].command), (1, 2, &Command::Shell("a".into())));
     for told in ["did you mean `timeout`", "`command` cannot be set here", "/0:4: this line is one job with /0:2"] {
         assert_has(&problems, told);
     }
@@ -356,7 +360,10 @@ fn a_users_keys_cannot_reach_roots_rights() {
     let allowed =
         "# solocron: nice = 5, env.A = 'b', notify = { mail = 'alice' }, ping = 'https://example.com/x'\n@daily a";
     let (jobs, problems) = jobs_of(&[users("alice", allowed)]);
-    assert_eq!((jobs[0].nice, jobs[0].env.get("A"), &*problems), (Some(5), Some(&Secret::Text("b".into())), ""));
+    assert_eq!(
+        (jobs[0].process.nice, jobs[0].process.env.get("A"), &*problems),
+        (Some(5), Some(&Secret::Text("b".into())), "")
+    );
 }
 
 #[test]
@@ -370,7 +377,7 @@ fn a_user_gets_nobody_elses_name_or_lock() {
         (Some("root"), Dialect::User.into(), "# solocron: name = 'backup', lock = 'db.main'\n@daily e\n"),
     ]);
     let gist: Vec<_> =
-        jobs.iter().map(|job| (job.user.as_deref().unwrap(), job.name.as_str(), job.lock.as_str())).collect();
+        jobs.iter().map(|job| (job.process.user.as_deref().unwrap(), job.name.as_str(), job.lock.as_str())).collect();
     assert_eq!(gist, [("root", "backup", "db.main"), ("db.x", "db.x.y", "db.x.y"), ("db", "db.backup", "db.backup")]);
     assert_has(&problems, "Error /0:4: `db.main` is another user's");
     assert_has(&problems, "Error /0:6: `db.x.y` is another user's");
@@ -407,7 +414,7 @@ fn busybox_joins_continued_lines_and_steps_only_over_ranges() {
 #[test]
 fn cronie_expands_mail_addresses_and_draws_between_names() {
     let (jobs, problems) = jobs("SITE=b.org\nMAILTO=$USER@${SITE}\nMAILFROM=cron-$LOGNAME$PATH@c\n0 0 * * Mon~fri a\n");
-    let mail = jobs[0].mail.as_ref().unwrap();
+    let mail = jobs[0].alerts.mail.as_ref().unwrap();
     assert_eq!((&*mail.to, mail.from.as_deref(), &*problems), ("owner@b.org", Some("cron-owner@c"), ""));
     assert!(("0 0 * * 1"..="0 0 * * 5").contains(&jobs[0].schedules[0].as_str()));
 }

@@ -61,7 +61,7 @@ fn each_file_that_does_not_run_is_reported_with_its_reason() {
     }
     assert_eq!((problems(&checked).lines().count(), machine.jobs_of("root")), (expected.len(), vec!["good".into()]));
     machine.sh("echo >>/etc/cron.d/unended; chmod 644 /etc/cron.d/loose").expect(0);
-    eventually("the mended file to run", || machine.jobs_of("root") == ["a", "b", "good"]);
+    eventually("the fixed file to run", || machine.jobs_of("root") == ["a", "b", "good"]);
 }
 
 #[test]

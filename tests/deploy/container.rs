@@ -173,8 +173,8 @@ fn a_stop_lets_a_short_run_finish_ends_the_others_and_exits_0() {
 fn by_default_the_last_kill_comes_before_dockers_own() {
     let sandbox = Sandbox::with_table("[jobs.job]\ncommand = 'true'");
     let sources = solocron::model::Sources { config: Some(sandbox.path("table.toml")), ..Default::default() };
-    let job = &solocron::table::load(&sources).table.jobs[0];
-    assert!((job.shutdown_wait.unwrap() + job.grace(true)).as_secs() < 10);
+    let job = &solocron::loader::load(&sources).table.jobs[0];
+    assert!((job.supervision.shutdown_wait.unwrap() + job.supervision.kill_delay(true)).as_secs() < 10);
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn every_command_and_key_is_in_a_man_page_that_groff_accepts() {
     }
     assert_eq!(std::fs::read_dir(sandbox.path("man/man1")).unwrap().count(), commands.len());
 
-    let (table, schema) = (page("man/man5/solocron.toml.5"), solocron::config::schema());
+    let (table, schema) = (page("man/man5/solocron.toml.5"), solocron::table::schema());
     for key in schema["properties"]["jobs"]["additionalProperties"]["properties"].as_object().unwrap().keys() {
         assert!(table.lines().any(|line| line.split_whitespace().next() == Some(key)), "{key}");
     }
@@ -74,9 +74,15 @@ fn every_command_and_key_is_in_a_man_page_that_groff_accepts() {
 #[test]
 fn the_container_examples_grace_periods_let_a_run_finish() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("packaging/container");
-    let loaded = solocron::table::load(&Sources { config: Some(folder.join("solocron.toml")), ..Sources::default() });
+    let loaded = solocron::loader::load(&Sources { config: Some(folder.join("solocron.toml")), ..Sources::default() });
     assert!(loaded.problems.is_empty(), "{:?}", loaded.problems);
-    let needed = loaded.table.jobs.iter().map(|job| job.shutdown_wait.unwrap() + job.grace(true)).max().unwrap();
+    let needed = loaded
+        .table
+        .jobs
+        .iter()
+        .map(|job| job.supervision.shutdown_wait.unwrap() + job.supervision.kill_delay(true))
+        .max()
+        .unwrap();
     for (file, key) in [("compose.yaml", "stop_grace_period: "), ("kubernetes.yaml", "terminationGracePeriodSeconds: ")]
     {
         let text = std::fs::read_to_string(folder.join(file)).unwrap();

@@ -4,7 +4,8 @@ use crate::servers::{Kind, Server};
 use crate::support::*;
 
 fn job(keys: &str) -> String {
-    format!("fleet = 'f'\n[jobs.sync]\ncommand = '{{dir}}/work'\n{keys}")
+    let fleet = if keys.contains("lock_store") { "fleet = 'f'\n" } else { "" };
+    format!("{fleet}[jobs.sync]\ncommand = '{{dir}}/work'\n{keys}")
 }
 
 fn passed(ran: &Ran) -> Vec<String> {

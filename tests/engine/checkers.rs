@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use solocron::model::{Event, Job, Name, Overlap, Table, What};
+use solocron::model::{Event, EventKind, Job, Name, Overlap, Table};
 use solocron::schedule::Zone;
 
 pub const HOST: &str = "simulated";
@@ -42,13 +42,13 @@ pub struct Rewind {
 
 impl History {
     fn slots<'a>(&self, tenure: &'a Tenure) -> impl Iterator<Item = Timestamp> + use<'a> {
-        let until = tenure.until.unwrap_or(self.end) - tenure.job.delay_on(HOST);
+        let until = tenure.until.unwrap_or(self.end) - tenure.job.jitter_on(HOST);
         tenure.job.timetable().after(tenure.after).take_while(move |slot| *slot <= until)
     }
 
     /// How many times a slot may come again, by the rule for steps back.
     fn repeats(&self, job: &Job, slot: Timestamp) -> usize {
-        let over = |rewind: &&Rewind| rewind.to - job.delay_on(HOST) <= slot && slot <= rewind.from;
+        let over = |rewind: &&Rewind| rewind.to - job.jitter_on(HOST) <= slot && slot <= rewind.from;
         // A job that is given a wildcard schedule later goes back over this slot's time with that schedule.
         let later = self
             .tenures
@@ -74,7 +74,7 @@ pub fn check(history: &History) -> u64 {
 
 fn no_overlap(history: &History) {
     let mut busy_until: HashMap<(bool, &Name), u64> = HashMap::new();
-    for Work { job, from, to } in history.work.iter().filter(|work| work.job.overlap != Overlap::Allow) {
+    for Work { job, from, to } in history.work.iter().filter(|work| work.job.locking.overlap != Overlap::Allow) {
         for key in [(true, &job.lock), (false, &job.name)] {
             assert!(
                 busy_until.insert(key, *to).is_none_or(|until| until < *from),
@@ -102,8 +102,8 @@ fn each_slot_once(history: &History) -> u64 {
     for event in &history.log {
         // The slot of `@reboot` is the instant the daemon started, which here is never a whole second.
         let Some(slot) = event.slot.filter(|slot| slot.subsec_nanosecond() == 0) else { continue };
-        match event.what {
-            What::Missed { count, first, last } => {
+        match event.kind {
+            EventKind::Missed { count, first, last } => {
                 let covered =
                     slots.range_mut((&event.job, first)..=(&event.job, last)).map(|(_, slot)| slot.2 += 1).count();
                 assert!(
@@ -111,8 +111,8 @@ fn each_slot_once(history: &History) -> u64 {
                     "{covered} slots are in {event:?}"
                 );
             }
-            What::Start { .. } | What::Skip(_) => {
-                let started = matches!(event.what, What::Start { .. });
+            EventKind::Start { .. } | EventKind::Skip(_) => {
+                let started = matches!(event.kind, EventKind::Start { .. });
                 assert!(slot <= event.time || !is_settled(slot), "early: {event:?}");
                 match slots.get_mut(&(&event.job, slot)) {
                     Some((_, starts, accounted)) => {
@@ -146,9 +146,9 @@ fn each_slot_once(history: &History) -> u64 {
 fn every_start_exits(history: &History) {
     let mut open = BTreeSet::new();
     for event in &history.log {
-        match event.what {
-            What::Start { .. } if event.time < history.end => assert!(open.insert(event.run)),
-            What::Exit(_) => {
+        match event.kind {
+            EventKind::Start { .. } if event.time < history.end => assert!(open.insert(event.run)),
+            EventKind::Exit(_) => {
                 assert!(open.remove(&event.run) || event.time >= history.end, "an exit too many: {event:?}")
             }
             _ => {}
@@ -160,7 +160,7 @@ fn every_start_exits(history: &History) {
 /// In the calm every slot starts, unless it meets another job's run under a shared lock.
 fn progress(history: &History) {
     let starts = history.log.iter().filter(|event| {
-        matches!(event.what, What::Start { .. }) && event.time >= history.calm_from - SignedDuration::from_mins(1)
+        matches!(event.kind, EventKind::Start { .. }) && event.time >= history.calm_from - SignedDuration::from_mins(1)
     });
     let starts: Vec<&Event> = starts.collect();
     for job in &history.last_table.jobs {
@@ -172,7 +172,7 @@ fn progress(history: &History) {
             .map(|other| &other.name)
             .collect();
         for slot in job.timetable().after(history.calm_from).take_while(|slot| *slot < history.end) {
-            let due = slot + job.delay_on(HOST);
+            let due = slot + job.jitter_on(HOST);
             let is_own = |start: &Event| start.job == job.name && start.slot == Some(slot);
             let is_rival =
                 |start: &Event| mates.contains(&&start.job) && start.time.duration_since(due).abs().as_secs() < 3;

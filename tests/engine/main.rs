@@ -10,8 +10,8 @@ mod tables;
 use std::path::Path;
 use std::sync::Arc;
 
-use solocron::config::{Reader, Source};
 use solocron::model::{Problem, Settings, Table};
+use solocron::table::{Reader, Source};
 
 fn read(text: &str) -> (Table, Vec<Problem>) {
     let mut problems = Vec::new();

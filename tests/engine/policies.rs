@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use solocron::engine::{Action, Engine, Input, Ledger, Now};
-use solocron::model::{Holder, Name, Pause, RunId, RunSpec, Trigger, What};
+use solocron::model::{EventKind, Holder, Name, Pause, RunId, RunSpec, Trigger};
 
 use crate::table;
 
@@ -46,12 +46,12 @@ impl Bench {
                 self.launched.push(spec.clone());
                 Some(if spec.trigger == Trigger::CatchUp { "catch-up".into() } else { "launch".to_owned() })
             }
-            Action::Halt(_, halt) => Some(format!("{halt:?}").to_lowercase()),
+            Action::Stop(_, halt) => Some(format!("{halt:?}").to_lowercase()),
             Action::Log(event) => {
-                self.engine.ledger.apply(&event);
-                Some(match event.what {
-                    What::Skip(skip) => skip.reason.to_string(),
-                    What::Missed { count, .. } => format!("missed-{count}"),
+                self.engine.ledger_mut().apply(&event);
+                Some(match event.kind {
+                    EventKind::Skip(skip) => skip.reason.to_string(),
+                    EventKind::Missed { count, .. } => format!("missed-{count}"),
                     what => what.name().to_owned(),
                 })
             }

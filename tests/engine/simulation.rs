@@ -10,7 +10,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::{SignedDuration, Timestamp};
 use solocron::engine::{Action, Engine, Input, Ledger, Now};
-use solocron::model::{Exit, Halt, Holder, Job, Outcome, Overlap, Pause, Reason, RunId, RunSpec, Table, Trigger, What};
+use solocron::model::{
+    EventKind, Exit, Holder, Job, Outcome, Overlap, Pause, Reason, RunId, RunSpec, StopMode, Table, Trigger,
+};
 use solocron::sys::proc::ProcessId;
 
 use crate::checkers::{self, HOST, History, Rewind, Tenure, Work};
@@ -115,7 +117,7 @@ impl World {
         for job in table.jobs.iter().filter(|job| !same(job, &self.table)) {
             // A changed schedule takes over where the old one's jitter left off.
             let after =
-                if self.table.job(&job.name).is_some() { self.now.wall - job.delay_on(HOST) } else { self.now.wall };
+                if self.table.job(&job.name).is_some() { self.now.wall - job.jitter_on(HOST) } else { self.now.wall };
             let added = self
                 .history
                 .tenures
@@ -138,11 +140,11 @@ impl World {
             .map(|(_, open)| RunSpec::of(&open.start, Duration::ZERO))
             .collect();
         self.engine = Some(Engine::new(self.table.clone(), ledger, HOST, self.random.fork()));
-        lost.iter().for_each(|spec| self.log(spec, What::failed(Outcome::Lost, String::new())));
+        lost.iter().for_each(|spec| self.log(spec, EventKind::failed(Outcome::Lost, String::new())));
         let adopt = |Runner { job, spec, .. }: &Runner| Input::Adopt {
             spec: spec.clone(),
-            lock: (job.overlap != Overlap::Allow).then(|| job.lock.clone()),
-            kin: job.kin(),
+            lock: (job.locking.overlap != Overlap::Allow).then(|| job.lock.clone()),
+            fingerprints: job.fingerprints(),
             holder: Holder::default(),
         };
         self.runners.values().map(adopt).collect::<Vec<_>>().into_iter().for_each(|input| self.input(input, false));
@@ -158,18 +160,18 @@ impl World {
 
     fn follow(&mut self) {
         let Some(engine) = &mut self.engine else { return };
-        self.history.log[self.followed..].iter().for_each(|event| _ = engine.ledger.apply(event));
+        self.history.log[self.followed..].iter().for_each(|event| _ = engine.ledger_mut().apply(event));
         self.followed = self.history.log.len();
     }
 
     fn checkpoint(&mut self) {
         self.follow();
         let Some(engine) = &mut self.engine else { return };
-        engine.seal();
-        self.saved = (serde_json::to_string(&engine.ledger).unwrap(), self.followed);
+        engine.advance_marks();
+        self.saved = (serde_json::to_string(engine.ledger()).unwrap(), self.followed);
     }
 
-    fn log(&mut self, spec: &RunSpec, what: What) {
+    fn log(&mut self, spec: &RunSpec, what: EventKind) {
         self.history.log.push(spec.event(self.now.wall, HOST, what));
     }
 
@@ -188,9 +190,9 @@ impl World {
                         self.now.uptime + Duration::from_millis(self.random.u64(1..if slow { 40_000 } else { 30 }));
                     self.runners.insert(spec.run, Runner { job, spec, next, waiting: false, work: None });
                 }
-                Action::Halt(run, halt) => {
+                Action::Stop(run, halt) => {
                     let runner = self.runners.get_mut(&run).expect("only live runs are halted");
-                    if halt == Halt::Stop || runner.work.is_none() {
+                    if halt == StopMode::Immediate || runner.work.is_none() {
                         runner.spec.wait_until = None;
                         runner.next =
                             runner.next.min(self.now.uptime + Duration::from_millis(self.random.u64(1..20_000)));
@@ -208,22 +210,25 @@ impl World {
         let (spec, now) = (runner.spec.clone(), self.now.uptime);
         let last = if let Some(work) = runner.work {
             self.history.work[work].to = self.sequence;
-            What::Exit(Exit::default())
-        } else if now >= self.outsider_until || runner.job.overlap == Overlap::Allow {
+            EventKind::Exit(Exit::default())
+        } else if now >= self.outsider_until || runner.job.locking.overlap == Overlap::Allow {
             let longest = if self.calm { 2000 } else { [500, 30_000, 300_000][self.random.usize(..3)] };
             (runner.next, runner.work) =
                 (now + Duration::from_millis(self.random.u64(1..longest)), Some(self.history.work.len()));
             self.history.work.push(Work { job: runner.job.clone(), from: self.sequence, to: u64::MAX });
-            self.log(&spec, What::Start { pid: 1, attempt: 1, waited_ms: 0, runner: ProcessId { pid: 1, stamp: 0 } });
+            self.log(
+                &spec,
+                EventKind::Start { pid: 1, attempt: 1, waited_ms: 0, runner: ProcessId { pid: 1, stamp: 0 } },
+            );
             return self.input(Input::Holding(run, Holder::default()), true);
         } else if let Some(until) = spec.wait_until.filter(|until| now < *until) {
             runner.next = until.min(self.outsider_until);
             if !std::mem::replace(&mut runner.waiting, true) && !spec.queued {
-                self.log(&spec, What::Queue { holder: Holder::default(), position: 1 });
+                self.log(&spec, EventKind::Queue { holder: Holder::default(), position: 1 });
             }
             return self.input(Input::Waiting(run, Holder::default()), true);
         } else {
-            What::skip(Reason::Busy, None)
+            EventKind::skip(Reason::Busy, None)
         };
         self.runners.remove(&run);
         self.log(&spec, last);
@@ -303,7 +308,7 @@ impl World {
     fn run_by_hand(&mut self, wait: Duration) {
         let Some(job) = self.random.choice(&self.table.jobs).map(|job| job.name.clone()) else { return };
         let wait = self.random.bool().then_some(wait);
-        let spec = RunSpec::on_request(RunId::draw(&mut self.random), job, Trigger::Manual, self.now.uptime, wait);
+        let spec = RunSpec::on_request(RunId::random(&mut self.random), job, Trigger::Manual, self.now.uptime, wait);
         self.input(Input::Run(spec), true);
     }
 
@@ -372,8 +377,9 @@ fn through_any_mishap_nothing_overlaps_and_each_slot_is_accounted_for_once() {
 
 #[test]
 fn the_checkers_notice_each_fault_that_they_are_for() {
-    let is_start =
-        |event: &solocron::model::Event| matches!(event.what, What::Start { .. }) && event.trigger == Trigger::Schedule;
+    let is_start = |event: &solocron::model::Event| {
+        matches!(event.kind, EventKind::Start { .. }) && event.trigger == Trigger::Schedule
+    };
     type Fault<'a> = (&'a str, &'a dyn Fn(&mut History));
     let faults: [Fault; 4] = [
         ("overlap", &|history| history.work.iter_mut().for_each(|work| work.to = u64::MAX)),
@@ -381,14 +387,14 @@ fn the_checkers_notice_each_fault_that_they_are_for() {
             history.log.extend(history.log.iter().rfind(|event| is_start(event) && event.time < history.end).cloned())
         }),
         ("accounted for 0 times", &|history| {
-            history.log.retain(|event| !matches!(event.what, What::Skip(_) | What::Missed { .. }))
+            history.log.retain(|event| !matches!(event.kind, EventKind::Skip(_) | EventKind::Missed { .. }))
         }),
         ("no progress", &|history| {
             history
                 .log
                 .iter_mut()
                 .filter(|event| is_start(event))
-                .for_each(|event| event.what = What::skip(Reason::Busy, None))
+                .for_each(|event| event.kind = EventKind::skip(Reason::Busy, None))
         }),
     ];
     for (complaint, fault) in faults {

@@ -15,8 +15,8 @@ fn job(schedule: &str, more: &str) -> String {
 
 /// What a daemon does on starting `down` seconds after the last one saved its ledger, `up` seconds into a boot.
 fn restart(bench: &mut Bench, text: &str, down: i64, up: u64, boot: u32) -> String {
-    bench.engine.seal();
-    let ledger = serde_json::from_str(&serde_json::to_string(&bench.engine.ledger).unwrap()).unwrap();
+    bench.engine.advance_marks();
+    let ledger = serde_json::from_str(&serde_json::to_string(bench.engine.ledger()).unwrap()).unwrap();
     (bench.now.wall, bench.now.uptime) = (bench.now.wall + SignedDuration::from_secs(down), Duration::from_secs(up));
     *bench = Bench::stopped(text, ledger, bench.now);
     bench.input(Input::Start { boot })
@@ -55,10 +55,10 @@ fn reboot_jobs_run_once_for_each_boot() {
     let text = job("@reboot", "");
     let mut bench = Bench::new(&text, "2027-01-01T02:00:00Z");
     assert_eq!(bench.launched.len(), 1);
-    bench.engine.ledger.apply(&bench.launched[0].event(
+    bench.engine.ledger_mut().apply(&bench.launched[0].event(
         bench.now.wall,
         "here",
-        solocron::model::What::lock_error(String::new()),
+        solocron::model::EventKind::lock_error(String::new()),
     ));
     assert_eq!([restart(&mut bench, &text, 5, 99, 1), restart(&mut bench, &text, 5, 9, 2)], ["", "launch"]);
 }
@@ -99,11 +99,11 @@ fn a_step_back_repeats_only_wildcard_slots_and_those_only_beyond_a_minute() {
 #[test]
 fn jitter_delays_every_slot_by_the_same_amount_and_leaves_the_slot_itself() {
     let mut bench = Bench::new(&job("0 * * * *", "jitter = '30m'"), "2027-01-01T02:45:00Z");
-    let delay = bench.engine.table().jobs[0].delay_on("here");
+    let delay = bench.engine.table().jobs[0].jitter_on("here");
     assert!(
         !delay.is_zero()
             && delay <= Duration::from_secs(1800)
-            && delay != bench.engine.table().jobs[0].delay_on("there")
+            && delay != bench.engine.table().jobs[0].jitter_on("there")
     );
     for hour in ["03", "04"] {
         bench.now.wall = bench.engine.wake().wall.unwrap();
@@ -126,10 +126,10 @@ fn a_boot_with_a_wrong_clock_repeats_nothing_once_the_clock_is_put_right() {
     let text = job("0 3 * * *", "");
     let mut bench = Bench::new(&text, "2027-01-05T02:59:59Z");
     assert_eq!(bench.pass(1), "launch");
-    bench.engine.ledger.apply(&bench.launched[0].event(
+    bench.engine.ledger_mut().apply(&bench.launched[0].event(
         bench.now.wall,
         "here",
-        solocron::model::What::lock_error(String::new()),
+        solocron::model::EventKind::lock_error(String::new()),
     ));
     assert_eq!(
         [restart(&mut bench, &text, -72 * HOUR, 9, 2), bench.step_clock(73 * HOUR), bench.pass(23 * 3600)],
@@ -143,7 +143,7 @@ fn a_job_whose_file_was_broken_at_start_up_still_has_its_slots_accounted_for() {
     let mut bench = Bench::new(&text, "2027-01-01T02:30:00Z");
     let broken = std::sync::Arc::new(solocron::model::Table { incomplete: true, ..Default::default() });
     bench.engine =
-        solocron::engine::Engine::new(broken, bench.engine.ledger.clone(), "here", fastrand::Rng::with_seed(1));
+        solocron::engine::Engine::new(broken, bench.engine.ledger().clone(), "here", fastrand::Rng::with_seed(1));
     assert_eq!([bench.input(Input::Start { boot: 1 }), bench.pass(3 * 3600)], ["", ""]);
     assert_eq!([bench.input(Input::Table(crate::table(&text))), bench.pass(0)], ["", "missed-3"]);
 }

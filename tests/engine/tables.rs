@@ -55,7 +55,7 @@ fn letter_case_and_stray_blanks_change_nothing() {
         table(&format!("[jobs.a]\r\ncommand = 'a'\r\nschedule = '{schedule}'\r\ntimezone = '{zone}'\r\noverlap = '{policy}'\r\ntimeout = '{duration}'")).jobs[0].clone()
     };
     let clean = job(["0 9 * jan,feb mon-fri", "America/New_York", "queue", "1h30m"]);
-    assert_eq!((clean.overlap, clean.timeout), (Overlap::Queue, Some(Duration::from_secs(5400))));
+    assert_eq!((clean.locking.overlap, clean.supervision.timeout), (Overlap::Queue, Some(Duration::from_secs(5400))));
     assert_eq!(job([" 0  9\t* JAN, Feb Mon - FRI ", " america / new york ", " Queue ", " 1H 30 M "]), clean);
     assert_eq!(job(["0\u{a0}9 * jan,feb mon-fri", "AMERICA/NEW_YORK\u{a0}", "QUEUE\u{a0}", "90\u{a0}minutes"]), clean);
 }
@@ -66,16 +66,16 @@ fn defaults_apply_and_env_merges_and_paths_start_at_the_table() {
         "[defaults]\ntimeout = '1h'\nenv = { A = '1', B = '2' }\n[jobs.a]\ncommand = 'a'\nenv.B = 3\ndirectory = 'sub'\n[jobs.'备份']\ncommand = 'b'\ntimeout = false",
     );
     let [a, b] = &table.jobs[..] else { panic!() };
-    assert_eq!((a.timeout, b.timeout), (Some(Duration::from_secs(3600)), None));
-    assert_eq!(a.env.values().collect::<Vec<_>>(), [&Secret::Text("1".into()), &Secret::Text("3".into())]);
-    assert_eq!(a.directory.as_deref(), Some("/etc/sub".as_ref()));
+    assert_eq!((a.supervision.timeout, b.supervision.timeout), (Some(Duration::from_secs(3600)), None));
+    assert_eq!(a.process.env.values().collect::<Vec<_>>(), [&Secret::Text("1".into()), &Secret::Text("3".into())]);
+    assert_eq!(a.process.directory.as_deref(), Some("/etc/sub".as_ref()));
 }
 
 #[test]
 fn a_command_may_be_just_under_the_limit_and_not_at_it() {
     let problems = |length| read(&format!("[jobs.a]\ncommand = '{}'", "x".repeat(length))).1;
-    assert_eq!(problems(Job::LONGEST_COMMAND), []);
-    assert!(problems(Job::LONGEST_COMMAND + 1)[0].message.contains("128 KiB"));
+    assert_eq!(problems(Job::MAX_COMMAND_BYTES), []);
+    assert!(problems(Job::MAX_COMMAND_BYTES + 1)[0].message.contains("128 KiB"));
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use solocron::daemon::upkeep;
-use solocron::model::StateDir;
+use solocron::history;
+use solocron::state::StateDir;
 
 use crate::past::*;
 use crate::support::*;
@@ -36,7 +36,7 @@ fn a_ledger_and_pauses_of_version_1_are_read_without_the_logs() {
 fn a_jobs_trend_has_its_exits_and_its_series_of_skips_and_looking_writes_nothing() {
     let sandbox = morning();
     let state = StateDir::locate(Some(&sandbox.path("state"))).unwrap();
-    let trend = |job: &str| upkeep::peek(&state, |history| history.trend(&job.parse().unwrap())).unwrap();
+    let trend = |job: &str| history::peek(&state, |history| history.trend(&job.parse().unwrap())).unwrap();
     assert_eq!((trend("backup").exits.len(), trend("backup").blocked.unwrap().skips), (5, 3));
     assert!(trend("deploy").exits.is_empty() && trend("report").blocked.is_none());
     assert!(!sandbox.path("state/history.db").exists() && !sandbox.path("state/history.lock").exists());

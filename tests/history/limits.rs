@@ -222,8 +222,8 @@ fn a_daemon_without_listen_never_opens_the_database_and_sleeps_after_tidying() {
 
 #[test]
 fn a_cursor_sees_each_event_once_while_todays_file_is_renamed_again_and_again() {
-    use solocron::journal::{self, Cursor};
-    use solocron::model::{Event, StateDir};
+    use solocron::model::Event;
+    use solocron::state::{Cursor, StateDir, log};
     let sandbox = morning();
     let model: Event = serde_json::from_value(sandbox.events().remove(0)).unwrap();
     let state = StateDir::locate(Some(&sandbox.path("other"))).unwrap();
@@ -232,9 +232,9 @@ fn a_cursor_sees_each_event_once_while_todays_file_is_renamed_again_and_again() 
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             for number in 0..3000 {
-                journal::append(&state, &Event { host: number.to_string(), ..model.clone() }).unwrap();
+                log::append(&state, &Event { host: number.to_string(), ..model.clone() }).unwrap();
                 if number % 20 == 0 {
-                    let today = state.log_dir().join(journal::files::<Event>(&state).pop_last().unwrap().0);
+                    let today = state.log_dir().join(log::files::<Event>(&state).pop_last().unwrap().0);
                     fs::rename(&today, today.with_extension(format!("{number:012}.jsonl"))).unwrap();
                 }
             }

@@ -54,7 +54,8 @@ pub fn log_runs(
     fs::create_dir_all(sandbox.path("state/output")).unwrap();
     let mut random = fastrand::Rng::with_seed(solocron::sys::stable_hash([job, &first.to_string()]));
     let mut log = |index: i64| {
-        let (run, time) = (solocron::model::RunId::draw(&mut random), first + SignedDuration::from_secs(index * step));
+        let (run, time) =
+            (solocron::model::RunId::random(&mut random), first + SignedDuration::from_secs(index * step));
         let rest = format!(r#""job":{},"host":"web-1","run":"{run}","trigger":"schedule","slot":"{time}""#, json!(job));
         let start = r#""event":"start","pid":2,"attempt":1,"waited_ms":0,"runner":{"pid":2,"stamp":1}"#;
         let exit = format!(

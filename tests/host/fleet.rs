@@ -47,6 +47,13 @@ fn lock_refuses_a_fleet_without_its_store() {
 }
 
 #[test]
+fn an_empty_variable_does_no_harm_where_the_table_names_every_store() {
+    let defaults = "[defaults]\nlock_store = { env = 'URL' }\n";
+    let sandbox = Sandbox::with_table(&format!("{FLEET}{defaults}{}", on_request("true", "lock_store = false")));
+    Ran::of(sandbox.solocron(&["run", "job"]).env(STORE, "")).expect(0);
+}
+
+#[test]
 fn a_host_can_be_told_to_act_alone() {
     let sandbox = Sandbox::with_table(&format!("{FLEET}{}", every_second("true", "")));
     let _daemon = sandbox.daemon_from(sandbox.solocron(&["daemon"]).env(STORE, "none"));

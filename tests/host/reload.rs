@@ -66,7 +66,7 @@ fn a_half_written_file_drops_no_job() {
 }
 
 #[test]
-fn a_bad_edit_keeps_the_last_good_table_and_says_why_until_it_is_mended() {
+fn a_bad_edit_keeps_the_last_good_table_and_says_why_until_it_is_fixed() {
     let sandbox = Sandbox::with_table(&every_second("true", ""));
     let daemon = sandbox.daemon();
     sandbox.table(&every_second("true", "timeout = 30"));
@@ -95,14 +95,14 @@ fn a_bad_main_table_is_fatal_and_a_bad_included_file_costs_only_itself() {
     daemon.await_output("bad.toml:1: job `bad` has no command");
     sandbox.first("exit", "job");
     sandbox.write("jobs.d/good.toml", "[jobs.job");
-    sandbox.write("jobs.d/bad.toml", &named("mended"));
-    daemon.await_output("added mended");
+    sandbox.write("jobs.d/bad.toml", &named("fixed"));
+    daemon.await_output("added fixed");
     sandbox.next("exit", "job");
     drop(daemon);
 
     let daemon = sandbox.daemon();
     daemon.await_output("good.toml:1");
-    sandbox.run(&["run", "mended"]).expect(0);
+    sandbox.run(&["run", "fixed"]).expect(0);
     sandbox.run(&["check"]).expect(78);
 }
 
@@ -149,17 +149,17 @@ fn a_newer_tzdata_on_the_host_is_taken_up_without_a_restart() {
 #[test]
 fn an_edit_during_a_shutdown_does_not_keep_the_daemon_from_waiting_for_its_runs() {
     let slow = "[jobs.a]\nschedule = '@reboot'\ncommand = '{dir}/work'\nshutdown_wait = 'forever'\n";
-    let sandbox = Sandbox::with_table(&format!("{slow}[jobs.b]\nschedule = '*/2 * * * * *'\ncommand = 'true'\n"));
+    // The second job is removed while its slot is still ahead.
+    let slot = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(6);
+    let schedule = format!("{} * * * * *", slot.strftime("%S"));
+    let sandbox = Sandbox::with_table(&format!("{slow}[jobs.b]\nschedule = '{schedule}'\ncommand = 'true'\n"));
     let mut daemon = sandbox.daemon();
     sandbox.entered(1);
-    sandbox.next("exit", "b");
     daemon.signal(Signal::SIGTERM);
     daemon.await_output("starting nothing new");
     sandbox.table(slow);
     sandbox.run(&["reload"]).expect(0);
-    // By now the removed job's next slot has come.
-    let reloaded = jiff::Timestamp::now();
-    eventually("the slot to pass", || jiff::Timestamp::now().duration_since(reloaded).as_secs() >= 2);
+    eventually("the slot to pass", || jiff::Timestamp::now() > slot);
     sandbox.release();
     assert_eq!(daemon.wait(), 0);
     assert_eq!(sandbox.first("exit", "a")["outcome"], "success");

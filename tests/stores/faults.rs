@@ -186,7 +186,7 @@ fn an_outage_under_a_third_of_the_lease_costs_the_run_nothing(kind: Kind) {
     sleep(Duration::from_secs(2));
     scene.relay.cut();
     sleep(Duration::from_secs(5));
-    scene.relay.mend();
+    scene.relay.fix();
     scene.goes_on_for(Duration::from_secs(10));
 }
 

@@ -55,7 +55,7 @@ impl Relay {
         (state.is_cut, state.cuts) = (true, state.cuts + 1);
     }
 
-    pub fn mend(&self) {
+    pub fn fix(&self) {
         self.state.lock().unwrap().is_cut = false;
     }
 

@@ -10,14 +10,14 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use super::keeper::Keeper;
 use crate::cli::print;
-use crate::host::spool::normalize;
+use crate::crontab::UserCrontab;
+use crate::crontab::host::spool::normalize;
 use crate::sys::spawn::{self, Spawn};
 
 const TEMPLATE: &str = "# minute hour day month weekday  command\n";
 
-pub fn run(keeper: &Keeper) -> Result<()> {
+pub fn run(keeper: &UserCrontab) -> Result<()> {
     let before = keeper.read()?;
     let folder = nix::unistd::mkdtemp(&std::env::temp_dir().join("crontab.XXXXXX"));
     let folder = folder.with_context(|| format!("cannot make a folder in {}", std::env::temp_dir().display()))?;
@@ -36,16 +36,16 @@ pub fn run(keeper: &Keeper) -> Result<()> {
     }
 }
 
-fn revise(keeper: &Keeper, draft: &Path, shown: &[u8], before: &Option<Vec<u8>>) -> Result<()> {
+fn revise(keeper: &UserCrontab, draft: &Path, shown: &[u8], before: &Option<Vec<u8>>) -> Result<()> {
     loop {
         editor(draft)?;
         let edited = super::read(keeper, Some(draft))?;
         if edited == normalize(shown) {
-            print::complain("no changes made");
+            print::to_stderr("no changes made");
             return Ok(());
         } else if super::is_sound(keeper, draft, &edited, false) {
             ensure!(keeper.read()? == *before, "the crontab has been changed meanwhile, so nothing is installed");
-            return keeper.install(&edited).inspect(|()| print::complain("the new crontab is installed"));
+            return keeper.install(&edited).inspect(|()| print::to_stderr("the new crontab is installed"));
         }
         ensure!(
             io::stdin().is_terminal() && super::confirm("Edit it again?"),

@@ -1,7 +1,6 @@
 //! `solocron crontab`, which is crontab(1).
 
 mod edit;
-mod keeper;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
@@ -9,12 +8,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use keeper::Keeper;
 
 use super::print;
-use crate::host::spool::normalize;
-use crate::model::{Problem, StateDir, read_limited};
-use crate::table::crontabs;
+use crate::crontab::host::spool::normalize;
+use crate::crontab::{self, UserCrontab};
+use crate::model::Problem;
+use crate::state::StateDir;
+use crate::sys::file::read_limited;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let keeper = Keeper::new(state, args.user.as_deref())?;
+    let keeper = UserCrontab::new(state, args.user.as_deref())?;
     let name = &keeper.user.name;
     let present = if args.list {
         keeper
@@ -69,9 +69,9 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     Ok(if present { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn install(keeper: &Keeper, file: Option<&Path>, only_check: bool) -> Result<ExitCode> {
+fn install(keeper: &UserCrontab, file: Option<&Path>, only_check: bool) -> Result<ExitCode> {
     if file.is_none() && io::stdin().is_terminal() {
-        print::complain("name a FILE to install, or `-` for standard input; -l lists the crontab and -e edits it");
+        print::to_stderr("name a FILE to install, or `-` for standard input; -l lists the crontab and -e edits it");
         return Ok(ExitCode::from(2));
     }
     let file = file.filter(|file| *file != Path::new("-"));
@@ -79,7 +79,7 @@ fn install(keeper: &Keeper, file: Option<&Path>, only_check: bool) -> Result<Exi
     if !is_sound(keeper, file.unwrap_or(Path::new("-")), &bytes, only_check) {
         bail!(if only_check { "the crontab has errors" } else { "the crontab has errors, and is not installed" });
     } else if only_check {
-        print::complain("the crontab has no errors");
+        print::to_stderr("the crontab has no errors");
     } else {
         keeper.install(&bytes)?;
     }
@@ -87,8 +87,8 @@ fn install(keeper: &Keeper, file: Option<&Path>, only_check: bool) -> Result<Exi
 }
 
 /// Reads a file, or with none standard input.
-fn read(keeper: &Keeper, file: Option<&Path>) -> Result<Vec<u8>> {
-    let limit = crontabs::spool_rules(&keeper.sources, &keeper.user).largest_file();
+fn read(keeper: &UserCrontab, file: Option<&Path>) -> Result<Vec<u8>> {
+    let limit = crontab::spool_rules(&keeper.sources, &keeper.user).largest_file();
     let read = match file {
         Some(file) => File::open(file).and_then(|file| read_limited(file, limit)),
         None => read_limited(io::stdin(), limit),
@@ -98,8 +98,8 @@ fn read(keeper: &Keeper, file: Option<&Path>) -> Result<Vec<u8>> {
 }
 
 /// Shows what is wrong with a crontab, and says whether it can be installed.
-fn is_sound(keeper: &Keeper, label: &Path, bytes: &[u8], only_check: bool) -> bool {
-    let problems = crontabs::vet(&keeper.sources, &keeper.user, label, bytes);
+fn is_sound(keeper: &UserCrontab, label: &Path, bytes: &[u8], only_check: bool) -> bool {
+    let problems = crontab::vet(&keeper.sources, &keeper.user, label, bytes);
     let is_sound = !problems.iter().any(Problem::is_error);
     // Tools that install crontabs take any output for a failure, so warnings are for people only.
     if !is_sound || only_check || io::stderr().is_terminal() {

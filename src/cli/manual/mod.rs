@@ -4,14 +4,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 use serde_json::Value;
 
-use super::Cli;
-use crate::model::StateDir;
-use crate::{config, sys};
+use crate::{sys, table};
 
 const SOURCE: &str = concat!("solocron ", env!("CARGO_PKG_VERSION"));
 
@@ -22,8 +19,8 @@ pub struct Args {
     folder: PathBuf,
 }
 
-pub fn run(_state: StateDir, Args { folder }: Args) -> Result<ExitCode> {
-    let mut program = Cli::command().disable_help_subcommand(true);
+pub fn run(program: clap::Command, Args { folder }: Args) -> Result<ExitCode> {
+    let mut program = program.disable_help_subcommand(true);
     program.build();
     write_command(&folder, &program, include_str!("program.roff"))?;
     for command in program.get_subcommands().filter(|command| !command.is_hide_set()) {
@@ -43,12 +40,12 @@ fn write_command(folder: &Path, command: &clap::Command, ending: &str) -> Result
 
 fn write(folder: &Path, name: &str, page: &[u8]) -> Result<()> {
     let path = folder.join(name);
-    sys::with_callers_umask(|| std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, page)))
+    sys::with_original_umask(|| std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, page)))
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn table_page() -> String {
-    let (table, mut keys) = (config::schema(), Roff::new());
+    let (table, mut keys) = (table::schema(), Roff::new());
     describe(&mut keys, "TOP-LEVEL KEYS", &table);
     describe(&mut keys, "JOB KEYS", &table["properties"]["jobs"]["additionalProperties"]);
     format!(include_str!("table.roff"), source = SOURCE, keys = keys.to_roff())

@@ -6,20 +6,20 @@ use clap::builder::styling::Style;
 use jiff::Timestamp;
 use unicode_width::UnicodeWidthStr;
 
-use crate::cli::layout::{BAD, ODD, Screen, fold, style_of};
 use crate::cli::print;
+use crate::cli::screen::{BAD, ODD, Screen, fold, style_of};
 use crate::history::Class;
 use crate::model::text::printable;
-use crate::model::{Health, JobState, JobStatus, Running, Status, What};
+use crate::model::{EventKind, Health, JobState, JobStatus, Running, Status};
 use crate::schedule::Zone;
-use crate::units::show_age;
+use crate::units::format_age;
 
 const WIDEST_STATE: usize = 36;
 const PLAIN: (&str, Style) = ("", Style::new());
 
 pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Result<()> {
     match (health.pid, health.since) {
-        (Some(pid), Some(since)) => writeln!(screen.out, "daemon: running, pid {pid}, up {}", show_age(since, now))?,
+        (Some(pid), Some(since)) => writeln!(screen.out, "daemon: running, pid {pid}, up {}", format_age(since, now))?,
         _ => screen.line("daemon: not running, so no job starts on schedule", ("not running", BAD), 2)?,
     }
     for fault in &health.faults {
@@ -99,21 +99,21 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
     let mut states = match &job.running[..] {
         [] => Vec::new(),
         [run] => {
-            let state = format!("running {}, pid {}{}", show_age(run.since, now), run.pid, elsewhere(run));
+            let state = format!("running {}, pid {}{}", format_age(run.since, now), run.pid, elsewhere(run));
             fold(&state, WIDEST_STATE, 0).lines().map(str::to_owned).collect()
         }
         runs => vec![format!("{} running", runs.len())],
     };
     states.extend((job.queued > 0).then(|| format!("{} queued", job.queued)));
-    states.extend(
-        job.pause
-            .map(|pause| pause.until.map_or("paused".into(), |until| format!("paused for {}", show_age(now, until)))),
-    );
+    states
+        .extend(job.pause.map(|pause| {
+            pause.until.map_or("paused".into(), |until| format!("paused for {}", format_age(now, until)))
+        }));
     states.extend((job.state == JobState::Disabled).then(|| "disabled".into()));
     states.extend(states.is_empty().then(|| "idle".into()));
-    let last = job.last_exit.as_ref().and_then(|event| match &event.what {
-        What::Exit(exit) => {
-            Some((format!("{} {} ago", exit.outcome, show_age(event.time, now)), style_of(Class::of(&event.what))))
+    let last = job.last_exit.as_ref().and_then(|event| match &event.kind {
+        EventKind::Exit(exit) => {
+            Some((format!("{} {} ago", exit.outcome, format_age(event.time, now)), style_of(Class::of(&event.kind))))
         }
         _ => None,
     });
@@ -121,7 +121,7 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
         name: job.job.to_string(),
         states,
         last: last.unwrap_or(("-".into(), Style::new())),
-        next: job.next.map_or("-".into(), |next| format!("in {}", show_age(now, next))),
+        next: job.next.map_or("-".into(), |next| format!("in {}", format_age(now, next))),
     }
 }
 

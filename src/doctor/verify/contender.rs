@@ -11,12 +11,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sys::signalfd::SignalFd;
 
-use crate::control::{self, Frame, Order, Report};
-use crate::model::{Command, Event, Job, Marker, Reason, RunId, RunSpec, StateDir, Trigger, What};
+use crate::control::{self, Frame, Report, RunnerCommand};
+use crate::model::{Command, Event, EventKind, Job, Marker, Reason, RunId, RunSpec, Trigger};
+use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::proc::{Process, ProcessId};
+use crate::sys::random_generator;
 use crate::sys::signal::Signal;
-use crate::sys::spawn::{self, SELF, Spawn, Standing};
+use crate::sys::spawn::{self, ProcessGroup, SELF, Spawn};
 
 /// Longer than any store takes to answer or to come out of its restart.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -43,13 +45,10 @@ impl<'a> Contender<'a> {
         let env = spawn::entries(std::env::vars_os().filter(|(name, _)| name != Marker::VARIABLE));
         let (argv, stdio) =
             (["solocron", "runner"].map(OsString::from), [theirs.as_fd(), null.as_fd(), null.as_fd()].map(Some));
-        let spawn = Spawn { argv: &argv, env: &env, stdio, standing: Standing::OwnSession, ..Spawn::default() };
+        let spawn =
+            Spawn { argv: &argv, env: &env, stdio, process_group: ProcessGroup::NewSession, ..Spawn::default() };
         let runner = Process::of(spawn.start(SELF.as_ref())?).context("a runner exited at once")?.id;
-        socket.write_all(&control::encode(&Order::Prepare {
-            state: state.clone(),
-            job: job.clone(),
-            ahead: false,
-        })?)?;
+        socket.write_all(&control::encode(&RunnerCommand::Prepare { state: state.clone(), job: job.clone() })?)?;
         let ((sender, frames), mut reader) = (mpsc::channel(), BufReader::new(socket.try_clone()?));
         std::thread::Builder::new()
             .spawn(move || while control::read(&mut reader).is_ok_and(|frame| sender.send(frame).is_ok()) {})?;
@@ -57,9 +56,9 @@ impl<'a> Contender<'a> {
     }
 
     pub fn go(&mut self, wait: Option<Duration>) -> io::Result<()> {
-        let run = RunId::draw(&mut RunId::generator());
+        let run = RunId::random(&mut random_generator());
         let spec = RunSpec::on_request(run, self.job.name.clone(), Trigger::Lock, uptime(), wait);
-        self.socket.write_all(&control::encode(&Order::Go { spec, crowd: 1 })?)
+        self.socket.write_all(&control::encode(&RunnerCommand::Go { spec, burst_size: 1 })?)
     }
 
     /// Whether the command got in, by its own word. Anything but that or a busy lock is an error.
@@ -68,10 +67,12 @@ impl<'a> Contender<'a> {
         while !spoke || self.command.is_none() {
             match self.next()?.context("a runner died")? {
                 Frame::Output(..) => spoke = true,
-                Frame::Message(Report::Event { event, .. }) => match event.what {
-                    What::Start { pid, .. } => self.command = Some(Process::of(pid).context("the stand-in exited")?.id),
-                    What::Skip(ref skip) if skip.reason.is_busy() => return Ok(false),
-                    What::Queue { .. } => {}
+                Frame::Message(Report::Event { event, .. }) => match event.kind {
+                    EventKind::Start { pid, .. } => {
+                        self.command = Some(Process::of(pid).context("the stand-in exited")?.id)
+                    }
+                    EventKind::Skip(ref skip) if skip.reason.is_busy() => return Ok(false),
+                    EventKind::Queue { .. } => {}
                     _ => bail!(refusal(&event, &self.job)),
                 },
                 Frame::Message(_) => {}
@@ -109,12 +110,12 @@ impl<'a> Contender<'a> {
 }
 
 fn refusal(event: &Event, job: &Job) -> String {
-    match &event.what {
-        What::Skip(skip) if skip.reason == Reason::LockError => skip.error.clone(),
-        What::Exit(exit) => exit.error.clone(),
+    match &event.kind {
+        EventKind::Skip(skip) if skip.reason == Reason::LockError => skip.error.clone(),
+        EventKind::Exit(exit) => exit.error.clone(),
         _ => None,
     }
-    .unwrap_or_else(|| event.detail(&job.timezone))
+    .unwrap_or_else(|| event.detail(&job.timing.timezone))
 }
 
 /// The runner is asked to end, not killed, so that it gives its lock back.

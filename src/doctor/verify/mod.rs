@@ -13,15 +13,17 @@ use nix::sys::signalfd::SignalFd;
 use serde::Serialize;
 use twin::Twin;
 
+use super::access;
 use super::plan::Taker;
-use super::{Tree, access};
-use crate::model::{Job, LockFile, Overlap, StateDir};
-use crate::process::account_for;
+use super::tree::Tree;
+use crate::model::{Job, LockFile, Overlap};
+use crate::run::account_for;
+use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::signal::{self, Signal};
 use crate::sys::user::{self, Account};
 use crate::sys::{self, fd};
-use crate::units::show_duration;
+use crate::units::format_duration;
 
 const CONTENDERS: usize = 20;
 /// How long a freed lock may take to be had, beyond any lease.
@@ -45,7 +47,7 @@ pub fn verify(state: &StateDir, job: &Job, mut report: impl FnMut(Check) -> io::
     let signals = signal::listen([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT])?;
     sys::fd::hide_inherited();
     let trial = Trial { real: job, twin: Twin::of(state, job, account_for(job)?)?, signals };
-    let (has_file, has_store) = (job.lock_file != LockFile::Off, job.lock_store.is_some());
+    let (has_file, has_store) = (job.locking.lock_file != LockFile::Off, job.store.lock_store.is_some());
     let checks: [(_, _, &dyn Fn() -> Result<String>); 6] = [
         ("settings", true, &|| trial.settings(state)),
         ("one_winner", true, &|| trial.race(|_| 0, "contenders on this host")),
@@ -84,7 +86,7 @@ impl Trial<'_> {
     }
 
     fn await_lock(&self) -> Result<Option<Contender<'_>>> {
-        self.enter(Some(SLACK + self.twin.job.lease))
+        self.enter(Some(SLACK + self.twin.job.store.lease))
     }
 
     fn holder(&self) -> Result<Contender<'_>> {
@@ -95,11 +97,11 @@ impl Trial<'_> {
     fn settings(&self, state: &StateDir) -> Result<String> {
         let job = self.real;
         ensure!(
-            job.overlap != Overlap::Allow,
+            job.locking.overlap != Overlap::Allow,
             "overlap = \"allow\" takes no lock, so runs of {} can overlap",
             job.name
         );
-        let (path, account) = match &job.lock_file {
+        let (path, account) = match &job.locking.lock_file {
             LockFile::Off => return Ok("the lock has no file, so flock(1) cannot share it".into()),
             LockFile::InState => (state.lock_file(&job.lock), None),
             LockFile::At(path) => (path.clone(), self.twin.account.clone()),
@@ -108,7 +110,7 @@ impl Trial<'_> {
         if let Some((cause, remedy)) = access::obstacle(&tree, &account, &tree.real(&path), Taker::Solocron, false) {
             bail!("{} cannot open {}: {cause}; {remedy}", account.name, path.display());
         }
-        let note = match &self.twin.job.lock_file {
+        let note = match &self.twin.job.locking.lock_file {
             LockFile::At(twin) if twin.parent() != path.parent() => {
                 format!(" but write nothing beside it, so the checks below lock {}", twin.display())
             }
@@ -131,7 +133,7 @@ impl Trial<'_> {
 
     fn flock(&self) -> Result<String> {
         let (_holder, path) = (self.holder()?, self.twin.lock_file()?.unwrap_or_default());
-        let account = self.twin.account.as_ref().filter(|_| self.real.lock_file != LockFile::InState);
+        let account = self.twin.account.as_ref().filter(|_| self.real.locking.lock_file != LockFile::InState);
         match user::with_rights(account, || fd::open_read(&path))?.try_lock_shared() {
             Err(TryLockError::WouldBlock) => Ok("flock(1) is kept out while a run holds the lock".into()),
             Err(TryLockError::Error(error)) => bail!("flock does not work on {}: {error}", path.display()),
@@ -153,8 +155,9 @@ impl Trial<'_> {
         let killed = uptime();
         holder.kill_command();
         self.await_lock()?.context("the lock stays taken after its runner and its command were killed")?;
-        let lease = self.real.lock_store.as_ref().map(|_| {
-            let [waited, tried, real] = [uptime() - killed, self.twin.job.lease, self.real.lease].map(show_duration);
+        let lease = self.real.store.lock_store.as_ref().map(|_| {
+            let [waited, tried, real] =
+                [uptime() - killed, self.twin.job.store.lease, self.real.store.lease].map(format_duration);
             format!(", here after {waited} with a lease of {tried} (the job's is {real})")
         });
         Ok(format!(

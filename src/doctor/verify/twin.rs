@@ -10,7 +10,8 @@ use anyhow::{Context, Result};
 use nix::unistd::AccessFlags;
 
 use super::contender::stand_in;
-use crate::model::{Job, LockFile, Name, Settings, StateDir};
+use crate::model::{Job, LockFile, Locking, Name, ProcessSettings, Settings, StoreSettings};
+use crate::state::StateDir;
 use crate::sys::user::{self, Account};
 use crate::sys::{hostname, stable_hash};
 
@@ -37,7 +38,7 @@ impl Twin {
         let turn = turn.with_context(|| format!("cannot use the state folder {}", state.root().display()))?;
         turn.try_lock().ok().with_context(|| format!("{} is already being verified", job.name))?;
         let mut missing = Vec::new();
-        let lock_file = match &job.lock_file {
+        let lock_file = match &job.locking.lock_file {
             LockFile::At(real) => {
                 let folder = real.parent().unwrap_or(real);
                 missing.extend(folder.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned));
@@ -48,15 +49,21 @@ impl Twin {
             own => own.clone(),
         };
         let settings = Settings {
-            user: job.user.clone(),
-            group: job.group.clone(),
-            directory: Some("/".into()),
-            env: [("PATH".into(), crate::model::Secret::Text("/usr/bin:/bin".into()))].into(),
-            lock_file,
-            lock_store: job.lock_store.clone(),
-            fleet: job.fleet.clone(),
-            lease: job.lease.min(LONGEST_LEASE),
-            store_key: job.store_key.as_ref().map(|_| name.to_string()),
+            process: ProcessSettings {
+                user: job.process.user.clone(),
+                group: job.process.group.clone(),
+                directory: Some("/".into()),
+                env: [("PATH".into(), crate::model::Secret::Text("/usr/bin:/bin".into()))].into(),
+                ..ProcessSettings::default()
+            },
+            locking: Locking { lock_file, ..Locking::default() },
+            store: StoreSettings {
+                lock_store: job.store.lock_store.clone(),
+                fleet: job.store.fleet.clone(),
+                lease: job.store.lease.min(LONGEST_LEASE),
+                store_key: job.store.store_key.as_ref().map(|_| name.to_string()),
+                ..StoreSettings::default()
+            },
             ..Settings::default()
         };
         let job = Arc::new(Job::new(name, stand_in(), job.origin.clone(), settings.into()));
@@ -67,13 +74,13 @@ impl Twin {
     pub fn on_host(&self, number: usize) -> Result<(StateDir, Arc<Job>)> {
         let mut job = Job::clone(&self.job);
         if number > 0 {
-            job.settings_mut().lock_file = LockFile::InState;
+            job.settings_mut().locking.lock_file = LockFile::InState;
         }
         Ok((StateDir::locate(Some(&self.scratch.join(number.to_string())))?, job.into()))
     }
 
     pub fn lock_file(&self) -> Result<Option<PathBuf>> {
-        Ok(match &self.job.lock_file {
+        Ok(match &self.job.locking.lock_file {
             LockFile::At(path) => Some(path.clone()),
             LockFile::InState => Some(self.on_host(0)?.0.lock_file(&self.job.lock)),
             LockFile::Off => None,
@@ -90,7 +97,7 @@ fn can_write(account: Option<&Account>, folder: &Path) -> bool {
 
 impl Drop for Twin {
     fn drop(&mut self) {
-        if let LockFile::At(path) = &self.job.lock_file {
+        if let LockFile::At(path) = &self.job.locking.lock_file {
             let _ = user::with_rights(self.account.as_ref(), || {
                 fs::remove_file(path)?;
                 self.missing.iter().try_for_each(fs::remove_dir)

@@ -4,10 +4,11 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{Cause, Inquiry, Subject};
-use crate::history::{Class, Selection};
+use crate::history::query::Selection;
+use crate::history::row::Class;
 use crate::model::Milestone::{DaemonStarted, DaemonStopped, TableLoaded, TableRejected};
-use crate::model::{Event, What};
-use crate::units::{count, show_duration};
+use crate::model::{Event, EventKind};
+use crate::units::{count, format_duration};
 
 impl Inquiry<'_> {
     /// A slot that is one of `slots` missed ones, which were noticed at `noticed`.
@@ -46,7 +47,7 @@ impl Inquiry<'_> {
         let (cause, text) = if !enabled {
             (Cause::Disabled, format!("{name} has a slot at {at}, but it is disabled, so nothing starts then."))
         } else if slot + delay > *now || daemon.pid.is_some() && slot + delay + SignedDuration::from_secs(2) > *now {
-            let jitter = format!(", and `jitter` delays it by {} on this host", show_duration(delay));
+            let jitter = format!(", and `jitter` delays it by {} on this host", format_duration(delay));
             (
                 Cause::NotYet,
                 format!("{name} has not started yet: it is due at {at}{}.", if delay.is_zero() { "" } else { &jitter }),
@@ -100,7 +101,7 @@ impl Inquiry<'_> {
         let decisions = Selection::of(None, &[Class::Start, Class::Skipped]);
         let (later, _) = history.earliest(decisions.between(time + SignedDuration::from_secs(1), next_start), 200)?;
         let is_first_try =
-            |event: &Event| event.slot.is_some() && !matches!(event.what, What::Start { attempt: 2.., .. });
+            |event: &Event| event.slot.is_some() && !matches!(event.kind, EventKind::Start { attempt: 2.., .. });
         if later.iter().any(is_first_try)
             || history.milestone_after(DaemonStopped, time)?.is_some_and(|stop| stop.time < next_start)
         {

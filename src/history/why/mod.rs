@@ -10,11 +10,14 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::{Class, History, Moment, Selection, Shift};
+use super::History;
+use super::moment::{Shift, TimeSpan};
+use super::query::Selection;
+use super::row::Class;
 use crate::model::text::printable;
-use crate::model::{Event, Health, JobStatus, Name, Problem, RunId, What};
+use crate::model::{Event, EventKind, Health, JobStatus, Name, Problem, RunId};
 use crate::schedule::{Schedule, Timetable, Zone};
-use crate::units::{count, show_age};
+use crate::units::{count, format_age};
 
 const TICK: SignedDuration = SignedDuration::from_nanos(1);
 
@@ -86,7 +89,7 @@ struct Inquiry<'a> {
 }
 
 /// Explains a moment, or with none the job's latest slot or run.
-pub fn explain(history: &History, subject: &Subject, moment: Option<Moment>) -> Result<Answer> {
+pub fn explain(history: &History, subject: &Subject, moment: Option<TimeSpan>) -> Result<Answer> {
     let mut inquiry = Inquiry { history, subject, answer: Answer::default() };
     match moment {
         Some(moment) => inquiry.typed(moment)?,
@@ -134,7 +137,7 @@ impl Inquiry<'_> {
         Timetable::new(self.subject.plan.as_ref().map_or(&[], |plan| &plan.schedules), &self.subject.zone)
     }
 
-    fn due_in(&self, moment: Moment) -> Option<Timestamp> {
+    fn due_in(&self, moment: TimeSpan) -> Option<Timestamp> {
         self.timetable().next(moment.from - TICK).filter(|slot| *slot < moment.until)
     }
 
@@ -156,7 +159,7 @@ impl Inquiry<'_> {
         let slot = recorded.max(self.due_until(settled));
         let asked_for = self.history.last(self.events())?.filter(|event| event.slot.is_none());
         for slot in slot.into_iter().chain(recorded.filter(|_| recorded != slot)) {
-            self.moment(Moment::lasting(slot, TICK))?;
+            self.moment(TimeSpan::lasting(slot, TICK))?;
         }
         match asked_for {
             Some(event) if Some(event.time) > recorded => self.run(event.run, None)?,
@@ -171,7 +174,7 @@ impl Inquiry<'_> {
         Ok(())
     }
 
-    fn typed(&mut self, moment: Moment) -> Result<()> {
+    fn typed(&mut self, moment: TimeSpan) -> Result<()> {
         let (name, zone) = (&self.subject.name, self.subject.zone.name());
         match moment.shift {
             None => self.moment(moment),
@@ -192,7 +195,7 @@ impl Inquiry<'_> {
                 let (first, second) = (self.time(moment.from), self.time(again));
                 self.say(format!("The clocks went back in {zone}, so that time came twice: {first} and {second}."));
                 self.moment(moment)?;
-                let again = Moment::lasting(again, moment.until.duration_since(moment.from));
+                let again = TimeSpan::lasting(again, moment.until.duration_since(moment.from));
                 if self.due_in(moment).is_some() && self.due_in(again).is_none() {
                     self.say(format!("{name} has a fixed time, so it was not due again at {second}."));
                     return Ok(());
@@ -202,7 +205,7 @@ impl Inquiry<'_> {
         }
     }
 
-    fn moment(&mut self, moment: Moment) -> Result<()> {
+    fn moment(&mut self, moment: TimeSpan) -> Result<()> {
         let (due, name) = (self.due_in(moment), &self.subject.name);
         let slot = match self.on_record(moment, due)? {
             // An earlier slot with no record is the stranger thing, unless the schedule was another then.
@@ -232,20 +235,20 @@ impl Inquiry<'_> {
     }
 
     /// The first slot in a moment that history has, and its runs. `due` is the first by the schedule.
-    fn on_record(&self, moment: Moment, due: Option<Timestamp>) -> Result<Option<(Timestamp, Vec<RunId>)>> {
+    fn on_record(&self, moment: TimeSpan, due: Option<Timestamp>) -> Result<Option<(Timestamp, Vec<RunId>)>> {
         let name = &self.subject.name;
         let Some(last) = self.history.slot_from(name, moment.from)? else { return Ok(None) };
         let runs = self.history.runs_of_slot(name, last)?;
         let events = runs.last().map(|run| self.history.run(*run)).transpose()?.unwrap_or_default();
-        let slot = match events.first().map(|event| &event.what) {
-            Some(What::Missed { first, .. }) if *first >= moment.from => *first,
-            Some(What::Missed { .. }) => due.map_or(last, |due| due.min(last)),
+        let slot = match events.first().map(|event| &event.kind) {
+            Some(EventKind::Missed { first, .. }) if *first >= moment.from => *first,
+            Some(EventKind::Missed { .. }) => due.map_or(last, |due| due.min(last)),
             _ => last,
         };
         Ok((slot < moment.until).then_some((slot, runs)))
     }
 
-    fn not_due(&mut self, moment: Moment) -> Result<()> {
+    fn not_due(&mut self, moment: TimeSpan) -> Result<()> {
         let Subject { name, zone, now, plan, .. } = self.subject;
         let when = match moment.until.duration_since(moment.from).as_hours() {
             0 => format!("at {}", self.time(moment.from)),
@@ -289,7 +292,7 @@ impl Inquiry<'_> {
         if let Some(error) = daemon.problems.iter().find(|problem| problem.is_error()) {
             let force = if daemon.pid.is_some() { ", so its last good version is in force" } else { "" };
             facts.push(format!("The table has an error now{force}: {error}."));
-            self.advise("`solocron check` shows each error in its place. Mend them and save the file.");
+            self.advise("`solocron check` shows each error in its place. Fix them and save the file.");
         }
         if let Some(blocked) =
             status.as_ref().and_then(|status| status.blocked.as_ref()).filter(|blocked| blocked.skips > 1)
@@ -316,7 +319,7 @@ impl Inquiry<'_> {
             facts.push("No daemon is running now, so nothing starts on schedule.".into());
             self.advise("Start the daemon: `systemctl start solocron`, or `solocron daemon`.");
         } else if let Some(next) = status.as_ref().and_then(|status| status.next) {
-            facts.push(format!("Its next slot is {}, in {}.", self.time(next), show_age(*now, next)));
+            facts.push(format!("Its next slot is {}, in {}.", self.time(next), format_age(*now, next)));
         }
         if !facts.is_empty() {
             self.say(facts.join(" "));

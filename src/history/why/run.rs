@@ -7,11 +7,11 @@ use jiff::Timestamp;
 use nix::sys::signal::Signal;
 
 use super::{Cause, Inquiry};
-use crate::model::{Event, Exit, Holder, Outcome, Reason, RunId, Skip, Trigger, What};
-use crate::units::{show_age, show_duration};
+use crate::model::{Event, EventKind, Exit, Holder, Outcome, Reason, RunId, Skip, Trigger};
+use crate::units::{format_age, format_duration};
 
 fn millis(millis: u64) -> String {
-    show_duration(Duration::from_millis(millis))
+    format_duration(Duration::from_millis(millis))
 }
 
 impl Inquiry<'_> {
@@ -20,23 +20,23 @@ impl Inquiry<'_> {
         let events = self.history.run(run)?;
         let (Some(first), Some(last)) = (events.first(), events.last()) else { return Ok(()) };
         let mut text = self.origin(first);
-        if let What::Queue { holder, .. } = &first.what {
+        if let EventKind::Queue { holder, .. } = &first.kind {
             text += &format!(" It had to wait for its lock, held by {}.", self.holder(holder, first));
         }
-        if let Some(start) = events.iter().find(|event| matches!(event.what, What::Start { .. })) {
+        if let Some(start) = events.iter().find(|event| matches!(event.kind, EventKind::Start { .. })) {
             text += &match start.time.duration_since(first.slot.unwrap_or(first.time)).as_secs() {
                 ..2 => format!(" It started as run {run}."),
                 _ => format!(" It started at {}, as run {run}.", self.time(start.time)),
             };
         }
-        let ending = match &last.what {
-            What::Missed { count, first, .. } => {
+        let ending = match &last.kind {
+            EventKind::Missed { count, first, .. } => {
                 self.missed(slot.unwrap_or(*first), *count, last.time)?;
                 None
             }
-            What::Skip(skip) => Some(self.skip(skip, last)?),
-            What::Exit(exit) => Some(self.exit(exit, last)),
-            What::Start { runner, pid, .. } if runner.is_alive() => {
+            EventKind::Skip(skip) => Some(self.skip(skip, last)?),
+            EventKind::Exit(exit) => Some(self.exit(exit, last)),
+            EventKind::Start { runner, pid, .. } if runner.is_alive() => {
                 if last.trigger != Trigger::Lock {
                     self.advise(format!(
                         "`solocron logs {0} -f` follows its output, and `solocron stop {0}` ends it.",
@@ -45,15 +45,15 @@ impl Inquiry<'_> {
                 }
                 Some((
                     Cause::Running,
-                    format!("It is still running, as pid {pid}, after {}.", show_age(last.time, self.subject.now)),
+                    format!("It is still running, as pid {pid}, after {}.", format_age(last.time, self.subject.now)),
                 ))
             }
-            What::Start { .. } => Some((
+            EventKind::Start { .. } => Some((
                 Cause::Lost,
                 "How it ended is not known: its runner was killed, or the machine went down.".into(),
             )),
-            What::Queue { .. } if self.is_waiting(last) => Some((Cause::Queued, "It is still waiting.".into())),
-            What::Queue { .. } => Some((Cause::DaemonDown, "It was still waiting when the daemon ended.".into())),
+            EventKind::Queue { .. } if self.is_waiting(last) => Some((Cause::Queued, "It is still waiting.".into())),
+            EventKind::Queue { .. } => Some((Cause::DaemonDown, "It was still waiting when the daemon ended.".into())),
         };
         if let Some((cause, ending)) = ending {
             self.find(cause, format!("{text} {ending}"));
@@ -89,7 +89,7 @@ impl Inquiry<'_> {
             holder.program.clone(),
             holder.pid.map(|pid| format!("pid {pid}")),
             holder.host.as_ref().map(|host| format!("on {host}")),
-            holder.since.map(|since| format!("{} old by then", show_age(since, event.time))),
+            holder.since.map(|since| format!("{} old by then", format_age(since, event.time))),
         ];
         let facts: Vec<String> = facts.into_iter().flatten().collect();
         if facts.is_empty() { who } else { format!("{who} ({})", facts.join(", ")) }
@@ -131,7 +131,7 @@ impl Inquiry<'_> {
             Cause::Claimed => elsewhere
                 .into_iter()
                 .for_each(|host| self.advise(format!("`solocron why {name}` on {host} tells how it went."))),
-            Cause::LockError => self.advise(format!("Mend that, and prove the lock with `solocron verify {name}`.")),
+            Cause::LockError => self.advise(format!("Fix that, and prove the lock with `solocron verify {name}`.")),
             _ => {}
         }
         Ok((cause, text))
@@ -145,11 +145,11 @@ impl Inquiry<'_> {
             text += " That run's command had exited, and left this process behind.";
             self.advise("Set `background` to \"kill\" or \"detach\" if such a process is not part of the work.");
         }
-        match theirs.as_ref().map(|last| (last, &last.what)) {
-            Some((last, What::Exit(exit))) if last.what.is_final() => {
+        match theirs.as_ref().map(|last| (last, &last.kind)) {
+            Some((last, EventKind::Exit(exit))) if last.kind.is_final() => {
                 text += &format!(" That run ended at {}, after {}.", self.time(last.time), millis(exit.duration_ms));
             }
-            Some((last, What::Start { runner, .. })) if runner.is_alive() => {
+            Some((last, EventKind::Start { runner, .. })) if runner.is_alive() => {
                 text += " That run is still going.";
                 if last.trigger != Trigger::Lock {
                     self.advise(format!(

@@ -1,0 +1,10 @@
+//! The host's own cron: where it keeps crontabs and which of them it obeys, whether it is at work, and its service.
+
+pub mod cron;
+pub mod debian_version;
+mod layout;
+pub mod pam;
+pub mod spool;
+pub mod systemctl;
+
+pub use layout::{CrontabFile, Flavour, Layout, is_leftover};

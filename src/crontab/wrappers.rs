@@ -1,0 +1,122 @@
+//! Turns `flock`, `timeout` and `run-one` at the front of a command into the job keys that do the same.
+
+use std::time::Duration;
+
+use super::command;
+use crate::model::{Background, Command, Job, LockFile, Overlap};
+use crate::shell::words::base_name;
+use crate::units::MAX_DURATION;
+
+/// Takes the wrappers off a job's command. Returns a remark where a key does more than the wrapper did.
+pub fn unwrap(job: &mut Job) -> Option<&'static str> {
+    let mut remark = None;
+    while let Command::Shell(text) = job.command.clone() {
+        let mut rest = text.trim_start();
+        let mut changed = job.clone();
+        let unwrapped = match plain_word(&mut rest).filter(|_| command::is_simple(&text)).map(base_name) {
+            Some("flock") => flock(&mut changed, &mut rest),
+            Some("timeout") => timeout(&mut changed, &mut rest),
+            Some("run-one") => run_one(&mut changed),
+            _ => None,
+        };
+        let Some(inner) = unwrapped.and_then(|()| inner_command(job, rest)) else { break };
+        if changed.supervision.timeout != job.supervision.timeout && changed.supervision.kill_after.is_none() {
+            remark = Some(
+                "timeout(1) sent only TERM here. solocron follows it with KILL after `kill_after`, 10s by default.",
+            );
+        }
+        *job = Job { command: Command::Shell(inner.into()), ..changed };
+    }
+    remark
+}
+
+/// Takes the next word, if the shell would pass it on as it stands.
+fn plain_word<'a>(text: &mut &'a str) -> Option<&'a str> {
+    let (word, rest) = text.split_once([' ', '\t'])?;
+    let quoted = ['"', '\''].into_iter().find_map(|quote| word.strip_prefix(quote)?.strip_suffix(quote));
+    let word = quoted.unwrap_or(word);
+    word.chars().all(|c| c.is_alphanumeric() || "/._-=+:,@".contains(c)).then(|| {
+        *text = rest.trim_start_matches([' ', '\t']);
+        word
+    })
+}
+
+fn inner_command(job: &Job, mut rest: &str) -> Option<String> {
+    let first = rest.split([' ', '\t']).next()?;
+    if !matches!(first, "-c" | "--command") {
+        // To the wrapper these are a program's name, and to the shell something else.
+        return (!first.is_empty() && !first.starts_with(['-', '#']) && !first.contains(['=', '<', '>']))
+            .then(|| rest.into());
+    }
+    plain_word(&mut rest)?;
+    let quoted = rest.trim_end().strip_prefix('\'').and_then(|text| text.strip_suffix('\''));
+    let whole = quoted.filter(|text| !text.contains('\''));
+    Some(whole.map_or_else(|| format!("{} -c {rest}", job.process.shell.display()), Into::into))
+}
+
+fn has_default_lock(job: &Job) -> bool {
+    job.locking.lock_file == LockFile::InState
+        && job.lock == job.name
+        && matches!(job.locking.overlap, Overlap::Skip | Overlap::Allow)
+}
+
+/// The value of an option that is written `-w 5`, `-w5`, `--wait 5` or `--wait=5`.
+fn value_of<'a>(word: &'a str, names: &[&str], rest: &mut &'a str) -> Option<&'a str> {
+    match names.iter().find_map(|name| word.strip_prefix(name))? {
+        "" => plain_word(rest),
+        attached => Some(attached.trim_start_matches('=')),
+    }
+}
+
+fn seconds(number: &str, unit: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(number.parse::<f64>().ok()? * unit).ok().filter(|duration| *duration <= MAX_DURATION)
+}
+
+fn flock(job: &mut Job, rest: &mut &str) -> Option<()> {
+    let mut wait = None;
+    let file = loop {
+        match plain_word(rest)? {
+            "-n" | "--nb" | "--nonblock" | "-xn" | "-nx" | "-en" | "-ne" => wait = Some(Duration::ZERO),
+            "-x" | "-e" | "--exclusive" => {}
+            file if file.starts_with('/') => break file,
+            option => wait = wait.or(Some(seconds(value_of(option, &["-w", "--wait", "--timeout"], rest)?, 1.0)?)),
+        }
+    };
+    // A timeout around flock counts the wait, and the key does not.
+    let wait = wait.filter(|wait| has_default_lock(job) && (wait.is_zero() || job.supervision.timeout.is_none()))?;
+    let settings = job.settings_mut();
+    (settings.locking.lock_file, settings.locking.overlap) = (LockFile::At(file.into()), Overlap::Skip);
+    // What the command leaves behind inherits flock's descriptor.
+    settings.supervision.background = Background::Wait;
+    if wait >= Duration::from_millis(1) {
+        (settings.locking.overlap, settings.locking.queue_timeout) = (Overlap::Queue, wait);
+        // Each slot had a flock of its own waiting, and slots can be a minute apart.
+        settings.locking.queue_limit = wait.as_secs().div_ceil(60).clamp(1, 10_000) as u32;
+    }
+    Some(())
+}
+
+fn timeout(job: &mut Job, rest: &mut &str) -> Option<()> {
+    let duration = |text: &str| {
+        let unit = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86_400.0)]
+            .into_iter()
+            .find(|(unit, _)| text.ends_with(*unit));
+        let duration = unit.map_or_else(|| seconds(text, 1.0), |(_, unit)| seconds(&text[..text.len() - 1], unit));
+        duration.filter(|duration| *duration >= Duration::from_millis(1))
+    };
+    let mut word =
+        plain_word(rest).filter(|_| job.supervision.timeout.is_none() && job.supervision.kill_after.is_none())?;
+    if word.starts_with('-') {
+        job.settings_mut().supervision.kill_after = Some(duration(value_of(word, &["-k", "--kill-after"], rest)?)?);
+        word = plain_word(rest)?;
+    }
+    job.settings_mut().supervision.timeout = Some(duration(word).filter(|_| !rest.starts_with('-'))?);
+    Some(())
+}
+
+fn run_one(job: &mut Job) -> Option<()> {
+    has_default_lock(job).then(|| {
+        let settings = job.settings_mut();
+        (settings.locking.overlap, settings.supervision.background) = (Overlap::Skip, Background::Wait);
+    })
+}

@@ -1,0 +1,84 @@
+//! Starts runners shortly before their slot, so that at the slot only the command remains to be started.
+//!
+//! A prestarted runner holds and claims nothing until it is told to go. The engine decides at the slot as it always
+//! does, so a pause, a manual run or a shutdown need not involve the runner. It exits when its socket is closed.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::timeout;
+
+use super::launcher::Launcher;
+use super::scheduler::Scheduler;
+use crate::model::{Job, Table};
+
+const MAX_RUNNERS: usize = 1024;
+/// Short, so that the processor's caches are still warm at the slot.
+const LEAD: Duration = Duration::from_millis(10);
+const LEAD_PER_JOB: Duration = Duration::from_millis(5);
+/// Starting a runner this close to the slot would delay the runners that are ready.
+const MIN_LEAD: Duration = Duration::from_millis(5);
+
+pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>) {
+    let mut changes = scheduler.changes();
+    // The slot for which runners have been started, and the table that was in force then.
+    let mut prepared: Option<(Timestamp, Arc<Table>)> = None;
+    loop {
+        let now = Timestamp::now();
+        // A slot that is further away than any lead means that the clock has been set back.
+        let is_coming = prepared.as_ref().is_some_and(|(slot, table)| {
+            Arc::ptr_eq(table, &scheduler.table()) && now < *slot && time_until(*slot) <= lead(MAX_RUNNERS)
+        });
+        if !is_coming && !scheduler.has_slot_due() {
+            // The engine has skipped the runs of any runners that are left.
+            launcher.cancel_prestarted();
+            prepared = None;
+        }
+        let next = scheduler.engine().due_after(now).map(|(slot, jobs)| (slot, lead(jobs.len())));
+        match next.filter(|_| prepared.is_none()) {
+            Some((slot, lead)) if time_until(slot) <= lead => {
+                let table = scheduler.table();
+                start_runners(&scheduler, &launcher, now, slot).await;
+                prepared = Some((slot, table));
+            }
+            Some((slot, lead)) => {
+                let _ = timeout(time_until(slot).saturating_sub(lead), changes.changed()).await;
+            }
+            None => {
+                let _ = changes.changed().await;
+            }
+        }
+    }
+}
+
+fn lead(jobs: usize) -> Duration {
+    LEAD + LEAD_PER_JOB * jobs.min(MAX_RUNNERS) as u32
+}
+
+fn time_until(slot: Timestamp) -> Duration {
+    slot.duration_since(Timestamp::now()).try_into().unwrap_or_default()
+}
+
+/// Starts a runner for each idle job that is due at `slot`, which is the first after `now`.
+async fn start_runners(scheduler: &Scheduler, launcher: &Launcher, now: Timestamp, slot: Timestamp) {
+    let table = scheduler.table();
+    let jobs: Vec<Arc<Job>> = match scheduler.engine().due_after(now) {
+        Some((_, jobs)) => jobs.take(MAX_RUNNERS).cloned().collect(),
+        None => return,
+    };
+    for job in jobs {
+        if time_until(slot) < MIN_LEAD || !Arc::ptr_eq(&table, &scheduler.table()) {
+            return;
+        }
+        if !scheduler.engine().is_idle(&job) {
+            continue;
+        }
+        if launcher.prestart(&job).is_err() {
+            // Runners that only wait must not use up the last processes. If the error lasts, the slot reports it.
+            return launcher.cancel_prestarted();
+        }
+        tokio::task::yield_now().await;
+    }
+}

@@ -1,0 +1,150 @@
+//! What the daemon says about itself: its messages, and its health.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use tokio::sync::{Notify, watch};
+
+use super::console::Console;
+use crate::model::{Blocked, EventKind, Health, Level, Milestone, Name, Notice, Problem};
+use crate::state::{StateDir, log};
+use crate::units::format_age;
+
+/// A table can have more problems than fit a control message or belong in a log. `solocron check` lists them all.
+const MAX_PROBLEMS_IN_HEALTH: usize = 200;
+const MAX_PROBLEMS_LOGGED: usize = 100;
+
+pub struct Reporter {
+    pub console: Console,
+    /// When the daemon started.
+    pub since: Timestamp,
+    state: StateDir,
+    /// What makes the daemon unhealthy, by subject.
+    faults: RefCell<BTreeMap<&'static str, String>>,
+    /// What is wrong with the table's files as they are now saved.
+    problems: watch::Sender<Vec<Problem>>,
+    /// The link to the status page, while it is served.
+    page: RefCell<Option<String>>,
+    fatal_error: RefCell<Option<anyhow::Error>>,
+    has_fatal_error: Notify,
+}
+
+impl Reporter {
+    pub fn new(state: &StateDir, console: Console) -> Self {
+        Self {
+            console,
+            since: Timestamp::now(),
+            state: state.clone(),
+            faults: RefCell::default(),
+            problems: watch::Sender::default(),
+            page: RefCell::default(),
+            fatal_error: RefCell::default(),
+            has_fatal_error: Notify::new(),
+        }
+    }
+
+    /// Writes a message to the console.
+    pub fn notice(&self, level: Level, job: Option<&Name>, message: impl Into<String>) {
+        self.console.notice(&Notice::new(Timestamp::now(), level, job, message));
+    }
+
+    /// Writes a message to the console and to the daemon's log, where `solocron why` finds it.
+    pub fn milestone(&self, milestone: Milestone, message: String) {
+        let level = if milestone == Milestone::TableRejected { Level::Error } else { Level::Info };
+        let notice = Notice { milestone: Some(milestone), ..Notice::new(Timestamp::now(), level, None, message) };
+        self.console.notice(&notice);
+        // A log that cannot be written is reported with the next event.
+        let _ = log::append(&self.state, &notice);
+    }
+
+    /// Reports a series of skips as an error: at each lock error, and at the 3rd, 6th, 12th and so on of busy skips.
+    pub fn blocked(&self, blocked: &Blocked) {
+        let Blocked { skips, since, latest } = blocked;
+        let is_busy = matches!(&latest.kind, EventKind::Skip(skip) if skip.reason.is_busy());
+        let is_reported_count = skips % 3 == 0 && (skips / 3).is_power_of_two();
+        if !blocked.needs_attention() || is_busy && !is_reported_count {
+            return;
+        }
+        let series = match skips {
+            1 => "did not run".into(),
+            _ => format!("skipped {skips} times in a row, for {}", format_age(*since, latest.time)),
+        };
+        self.notice(Level::Error, Some(&latest.job), format!("{series}: {}", latest.detail(self.console.zone())));
+    }
+
+    /// Sets or clears a cause of ill health. Only a change between the two is written to the console.
+    pub fn set_fault(&self, subject: &'static str, cause: Option<String>) {
+        let mut faults = self.faults.borrow_mut();
+        match cause {
+            Some(cause) => {
+                if faults.insert(subject, cause.clone()).is_none() {
+                    self.notice(Level::Error, None, cause);
+                }
+            }
+            None => {
+                if faults.remove(subject).is_some() {
+                    self.notice(Level::Info, None, format!("{subject} works again"));
+                }
+            }
+        }
+    }
+
+    /// Replaces the table's problems, and logs those that are new. Returns whether any is.
+    pub fn set_problems(&self, problems: Vec<Problem>) -> bool {
+        let known: BTreeSet<String> = self.problems.borrow().iter().map(Problem::to_string).collect();
+        let mut new: Vec<&Problem> = problems.iter().filter(|problem| !known.contains(&problem.to_string())).collect();
+        new.sort_by_key(|problem| !problem.is_error());
+        for problem in new.iter().take(MAX_PROBLEMS_LOGGED) {
+            match problem.level {
+                Level::Error => self.milestone(Milestone::TableRejected, problem.to_string()),
+                level => self.notice(level, None, problem.to_string()),
+            }
+        }
+        let has_new = !new.is_empty();
+        self.problems.send_replace(problems);
+        has_new
+    }
+
+    /// The table's problems. The receiver is notified after each load of the table.
+    pub fn problems(&self) -> watch::Receiver<Vec<Problem>> {
+        self.problems.subscribe()
+    }
+
+    pub fn table_errors(&self) -> usize {
+        self.problems.borrow().iter().filter(|problem| problem.is_error()).count()
+    }
+
+    pub fn set_page_link(&self, link: Option<String>) {
+        self.page.replace(link);
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.faults.borrow().is_empty()
+    }
+
+    pub fn health(&self) -> Health {
+        let mut problems = self.problems.borrow().clone();
+        problems.sort_by_key(|problem| !problem.is_error());
+        problems.truncate(MAX_PROBLEMS_IN_HEALTH);
+        Health {
+            pid: Some(std::process::id()),
+            since: Some(self.since),
+            faults: self.faults.borrow().values().cloned().collect(),
+            problems,
+            page: self.page.borrow().clone(),
+        }
+    }
+
+    /// Ends the daemon with an error. Its runs go on, for the next daemon to follow.
+    pub fn abort(&self, error: anyhow::Error) {
+        self.fatal_error.borrow_mut().get_or_insert(error);
+        self.has_fatal_error.notify_one();
+    }
+
+    /// Waits for the first call of [`Self::abort`].
+    pub async fn fatal_error(&self) -> anyhow::Error {
+        self.has_fatal_error.notified().await;
+        self.fatal_error.take().expect("the error is set before the notification")
+    }
+}

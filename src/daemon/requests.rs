@@ -1,0 +1,190 @@
+//! Answers the commands' requests. The daemon's own user and root may do anything. Other users see and control only
+//! their own jobs.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::sleep;
+
+use super::reload_handle::ReloadHandle;
+use super::reporter::Reporter;
+use super::scheduler::Scheduler;
+use super::supervisor::Supervisor;
+use crate::control::{Reply, Request, send_replies};
+use crate::engine::Input;
+use crate::model::{Health, Job, Level, Name, Pause, RunId, RunSpec, Sources, Status, StopMode, Trigger, unknown_job};
+use crate::run::stop;
+use crate::state::StateDir;
+use crate::sys::clock::uptime;
+use crate::sys::thread::run_blocking;
+use crate::{crontab, status, store};
+
+/// Who is asking, according to the kernel.
+pub struct Peer {
+    pub uid: u32,
+    /// The user's name. None for root and the daemon's own user.
+    pub restricted_to: Option<String>,
+}
+
+impl Peer {
+    fn owns(&self, job: &Job) -> bool {
+        let Some(name) = &self.restricted_to else { return true };
+        job.process.user.as_ref().is_some_and(|user| user == name || user.parse() == Ok(self.uid))
+    }
+
+    /// Other users get neither the table's problems, which quote root's files, nor the status page's token.
+    fn visible_health(&self, health: Health) -> Health {
+        if self.restricted_to.is_some() { Health { problems: Vec::new(), page: None, ..health } } else { health }
+    }
+}
+
+pub struct RequestHandler {
+    pub state: StateDir,
+    pub sources: Sources,
+    pub scheduler: Rc<Scheduler>,
+    pub supervisor: Rc<Supervisor>,
+    pub reporter: Rc<Reporter>,
+    pub reloads: ReloadHandle,
+}
+
+impl RequestHandler {
+    /// Sends the parts of the answer, and returns the summary that ends it.
+    pub async fn answer(&self, peer: &Peer, request: Request, socket: &mut UnixStream) -> Result<String> {
+        match request {
+            Request::Health => {
+                send_replies(socket, [Reply::Health(peer.visible_health(self.reporter.health()))]).await?
+            }
+            Request::Sources => send_replies(socket, [Reply::Sources(self.sources.clone())]).await?,
+            Request::Status { job } => {
+                let Status { daemon, jobs } = self.status(peer, job).await?;
+                let jobs = jobs.into_iter().map(|job| Reply::Job(Box::new(job)));
+                send_replies(socket, std::iter::once(Reply::Health(peer.visible_health(daemon))).chain(jobs)).await?;
+            }
+            Request::Reload => {
+                ensure!(peer.restricted_to.is_none(), "only root can have the table reloaded");
+                let summary = self.reloads.request().await.unwrap_or_default();
+                send_replies(socket, self.reporter.health().problems.into_iter().map(Reply::Problem)).await?;
+                return Ok(summary);
+            }
+            Request::Run { job, wait } => {
+                self.select_jobs(peer, Some(&job))?;
+                self.run(job, wait, socket).await;
+            }
+            Request::Stop { job, graceful } => {
+                let runs = self.stop(peer, job, if graceful { StopMode::Graceful } else { StopMode::Immediate })?;
+                send_replies(socket, runs.iter().copied().map(Reply::Stopping)).await?;
+                for run in runs {
+                    self.wait_for_end(run).await?;
+                }
+            }
+            Request::Pause { job, duration } => {
+                return self.set_pause(peer, job, Some(Pause::starting(Timestamp::now(), duration))).await;
+            }
+            Request::Resume { job } => return self.set_pause(peer, job, None).await,
+            Request::Crontab(request) => {
+                if let Some(change) = crontab::answer_request(self.sources.clone(), peer.uid, request, socket).await? {
+                    self.reporter.notice(Level::Info, None, change);
+                    // The change is in force when crontab(1) returns.
+                    let _ = self.reloads.request().await;
+                }
+            }
+            Request::Attach(_) => bail!("this daemon cannot follow that run"),
+        }
+        Ok(String::new())
+    }
+
+    /// The job named, or with no name all that the peer owns.
+    fn select_jobs(&self, peer: &Peer, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
+        let table = self.scheduler.table();
+        let owned = table.jobs.iter().filter(|job| peer.owns(job));
+        let Some(name) = name else { return Ok(owned.cloned().collect()) };
+        match table.job(name).filter(|job| peer.owns(job)) {
+            Some(job) => Ok(vec![job.clone()]),
+            None => Err(unknown_job(name, owned.map(|job| &job.name))),
+        }
+    }
+
+    async fn status(&self, peer: &Peer, name: Option<Name>) -> Result<Status> {
+        let jobs = self.select_jobs(peer, name.as_ref())?;
+        let local = self.scheduler.status(|job| peer.owns(job) && name.as_ref().is_none_or(|name| *name == job.name));
+        if jobs.iter().all(|job| job.store.lock_store.is_none()) {
+            return Ok(local);
+        }
+        Ok(run_blocking(move || status::add_fleet_state(&jobs, local)).await)
+    }
+
+    /// Starts a manual run and forwards its frames until it has ended. It is stopped if the caller hangs up.
+    async fn run(&self, job: Name, wait: Option<Duration>, socket: &mut UnixStream) {
+        let run = self.scheduler.new_run();
+        let mut frames = self.scheduler.runs().add_caller(run);
+        let wait = wait.map(|wait| wait.min(crate::units::MAX_DURATION));
+        self.scheduler.input(Input::Run(RunSpec::on_request(run, job, Trigger::Manual, uptime(), wait)));
+        let (mut from_caller, mut to_caller) = socket.split();
+        let forward = async {
+            while let Some(frame) = frames.recv().await {
+                // Frames are taken even if the caller has gone, so that the runner is not held up.
+                let _ = to_caller.write_all(&frame).await;
+            }
+        };
+        let stop_on_hang_up = async {
+            let _ = from_caller.read_u8().await;
+            self.scheduler.input(Input::Stop(run, StopMode::Immediate));
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = forward => {}
+            () = stop_on_hang_up => {}
+        }
+    }
+
+    /// Asks runs to stop, including those of a job that has left the table, and those that no daemon started.
+    fn stop(&self, peer: &Peer, name: Option<Name>, mode: StopMode) -> Result<Vec<RunId>> {
+        self.scheduler.read_log();
+        let table = self.scheduler.table();
+        let may_stop = |job: &Name| table.job(job).map_or(peer.restricted_to.is_none(), |job| peer.owns(job));
+        let is_chosen = |job: &Name| name.as_ref().is_none_or(|name| name == job) && may_stop(job);
+        let engine = self.scheduler.engine();
+        let mut runs: Vec<RunId> =
+            engine.registry().all().filter(|spec| is_chosen(&spec.job)).map(|spec| spec.run).collect();
+        let unregistered =
+            stop::signal_runners(engine.ledger(), mode, |run, job| !runs.contains(&run) && is_chosen(job));
+        drop(engine);
+        // The queued runs are last in the list. They are stopped first, or the end of a run would start them.
+        for run in runs.iter().rev() {
+            self.scheduler.input(Input::Stop(*run, mode));
+        }
+        runs.extend(unregistered.into_keys());
+        if runs.is_empty() {
+            // This fails if there is no such job.
+            self.select_jobs(peer, name.as_ref())?;
+        }
+        Ok(runs)
+    }
+
+    async fn wait_for_end(&self, run: RunId) -> Result<()> {
+        while self.scheduler.runs().is_active(run) || self.scheduler.engine().ledger().open_runs().contains_key(&run) {
+            ensure!(
+                !self.scheduler.runs().is_stuck(run),
+                "a process of run {run} cannot be ended, and keeps the lock; `solocron status` names it"
+            );
+            sleep(Duration::from_millis(20)).await;
+            self.scheduler.read_log();
+        }
+        Ok(())
+    }
+
+    /// Pauses jobs, or with no pause resumes them.
+    async fn set_pause(&self, peer: &Peer, name: Option<Name>, pause: Option<Pause>) -> Result<String> {
+        let (state, jobs) = (self.state.clone(), self.select_jobs(peer, name.as_ref())?);
+        let summary = Pause::summary(pause, &jobs, self.reporter.console.zone());
+        let pauses = run_blocking(move || store::set_pause(&state, &jobs, pause)).await?;
+        self.scheduler.input(Input::Pauses(pauses));
+        self.reporter.notice(Level::Info, None, &summary);
+        Ok(summary)
+    }
+}

@@ -1,0 +1,92 @@
+//! Runs `solocron tidy` whenever enough has been written to the state folder since it last ran.
+
+use std::cell::Cell;
+use std::io::{self, Seek};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::children::Children;
+use super::event_feed::EventFeed;
+use super::reporter::Reporter;
+use super::scheduler::Scheduler;
+use crate::history::retention::{self, TidyRecord, Unread};
+use crate::model::{Event, EventKind, Level, Retention, Table};
+use crate::state::StateDir;
+use crate::sys::clock::uptime;
+use crate::sys::fd;
+use crate::sys::spawn::ProcessGroup;
+
+pub async fn run(
+    state: StateDir,
+    scheduler: Rc<Scheduler>,
+    events: Rc<EventFeed>,
+    children: Rc<Children>,
+    reporter: Rc<Reporter>,
+) {
+    let output_bytes = Rc::new(Cell::new(0));
+    let mut bytes_read = events.subscribe(output_counter(scheduler.tables(), output_bytes.clone()));
+    // Each load of the table replaces its problems, and may change its limits.
+    let mut reloads = reporter.problems();
+    let mut last = TidyRecord::current(&state, || scheduler.table().retention);
+    let mut log_bytes =
+        last.as_ref().map_or(0, |last| retention::logged_on(&state, last.time).saturating_sub(last.logged));
+    let mut counted_up_to = *bytes_read.borrow();
+    loop {
+        let limits = scheduler.table().retention;
+        if last.as_ref().is_none_or(|last| last.retention != limits || last.is_due(log_bytes, output_bytes.get())) {
+            // What is written from here on counts towards the next time.
+            log_bytes = 0;
+            output_bytes.set(0);
+            let began = uptime();
+            if let Err(error) = tidy(&state, limits, &scheduler, &children).await {
+                reporter.notice(Level::Warning, None, format!("cannot tidy the state folder: {error:#}"));
+            }
+            last = Some(TidyRecord::new(&state, limits, None));
+            // Under a flood of events, tidying takes no more than half of one processor.
+            sleep(uptime() - began).await;
+        }
+        tokio::select! {
+            _ = bytes_read.changed() => {}
+            _ = reloads.changed() => {}
+        }
+        let total = *bytes_read.borrow();
+        log_bytes += total - counted_up_to;
+        counted_up_to = total;
+    }
+}
+
+/// A subscriber that adds up the room that runs' output takes on disk.
+fn output_counter(tables: watch::Receiver<Arc<Table>>, total: Rc<Cell<u64>>) -> impl Fn(&Event) {
+    move |event| {
+        if let (EventKind::Exit(exit), Some(job)) = (&event.kind, tables.borrow().job(&event.job)) {
+            let kept = exit.output_bytes.min(job.supervision.keep_output);
+            total.update(|total| total + kept.next_multiple_of(retention::BLOCK));
+        }
+    }
+}
+
+async fn tidy(state: &StateDir, limits: Retention, scheduler: &Rc<Scheduler>, children: &Children) -> Result<()> {
+    // A file of the log may go only once the checkpoint is past it.
+    if tidy_in_child(state, limits, Unread::Spare, children).await? {
+        scheduler.checkpoint();
+        tidy_in_child(state, limits, Unread::Remove, children).await?;
+    }
+    Ok(())
+}
+
+/// Returns whether the child has spared files that the checkpoint has not reached.
+async fn tidy_in_child(state: &StateDir, limits: Retention, unread: Unread, children: &Children) -> Result<bool> {
+    let arguments = serde_json::to_string(&(state, limits, unread))?;
+    let mut error_message = fd::memory_file(b"")?;
+    let stdio = [None, Some(error_message.as_fd())];
+    let pid = children.start(&["tidy", "--for-daemon", &arguments], stdio, ProcessGroup::New)?;
+    let status = children.exit_of(pid).await?;
+    error_message.rewind()?;
+    ensure!(status.code() != Some(1), io::read_to_string(error_message)?);
+    Ok(status.code() == Some(retention::SPARED.into()))
+}

@@ -1,0 +1,130 @@
+//! Listens at the `listen` address, and follows a reload that changes it. With none, this only waits for a new table.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::task::{JoinHandle, spawn_local};
+use tokio::time::sleep;
+
+use super::event_feed::EventFeed;
+use super::reporter::Reporter;
+use super::scheduler::Scheduler;
+use crate::model::{Health, Job, Level, Status, Table};
+use crate::state::StateDir;
+use crate::web::{self, DaemonView, Site, Token};
+
+/// How often an address that a reload named, and that was in use, is tried again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Fails if the address cannot be had at start-up, when somebody is there to see it. `listen` overrides the table's.
+pub fn start(
+    state: &StateDir,
+    listen: Option<SocketAddr>,
+    scheduler: Rc<Scheduler>,
+    events: Rc<EventFeed>,
+    reporter: Rc<Reporter>,
+) -> Result<()> {
+    let handles = Handles { scheduler, reporter };
+    let mut listener = Listener { state: state.clone(), listen, handles, events, site: None, serving: None };
+    listener.bind()?;
+    spawn_local(listener.follow_table());
+    Ok(())
+}
+
+#[derive(Clone)]
+struct Handles {
+    scheduler: Rc<Scheduler>,
+    reporter: Rc<Reporter>,
+}
+
+impl DaemonView for Handles {
+    fn table(&self) -> Arc<Table> {
+        self.scheduler.table()
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.reporter.is_healthy()
+    }
+
+    fn health(&self) -> Health {
+        self.reporter.health()
+    }
+
+    fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status {
+        self.scheduler.status(wanted)
+    }
+}
+
+struct Listener {
+    state: StateDir,
+    listen: Option<SocketAddr>,
+    handles: Handles,
+    events: Rc<EventFeed>,
+    /// Made when it is first needed and then kept, so that the metrics survive a change of address.
+    site: Option<(Rc<Site>, Rc<Token>)>,
+    serving: Option<(SocketAddr, JoinHandle<()>)>,
+}
+
+impl Listener {
+    fn wanted_address(&self) -> Option<SocketAddr> {
+        self.listen.or(self.handles.table().listen)
+    }
+
+    /// Starts serving, unless no address is wanted or it is already served.
+    fn bind(&mut self) -> Result<()> {
+        let (Some(address), None) = (self.wanted_address(), &self.serving) else { return Ok(()) };
+        let bind = || {
+            let socket = std::net::TcpListener::bind(address)?;
+            socket.set_nonblocking(true)?;
+            TcpListener::from_std(socket)
+        };
+        let socket = bind().with_context(|| format!("cannot listen on {address}"))?;
+        let (site, token) = match &self.site {
+            Some(site) => site.clone(),
+            None => self.site.insert(self.new_site()?).clone(),
+        };
+        let (bound, reporter) = (socket.local_addr()?, &self.handles.reporter);
+        reporter.set_page_link(Some(token.link(bound)));
+        reporter.notice(Level::Info, None, format!("listening on {bound}; `solocron status` prints the page's link"));
+        self.serving = Some((address, spawn_local(web::serve(socket, site, token))));
+        Ok(())
+    }
+
+    fn new_site(&self) -> Result<(Rc<Site>, Rc<Token>)> {
+        let token = Token::of(&self.state).context("cannot make the page's token")?;
+        let site = Rc::new(Site::new(&self.state, Box::new(self.handles.clone())));
+        // The metrics count from the daemon's start, also when a reload turns `listen` on.
+        self.events.follower().replay(None, |event| {
+            if event.time >= self.handles.reporter.since {
+                site.count(&event);
+            }
+        });
+        let subscriber = site.clone();
+        self.events.subscribe(move |event| subscriber.count(event));
+        Ok((site, Rc::new(token)))
+    }
+
+    async fn follow_table(mut self) {
+        let mut tables = self.handles.scheduler.tables();
+        loop {
+            let wanted = self.wanted_address();
+            if let Some((_, server)) = self.serving.take_if(|(address, _)| Some(*address) != wanted) {
+                // The old socket is closed first: the new address may be the same port on more interfaces.
+                server.abort();
+                let _ = server.await;
+                self.handles.reporter.set_page_link(None);
+            }
+            let error = self.bind().err().map(|error| format!("{error:#}"));
+            let has_failed = error.is_some();
+            self.handles.reporter.set_fault("`listen`", error);
+            tokio::select! {
+                _ = tables.changed() => {}
+                () = sleep(RETRY_INTERVAL), if has_failed => {}
+            }
+        }
+    }
+}

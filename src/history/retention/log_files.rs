@@ -1,0 +1,94 @@
+//! The files of the two logs, as things to remove.
+//!
+//! Writers take no lock, so a file is never cut or rewritten. A day's file that has grown large is closed instead, by
+//! a rename to `LOG.DATE.TIME.jsonl`, and writers begin a new one. Only closed files and past days are removed.
+
+use std::fs;
+use std::path::PathBuf;
+
+use jiff::civil::{Date, Time};
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
+
+use super::space;
+use crate::history::index::Kept;
+use crate::model::{Event, Notice};
+use crate::state::log::{self, Entry};
+use crate::state::{Cursor, StateDir};
+
+/// The files in which readers save how far they have got.
+const READERS: [&str; 2] = ["ledger.json", "alerts.json"];
+
+pub struct LogFile {
+    pub path: PathBuf,
+    pub size: u64,
+    /// Everything in it is from before this instant.
+    pub end: Timestamp,
+    /// The daemon's ledger or its alerts would lose something with it.
+    pub unread: bool,
+}
+
+/// The file that is written to at an instant.
+pub fn name<E: Entry>(time: Timestamp) -> String {
+    format!("{}.{}.jsonl", E::LOG, time.strftime("%F"))
+}
+
+/// The length of the event log of an instant's day.
+pub fn logged_on(state: &StateDir, time: Timestamp) -> u64 {
+    fs::metadata(state.log_dir().join(name::<Event>(time))).map_or(0, |file| file.len())
+}
+
+/// Closes those of today's files that are longer than `longest`.
+pub fn close_long(state: &StateDir, longest: u64) {
+    let now = Timestamp::now();
+    for path in [name::<Event>(now), name::<Notice>(now)].map(|name| state.log_dir().join(name)) {
+        if path.metadata().is_ok_and(|file| file.len() > longest) {
+            let _ = fs::rename(&path, path.with_extension(format!("{}.jsonl", now.strftime("%H%M%S%6f"))));
+        }
+    }
+}
+
+/// The room that the logs take.
+pub fn size(state: &StateDir) -> u64 {
+    let logs = [log::files::<Event>(state), log::files::<Notice>(state), log::files::<Kept>(state)];
+    logs.iter().flatten().map(|(_, file)| space::taken(file)).sum()
+}
+
+/// The files that are no longer written to, in the order of their ends. After a clock error some end in the future.
+pub fn closed(state: &StateDir) -> Vec<LogFile> {
+    #[derive(Deserialize)]
+    struct Reader {
+        cursor: Option<Cursor>,
+        notices: Option<Cursor>,
+    }
+    let readers = READERS.iter().filter_map(|file| state.load::<Reader>(file).ok().flatten());
+    let (events, notices): (Vec<_>, Vec<_>) = readers.map(|reader| (reader.cursor, reader.notices)).unzip();
+    let mut files: Vec<_> = of::<Event>(state, &events).chain(of::<Notice>(state, &notices)).collect();
+    let now = Timestamp::now();
+    files.retain(|file| !file.path.ends_with(name::<Event>(now)) && !file.path.ends_with(name::<Notice>(now)));
+    files.sort_by_key(|file| file.end);
+    files
+}
+
+fn of<E: Entry>(state: &StateDir, cursors: &[Option<Cursor>]) -> impl Iterator<Item = LogFile> {
+    log::files::<E>(state).into_iter().filter_map(move |(name, file)| {
+        Some(LogFile {
+            end: end_of(&name)?,
+            size: space::taken(&file),
+            unread: cursors.iter().flatten().any(|cursor| cursor.offset_in(&file) < file.len()),
+            path: state.log_dir().join(name),
+        })
+    })
+}
+
+/// Goes by the name, which unlike a file's times survives a backup. None for a name that solocron did not give.
+fn end_of(name: &str) -> Option<Timestamp> {
+    let (date, time) = match name.split('.').collect::<Vec<_>>()[..] {
+        [_, date, _] => (date, Time::MAX),
+        [_, date, time, _] => (date, Time::strptime("%H%M%S%f", time).ok()?),
+        _ => return None,
+    };
+    let end = TimeZone::UTC.to_timestamp(date.parse::<Date>().ok()?.to_datetime(time)).ok()?;
+    end.checked_add(SignedDuration::from_nanos(1)).ok()
+}

@@ -1,0 +1,224 @@
+//! A job's settings, grouped by subject. A field has the name of its key in the table, unless its comment says otherwise.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::schedule::Zone;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub timing: Timing,
+    pub process: ProcessSettings,
+    pub supervision: Supervision,
+    pub locking: Locking,
+    pub store: StoreSettings,
+    pub alerts: AlertSettings,
+}
+
+/// How the job's schedules become slots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    #[serde(skip)]
+    pub timezone: Zone,
+    pub enabled: bool,
+    pub catch_up: Option<Duration>,
+    pub jitter: Option<Duration>,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self { timezone: Zone::default(), enabled: true, catch_up: None, jitter: None }
+    }
+}
+
+/// What the command starts with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessSettings {
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub directory: Option<PathBuf>,
+    pub shell: PathBuf,
+    pub stdin: String,
+    /// Start from an empty environment and in the user's home, even as the daemon's own user. This is no key: it is
+    /// set for the jobs of the host's crontabs, as cron does it.
+    pub fresh_env: bool,
+    pub env: BTreeMap<String, Secret>,
+    /// The key `env_file`.
+    pub env_files: Vec<PathBuf>,
+    pub nice: Option<i32>,
+    pub umask: Option<u32>,
+}
+
+impl Default for ProcessSettings {
+    fn default() -> Self {
+        Self {
+            user: None,
+            group: None,
+            directory: None,
+            shell: "/bin/sh".into(),
+            stdin: String::new(),
+            fresh_env: false,
+            env: BTreeMap::new(),
+            env_files: Vec::new(),
+            nice: None,
+            umask: None,
+        }
+    }
+}
+
+/// What the runner does once the command has started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Supervision {
+    pub timeout: Option<Duration>,
+    /// See [`Self::kill_delay`].
+    pub kill_after: Option<Duration>,
+    pub background: Background,
+    /// None means for ever.
+    pub shutdown_wait: Option<Duration>,
+    pub retries: u32,
+    pub retry_delay: Duration,
+    pub keep_output: u64,
+}
+
+impl Default for Supervision {
+    fn default() -> Self {
+        Self {
+            timeout: None,
+            kill_after: None,
+            background: Background::Wait,
+            shutdown_wait: Some(Duration::from_secs(5)),
+            retries: 0,
+            retry_delay: Duration::from_secs(10),
+            keep_output: 1 << 20,
+        }
+    }
+}
+
+impl Supervision {
+    /// The time between TERM and KILL. Unless the table sets it, it is shorter at shutdown, so that with the default
+    /// `shutdown_wait` the run has ended within the ten seconds that `docker stop` allows.
+    pub fn kill_delay(&self, at_shutdown: bool) -> Duration {
+        self.kill_after.unwrap_or(Duration::from_secs(if at_shutdown { 3 } else { 10 }))
+    }
+}
+
+/// The lock on this host, and what a slot does when it is busy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Locking {
+    pub overlap: Overlap,
+    pub queue_timeout: Duration,
+    pub queue_limit: u32,
+    pub lock_file: LockFile,
+    pub unless_pidfile: Option<PathBuf>,
+    pub unless_process: Option<String>,
+}
+
+impl Default for Locking {
+    fn default() -> Self {
+        Self {
+            overlap: Overlap::Skip,
+            queue_timeout: Duration::from_secs(3600),
+            queue_limit: 1,
+            lock_file: LockFile::InState,
+            unless_pidfile: None,
+            unless_process: None,
+        }
+    }
+}
+
+/// The lock across hosts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoreSettings {
+    pub lock_store: Option<Secret>,
+    pub fleet: Option<String>,
+    pub lease: Duration,
+    pub store_key: Option<String>,
+    pub on_store_down: OnStoreDown,
+}
+
+impl Default for StoreSettings {
+    fn default() -> Self {
+        Self {
+            lock_store: None,
+            fleet: None,
+            lease: Duration::from_secs(30),
+            store_key: None,
+            on_store_down: OnStoreDown::Skip,
+        }
+    }
+}
+
+/// Who is notified about the job's runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct AlertSettings {
+    pub notify: Vec<Notify>,
+    pub ping: Option<Secret>,
+    /// From a crontab's `MAILTO` and related variables.
+    pub mail: Option<Mail>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Overlap {
+    Skip,
+    Queue,
+    Replace,
+    Allow,
+}
+
+/// What becomes of the processes that are left when the command exits.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Background {
+    /// The run, and so the lock, lasts until they end
+    Wait,
+    /// They are ended
+    Kill,
+    /// They live on without the lock
+    Detach,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LockFile {
+    InState,
+    At(PathBuf),
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum OnStoreDown {
+    Skip,
+    Run,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Notify {
+    Webhook { url: Secret, output: bool },
+    Mail(String),
+    Command(Vec<String>),
+}
+
+/// A crontab's request to mail a job's output.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mail {
+    pub to: String,
+    pub from: Option<String>,
+    pub content_type: Option<String>,
+    pub only_on_failure: bool,
+}
+
+/// A value that must reach no log. It has no `Display`, and its `Debug` shows nothing.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub enum Secret {
+    Text(String),
+    Env(String),
+    File(PathBuf),
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}

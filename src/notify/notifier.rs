@@ -1,0 +1,282 @@
+//! Joins the policy to the outbox, and keeps both in `alerts.json`. The daemon feeds it events and does the sending.
+//!
+//! The position in the log, the policy's memory and the outbox are saved as one file, so after a crash they agree: the
+//! events since the save are evaluated again, and at worst a notification is sent twice.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::outbox::{Loss, Outbox};
+use super::payload::DeliveryRequest;
+use super::policy::Policy;
+use super::{Address, Channel, Failure, Message, Notification, is_wanted, mail};
+use crate::model::{Command, Event, EventKind, Job, Level, Name, Notice, Notify, Origin, Problem, RunId, Table};
+use crate::state::{Cursor, Follower, StateDir};
+use crate::sys::clock::uptime;
+use crate::sys::hostname;
+
+const FILE: &str = "alerts.json";
+const VERSION: u32 = 1;
+/// Changes are gathered this long before they are saved, and as long again for each 200 notifications in the outbox.
+const SAVE_DELAY: Duration = Duration::from_millis(200);
+/// How many events that called for no notification may pass between saves.
+const EVENTS_PER_SAVE: usize = 2000;
+/// A command that fails may have done its work all the same, so it is not repeated for a whole day as a webhook is.
+const MAX_COMMAND_TRIES: u32 = 6;
+
+/// The parameters are owned types for loading, and references for saving.
+#[derive(Serialize, Deserialize)]
+struct Saved<C, P, N> {
+    version: u32,
+    cursor: C,
+    policy: P,
+    outbox: Vec<N>,
+}
+
+pub struct Notifier {
+    state: StateDir,
+    /// The table as of the last [`Self::update`].
+    table: Arc<Table>,
+    /// False while no job has anyone to notify. Events are then ignored, and nothing is saved.
+    is_active: bool,
+    /// Where the last daemon left off in the log, until the first update has caught up from there.
+    saved_cursor: Option<Cursor>,
+    daemon_started: Timestamp,
+    policy: Policy,
+    outbox: Outbox,
+    /// The job of each running run, in case the job leaves the table before the run ends.
+    running: HashMap<RunId, Arc<Job>>,
+    unsaved_events: usize,
+    /// The uptime at which to save.
+    save_at: Option<Duration>,
+    has_reported_no_sendmail: bool,
+    /// Messages for the daemon's console.
+    notices: Vec<Notice>,
+}
+
+/// A notification that is to be sent now. Its result goes to [`Notifier::finish_delivery`].
+pub struct Delivery {
+    notification: Notification,
+    pub request: DeliveryRequest,
+}
+
+impl Notifier {
+    pub fn open(state: &StateDir, daemon_started: Timestamp) -> Self {
+        let mut notifier = Self {
+            state: state.clone(),
+            table: Arc::default(),
+            is_active: false,
+            saved_cursor: None,
+            daemon_started,
+            policy: Policy::default(),
+            outbox: Outbox::default(),
+            running: HashMap::new(),
+            unsaved_events: 0,
+            save_at: None,
+            has_reported_no_sendmail: false,
+            notices: Vec::new(),
+        };
+        match state.load::<Saved<Cursor, Policy, Notification>>(FILE) {
+            Ok(Some(Saved { version: VERSION, cursor, policy, outbox })) => {
+                notifier.is_active = true;
+                notifier.saved_cursor = Some(cursor);
+                notifier.policy = policy;
+                outbox.into_iter().for_each(|notification| notifier.outbox.add(notification));
+            }
+            Ok(None) => {}
+            _ => {
+                let message = format!(
+                    "{} is damaged or from a later version, so alerts start afresh",
+                    state.join(FILE).display()
+                );
+                notifier.notice(Level::Warning, None, message);
+            }
+        }
+        notifier
+    }
+
+    /// Follows the table in force and its problems. `log` is the follower whose events go to [`Self::add_event`].
+    pub fn update(&mut self, table: &Arc<Table>, problems: &[Problem], log: &Follower) {
+        if !Arc::ptr_eq(table, &self.table) {
+            self.change_table(table, problems, log);
+        }
+        if self.is_active {
+            let notifications = self.policy.table(table, problems, hostname(), Timestamp::now());
+            self.enqueue(notifications);
+        }
+    }
+
+    fn change_table(&mut self, table: &Arc<Table>, problems: &[Problem], log: &Follower) {
+        let previous = std::mem::replace(&mut self.table, table.clone());
+        self.policy.reloaded(&previous, table, problems);
+        self.save_at = Some(Duration::ZERO);
+        let has_targets =
+            table.jobs.iter().any(|job| is_wanted(job)) || self.policy.has_lost_jobs() || is_wanted(&table.defaults);
+        if has_targets && !self.is_active {
+            self.is_active = true;
+            // Nobody wants to hear of what happened before they asked.
+            let from =
+                if previous.jobs.is_empty() { self.daemon_started } else { Timestamp::now() - Duration::from_secs(1) };
+            log.replay(None, |event| {
+                if event.time >= from {
+                    self.add_event(table, &event);
+                }
+            });
+        } else if !has_targets && self.is_active && self.running.is_empty() {
+            self.is_active = false;
+            self.saved_cursor = None;
+            self.policy = Policy::default();
+            let _ = fs::remove_file(self.state.join(FILE));
+        } else if let Some(cursor) = self.saved_cursor.take() {
+            log.replay(Some(cursor), |event| self.add_event(table, &event));
+        }
+    }
+
+    /// Queues the notifications that an event calls for.
+    pub fn add_event(&mut self, table: &Table, event: &Event) {
+        if !self.is_active {
+            return;
+        }
+        let job_at_start =
+            if event.kind.is_final() { self.running.remove(&event.run) } else { self.running.get(&event.run).cloned() };
+        self.unsaved_events += 1;
+        if self.unsaved_events >= EVENTS_PER_SAVE {
+            self.save_soon();
+        }
+        let Some(job) = table.job(&event.job).cloned().or(job_at_start).filter(|job| is_wanted(job)) else { return };
+        if matches!(event.kind, EventKind::Start { .. }) {
+            self.running.insert(event.run, job.clone());
+        }
+        let notifications = self.policy.event(&job, event);
+        self.enqueue(notifications);
+    }
+
+    /// The deliveries that are due.
+    pub fn take_deliveries(&mut self) -> Vec<Delivery> {
+        let was_empty = self.outbox.is_empty();
+        let has_sendmail = std::cell::LazyCell::new(|| mail::sendmail().is_some());
+        let mut has_dropped_mail = false;
+        let due = self.outbox.take(Timestamp::now(), uptime(), |notification| {
+            // Like cron, a host with no mail system drops a crontab's mail.
+            if notification.channel == Channel::Mailto && !*has_sendmail {
+                has_dropped_mail = true;
+                return None;
+            }
+            let (job, address) = route(&self.table, notification)?;
+            Some((address.destination(&job), (job, address)))
+        });
+        if has_dropped_mail && !self.has_reported_no_sendmail {
+            self.has_reported_no_sendmail = true;
+            let message = "there is no sendmail, so crontab jobs' output is not mailed; `solocron logs` shows it";
+            self.notice(Level::Info, None, message.into());
+        }
+        for Loss { notification, cause } in self.outbox.losses() {
+            let address = route(&self.table, &notification).map(|(_, address)| address);
+            let message = format!("gave up sending {}: {cause}", describe(&notification, address.as_ref()));
+            self.notice(Level::Error, notification.owner.as_ref(), message);
+        }
+        if !was_empty && self.outbox.is_empty() {
+            self.save_soon();
+        }
+        let mut deliveries = Vec::new();
+        for (notification, (job, address)) in due {
+            let request =
+                DeliveryRequest { state: self.state.clone(), job, address, message: notification.message.clone() };
+            deliveries.push(Delivery { notification, request });
+        }
+        deliveries
+    }
+
+    pub fn finish_delivery(&mut self, Delivery { notification, request }: Delivery, result: Result<(), Failure>) {
+        let max_tries =
+            if matches!(request.address, Address::Notify(Notify::Command(_))) { MAX_COMMAND_TRIES } else { u32::MAX };
+        let is_first_failure = self.outbox.settle(&notification, result.clone(), max_tries, uptime());
+        if is_first_failure && let Err(Failure { cause, .. }) = result {
+            let message =
+                format!("cannot send {}, and will try again: {cause}", describe(&notification, Some(&request.address)));
+            self.notice(Level::Warning, notification.owner.as_ref(), message);
+        }
+        self.save_soon();
+    }
+
+    /// The uptime at which a retry or a save is next due.
+    pub fn next_wake(&self) -> Option<Duration> {
+        self.outbox.wake(uptime()).into_iter().chain(self.save_at).min()
+    }
+
+    pub fn save_if_due(&mut self, log: &Follower) {
+        if self.save_at.is_some_and(|at| at <= uptime()) {
+            self.save(log);
+        }
+    }
+
+    pub fn save(&mut self, log: &Follower) {
+        self.save_at = None;
+        self.unsaved_events = 0;
+        if self.is_active {
+            let outbox = self.outbox.notifications().collect();
+            // Notifications are still sent from memory, and a full disk is reported with the next event.
+            let _ =
+                self.state.save(FILE, &Saved { version: VERSION, cursor: log.cursor(), policy: &self.policy, outbox });
+        }
+    }
+
+    /// Makes every retry due now.
+    pub fn retry_now(&mut self) {
+        self.outbox.hurry();
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.outbox.is_sending()
+    }
+
+    pub fn undelivered(&self) -> usize {
+        self.outbox.size()
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.notices)
+    }
+
+    fn enqueue(&mut self, notifications: Vec<Notification>) {
+        for notification in notifications {
+            self.outbox.add(notification);
+            self.save_soon();
+        }
+    }
+
+    fn save_soon(&mut self) {
+        self.save_at.get_or_insert_with(|| uptime() + SAVE_DELAY + SAVE_DELAY * (self.outbox.size() / 200) as u32);
+    }
+
+    fn notice(&mut self, level: Level, job: Option<&Name>, message: String) {
+        self.notices.push(Notice::new(Timestamp::now(), level, job, message));
+    }
+}
+
+/// The job on whose behalf a notification is sent, and the address that the table has for it now.
+fn route(table: &Table, notification: &Notification) -> Option<(Arc<Job>, Address)> {
+    let job = match &notification.owner {
+        Some(name) => table.job(name).or(notification.job.as_ref())?.clone(),
+        None => {
+            let origin = Origin { file: Path::new("").into(), line: 0, crontab: false };
+            Arc::new(Job::new(Name::from_lossy("defaults"), Command::Shell("".into()), origin, table.defaults.clone()))
+        }
+    };
+    notification.channel.address(&job).map(|address| (job, address))
+}
+
+fn describe(notification: &Notification, address: Option<&Address>) -> String {
+    let subject = match notification.message {
+        Message::Alert(_) => "an alert",
+        Message::Ping(_) => "a ping",
+        Message::Output(_) => "the output",
+    };
+    address.map_or_else(|| subject.into(), |address| format!("{subject} to {}", address.label()))
+}

@@ -1,0 +1,86 @@
+//! The signals that a runner has received, and what they ask of it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::sys::signalfd::SignalFd;
+
+use crate::model::{Job, StopMode};
+use crate::sys::clock::uptime;
+use crate::sys::signal::{self, Signal};
+
+pub struct Signals {
+    source: SignalFd,
+    shares_terminal: bool,
+    /// The signal that asked for a stop.
+    stop: Option<Signal>,
+    /// The uptime at which a shutdown began.
+    shutdown: Option<Duration>,
+    cancel_if_waiting: bool,
+    /// Ctrl-C, or the like, went to the whole foreground group.
+    interrupt: Option<Signal>,
+}
+
+impl Signals {
+    /// Call this before any thread starts. With `shares_terminal`, the command will be in this process's group.
+    pub fn listen(shares_terminal: bool) -> io::Result<Self> {
+        let from_users =
+            [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT].into_iter().filter(|signal| !signal::is_ignored(*signal));
+        let source = signal::listen(
+            from_users.chain([StopMode::Immediate, StopMode::Graceful, StopMode::IfWaiting].map(StopMode::signal)),
+        )?;
+        Ok(Self { source, shares_terminal, stop: None, shutdown: None, cancel_if_waiting: false, interrupt: None })
+    }
+
+    /// Takes in the signals that are pending.
+    pub fn read(&mut self) {
+        while let Ok(Some(info)) = self.source.read_signal() {
+            let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
+            let from_keyboard = self.shares_terminal && info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
+            match signal {
+                Signal::SIGCHLD => {}
+                // `pkill -USR1 -f script`, meant for the command, matches `solocron lock` too.
+                Signal::SIGUSR1 | Signal::SIGUSR2 if self.shares_terminal => {}
+                _ if signal == StopMode::Graceful.signal() => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
+                _ if signal == StopMode::IfWaiting.signal() => self.cancel_if_waiting = true,
+                // The command got the same signal, and may well carry on, as an editor or a database client does.
+                _ if from_keyboard => self.interrupt = Some(signal),
+                _ => self.stop = self.stop.or(Some(signal)),
+            }
+        }
+    }
+
+    /// The uptime at which the run is to be ended, and the signal to do it with.
+    pub(super) fn stop_time(&self, job: &Job) -> Option<(Duration, Signal)> {
+        match self.stop {
+            Some(signal) if self.shares_terminal => Some((Duration::ZERO, signal)),
+            Some(_) => Some((Duration::ZERO, Signal::SIGTERM)),
+            None => Some((self.shutdown? + job.supervision.shutdown_wait?, Signal::SIGTERM)),
+        }
+    }
+
+    pub(super) fn is_shutdown(&self) -> bool {
+        self.shutdown.is_some()
+    }
+
+    pub(super) fn was_interrupted(&self) -> bool {
+        self.interrupt.is_some()
+    }
+
+    /// Whether no further attempt may start.
+    pub fn is_stopping(&self) -> bool {
+        self.stop.is_some() || self.shutdown.is_some() || self.interrupt.is_some()
+    }
+
+    /// Whether a run that is waiting for its lock should give up.
+    pub(super) fn cancels_waiting(&self) -> bool {
+        self.is_stopping() || self.cancel_if_waiting
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.source.as_fd()
+    }
+}

@@ -1,0 +1,15 @@
+//! The state folder, and each thing that is stored in it.
+
+pub mod checkpoint;
+mod cursor;
+mod dir;
+mod follower;
+mod last_table;
+pub mod log;
+pub mod output;
+pub mod pauses;
+
+pub use cursor::Cursor;
+pub use dir::{StateDir, passwd_home};
+pub use follower::Follower;
+pub use last_table::LastTable;

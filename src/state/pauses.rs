@@ -1,0 +1,51 @@
+//! The jobs that are paused, in `pauses.json`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, ensure};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::dir::StateDir;
+use crate::model::{Name, Pause};
+
+const FILE: &str = "pauses.json";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    pauses: BTreeMap<Name, Pause>,
+}
+
+pub fn load(state: &StateDir) -> Result<BTreeMap<Name, Pause>> {
+    let stored = state.load(FILE).map_err(|error| anyhow!("{error:#}; removing the file resumes every job"))?;
+    let Some(Stored { version, pauses }) = stored else { return Ok(BTreeMap::new()) };
+    ensure!(version == VERSION, "{} was written by a later version of solocron", state.join(FILE).display());
+    Ok(pauses)
+}
+
+/// Pauses these jobs, or with no pause resumes them, and returns all pauses as they then stand.
+pub fn change<'a>(
+    state: &StateDir,
+    jobs: impl IntoIterator<Item = &'a Name>,
+    pause: Option<Pause>,
+) -> Result<BTreeMap<Name, Pause>> {
+    let turn = state.open(&state.join("pauses.lock"))?;
+    turn.lock()?;
+    let mut pauses = load(state)?;
+    for job in jobs {
+        match pause {
+            Some(pause) => pauses.insert(job.clone(), pause),
+            None => pauses.remove(job),
+        };
+    }
+    pauses.retain(|_, pause| pause.is_active_at(Timestamp::now()));
+    store(state, pauses)
+}
+
+pub fn store(state: &StateDir, pauses: BTreeMap<Name, Pause>) -> Result<BTreeMap<Name, Pause>> {
+    let stored = Stored { version: VERSION, pauses };
+    state.save_durably(FILE, &stored)?;
+    Ok(stored.pauses)
+}

@@ -1,0 +1,11 @@
+//! The present state of the daemon and its jobs.
+//!
+//! [`assemble`] makes it from an engine. A daemon passes its own. With no daemon, [`from_state_folder`] restores one.
+
+mod fleet;
+mod jobs;
+mod sources;
+
+pub use fleet::add_fleet_state;
+pub use jobs::assemble;
+pub use sources::{from_daemon, from_state_folder};

@@ -1,0 +1,50 @@
+//! The two places from which a command gets the status.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::fleet::add_fleet_state;
+use super::jobs::assemble;
+use crate::control::{Client, Frame, Reply, Request};
+use crate::engine::{Engine, Input, Now};
+use crate::model::{Health, Job, Name, Status, unknown_job};
+use crate::run::tree;
+use crate::state::{StateDir, checkpoint, pauses};
+use crate::sys::clock::uptime;
+use crate::sys::{hostname, random_generator};
+use crate::table::{InvalidTable, Loaded};
+
+/// Asks a daemon, with [`Request::Status`] or, for its health alone, [`Request::Health`].
+pub fn from_daemon(daemon: &Client, request: &Request) -> Result<Status> {
+    let mut status = Status::default();
+    daemon.ask(request, |frame| match frame {
+        Frame::Message(Reply::Health(health)) => status.daemon = health,
+        Frame::Message(Reply::Job(job)) => status.jobs.push(*job),
+        _ => {}
+    })?;
+    Ok(status)
+}
+
+/// The status of one job or of all, with no daemon. It restores an engine as a starting daemon would, and writes nothing.
+pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) -> Result<Status> {
+    if loaded.rejected {
+        return Err(InvalidTable(loaded.problems).into());
+    }
+    let table = Arc::new(loaded.table);
+    if let Some(name) = name.filter(|name| table.job(name).is_none()) {
+        return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
+    }
+    let (ledger, _) = checkpoint::restore(state);
+    let mut engine = Engine::new(table.clone(), ledger, hostname(), random_generator());
+    let now = Now { wall: Timestamp::now(), uptime: uptime() };
+    engine.step(now, Input::Pauses(pauses::load(state)?));
+    for orphan in tree::orphaned_runs(state, &table).values() {
+        engine.step(now, orphan.adoption());
+    }
+    let wanted = |job: &Job| name.is_none_or(|name| *name == job.name);
+    let jobs: Vec<Arc<Job>> = table.jobs.iter().filter(|job| wanted(job)).cloned().collect();
+    let health = Health { problems: loaded.problems, ..Health::default() };
+    Ok(add_fleet_state(&jobs, assemble(&engine, health, wanted)))
+}

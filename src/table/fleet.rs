@@ -1,0 +1,60 @@
+//! The store and fleet that the environment names, and the rule that a fleet must have a store.
+
+use std::sync::Arc;
+
+use crate::model::{Job, Secret, Settings, StoreSettings, Table};
+
+const STORE: &str = "SOLOCRON_LOCK_STORE";
+const FLEET: &str = "SOLOCRON_FLEET";
+
+/// What `SOLOCRON_LOCK_STORE` holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StoreVariable {
+    Unset,
+    /// A secret that is missing usually arrives like this.
+    Empty,
+    /// `none` or `false`: this host is meant to act alone.
+    Disabled,
+    Url,
+}
+
+impl StoreVariable {
+    pub fn read() -> Self {
+        let Some(value) = std::env::var_os(STORE) else { return Self::Unset };
+        match value.to_string_lossy().trim().to_lowercase().as_str() {
+            "" => Self::Empty,
+            "none" | "false" => Self::Disabled,
+            _ => Self::Url,
+        }
+    }
+}
+
+/// The settings that every job starts from: the built-in ones, and the store that the environment names.
+pub fn base_settings() -> Settings {
+    let store = StoreSettings {
+        lock_store: (StoreVariable::read() == StoreVariable::Url).then(|| Secret::Env(STORE.into())),
+        fleet: std::env::var(FLEET).ok().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()),
+        ..StoreSettings::default()
+    };
+    Settings { store, ..Settings::default() }
+}
+
+/// The error for a table that names a fleet and lacks its store, under which every host would run every slot.
+pub fn missing_store(table: &Table) -> Option<String> {
+    let fleet = table.defaults.store.fleet.as_ref()?;
+    let has_default_store = table.defaults.store.lock_store.is_some();
+    let names_a_store = has_default_store || table.jobs.iter().any(|job| job.store.lock_store.is_some());
+    // `[defaults]` overrides the variable, but not for the host's crontabs.
+    let would_get_variable =
+        |job: &Arc<Job>| job.store.lock_store.is_none() && (!has_default_store || job.origin.crontab);
+    let cause = match StoreVariable::read() {
+        StoreVariable::Empty if !names_a_store || table.jobs.iter().any(would_get_variable) => {
+            format!("{STORE} is empty")
+        }
+        StoreVariable::Unset if !names_a_store => "no store is named".to_owned(),
+        _ => return None,
+    };
+    Some(format!(
+        "the fleet `{fleet}` is set but {cause}, so every host would run every slot; set {STORE} to the store's URL, or to `none` if that variable is meant to name no store"
+    ))
+}

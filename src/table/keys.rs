@@ -1,0 +1,167 @@
+//! Every key that a job can have: its name, its meaning, and how its value is read.
+
+use std::time::Duration;
+
+use Shape::*;
+
+use super::value::{Parsed, Value, is_variable_name};
+use crate::model::{Background, Command, Job, LockFile, OnStoreDown, Overlap};
+use crate::schedule::Zone;
+
+/// What kind of value a key takes, for the JSON Schema.
+#[derive(Clone, Copy)]
+pub enum Shape {
+    Text,
+    TextOrList,
+    TextOrFalse,
+    TextOrNumber,
+    Flag,
+    Number,
+    Choice(&'static [&'static str]),
+    Url,
+    Env,
+    Notify,
+}
+
+pub struct Key {
+    pub name: &'static str,
+    pub shape: Shape,
+    pub meaning: &'static str,
+    /// None for `schedule`, which the reader handles itself because it has warnings to give.
+    pub set: Option<Setter>,
+}
+
+type Setter = fn(&mut Job, Value) -> Parsed<()>;
+
+/// Keys that tell one job from another, and so make no sense in `[defaults]`.
+pub const OWN_KEYS: [&str; 4] = ["schedule", "command", "lock", "store_key"];
+
+/// What other tools call some of the keys.
+pub const FOREIGN_KEYS: &[(&str, &[&str])] = &[
+    ("schedule", &["cron", "crontab", "when", "time", "at", "every", "interval", "spec", "expression", "on_calendar"]),
+    ("command", &["cmd", "run", "exec", "script", "program", "args", "execstart"]),
+    ("directory", &["cwd", "dir", "workdir", "working_dir", "working_directory", "chdir"]),
+    ("timezone", &["tz", "zone", "cron_tz"]),
+    ("env", &["environment", "vars"]),
+    ("enabled", &["disabled", "active"]),
+    ("overlap", &["concurrency", "concurrency_policy", "concurrencypolicy", "no_overlap", "policy"]),
+    ("notify", &["mailto", "mail", "email", "webhook", "on_failure"]),
+    ("retries", &["retry", "attempts", "max_retries"]),
+    ("user", &["run_as", "uid"]),
+    ("jobs", &["job", "task", "tasks"]),
+];
+
+const MOMENT: Duration = Duration::from_millis(1);
+
+/// A key that sets a field in one of the groups of `Settings`. It has the field's name, or the one after `as`.
+macro_rules! setting {
+    ($group:ident.$field:ident, $($rest:tt)*) => { setting!($group.$field as $field, $($rest)*) };
+    ($group:ident.$field:ident as $name:ident, $shape:expr, $meaning:literal, |$value:ident| $read:expr) => {
+        Key {
+            name: stringify!($name),
+            shape: $shape,
+            meaning: $meaning,
+            set: Some(|job, $value| {
+                job.settings_mut().$group.$field = $read;
+                Ok(())
+            }),
+        }
+    };
+}
+
+#[rustfmt::skip]
+pub const KEYS: &[Key] = &[
+    Key { name: "schedule", shape: TextOrList, meaning: "When to run: a cron expression, or a list of them.", set: None },
+    Key { name: "command", shape: TextOrList, meaning: "Text for the shell, or an argv list.", set: Some(command) },
+    Key { name: "description", shape: Text, meaning: "What the job is for.", set: Some(description) },
+    Key { name: "lock", shape: Text, meaning: "Jobs with the same lock name exclude each other.", set: Some(lock) },
+    Key { name: "env", shape: Env, meaning: "Variables for the command.", set: Some(env) },
+    setting!(timing.timezone, Text, "The IANA zone of the schedule.", |v| v.parse(Zone::named)?),
+    setting!(timing.enabled, Flag, "Whether the schedule applies.", |v| v.flag()?),
+    setting!(process.user, TextOrNumber, "The user to run as.", |v| Some(v.account()?)),
+    setting!(process.group, TextOrNumber, "The group to run as.", |v| Some(v.account()?)),
+    setting!(process.directory, Text, "The folder to start in.", |v| Some(v.path()?)),
+    setting!(process.shell, Text, "The shell for a command given as text.",
+        |v| if v.text()?.contains('/') { v.path()? } else { v.text()?.trim().into() }),
+    setting!(process.stdin, Text, "Text for the command's standard input.", |v| v.any_text()?.to_owned()),
+    setting!(process.env_files as env_file, TextOrList, "Files of NAME=value lines, read at each run.", |v| v.each(Value::path)?),
+    setting!(process.nice, Number, "The command's niceness.", |v| Some(v.number(-20..=19)?)),
+    setting!(process.umask, TextOrNumber, "The command's umask, in octal.", |v| Some(v.umask()?)),
+    setting!(locking.overlap, Choice(&["skip", "queue", "replace", "allow"]), "What to do when the lock is busy.",
+        |v| v.choice(&[("skip", Overlap::Skip), ("queue", Overlap::Queue), ("replace", Overlap::Replace), ("allow", Overlap::Allow)])?),
+    setting!(locking.queue_timeout, Text, "How long a queued run may wait.", |v| v.duration_from(MOMENT)?),
+    setting!(locking.queue_limit, Number, "How many runs may wait.", |v| v.number(1..=10_000)?),
+    setting!(supervision.timeout, TextOrFalse, "How long an attempt may take.", |v| v.optional(|v| v.duration_from(MOMENT))?),
+    setting!(supervision.kill_after, Text, "The time between TERM and KILL.", |v| Some(v.duration()?)),
+    setting!(supervision.background, Choice(&["wait", "kill", "detach"]), "What becomes of processes that the command leaves.",
+        |v| v.choice(&[("wait", Background::Wait), ("kill", Background::Kill), ("detach", Background::Detach)])?),
+    setting!(supervision.shutdown_wait, Text, "How long a stopping daemon lets the run finish, or \"forever\".",
+        |v| v.choice(&[("forever", None)]).or_else(|_| v.duration().map(Some))?),
+    setting!(locking.lock_file, TextOrFalse, "The file to flock, or false for none.", |v| match v.flag() {
+        Ok(true) => LockFile::InState,
+        _ => v.optional(Value::path)?.map_or(LockFile::Off, LockFile::At),
+    }),
+    setting!(locking.unless_pidfile, TextOrFalse, "Busy while this PID file names a live process.", |v| v.optional(Value::path)?),
+    setting!(locking.unless_process, TextOrFalse, "Busy while a command line matches this regex.", |v| v.optional(regex)?),
+    setting!(store.lock_store, Url, "A Redis, MySQL or PostgreSQL URL, for one run across hosts.",
+        |v| v.optional(|v| v.url(&["redis", "rediss", "redis+unix", "mysql", "mariadb", "postgres", "postgresql"]))?),
+    setting!(store.lease, Text, "How long a dead host's lock lasts in the store.", |v| v.duration_from(Duration::from_secs(1))?),
+    setting!(store.store_key, Text, "The name that an existing script locks in the store.", |v| Some(v.text()?.to_owned())),
+    setting!(store.on_store_down, Choice(&["skip", "run"]), "What to do when the store cannot be reached.",
+        |v| v.choice(&[("skip", OnStoreDown::Skip), ("run", OnStoreDown::Run)])?),
+    setting!(supervision.retries, Number, "Further attempts after a failure or timeout.", |v| v.number(0..=1000)?),
+    setting!(supervision.retry_delay, Text, "The wait before the first retry. It doubles each time.", |v| v.duration()?),
+    setting!(timing.catch_up, TextOrFalse, "After downtime, run the latest missed slot if no older than this.", |v| v.optional(Value::duration)?),
+    setting!(timing.jitter, TextOrFalse, "A delay up to this long, fixed per job and host.", |v| v.optional(Value::duration)?),
+    setting!(supervision.keep_output, TextOrNumber, "How much of a run's output is kept on disk.", |v| v.size()?),
+    setting!(alerts.notify, Notify, "Whom to tell when the job is in trouble.", |v| v.each(Value::notify)?),
+    setting!(alerts.ping, Url, "A healthchecks.io-style URL.", |v| v.optional(|v| v.url(&["https", "http"]))?),
+];
+
+fn command(job: &mut Job, value: Value) -> Parsed<()> {
+    let (length, command) = if value.toml.get_ref().is_array() {
+        let argv = value.argv()?;
+        (argv.iter().map(|word| word.len() + 1).sum::<usize>() - 1, Command::Argv(argv.into()))
+    } else {
+        let text = value.text()?.replace("\r\n", "\n");
+        (text.len(), Command::Shell(text.into()))
+    };
+    if length > Job::MAX_COMMAND_BYTES {
+        return value.wrong("this command reaches the limit of 128 KiB; put it in a script");
+    }
+    job.command = command;
+    Ok(())
+}
+
+fn description(job: &mut Job, value: Value) -> Parsed<()> {
+    job.description = Some(value.any_text()?.into());
+    Ok(())
+}
+
+fn lock(job: &mut Job, value: Value) -> Parsed<()> {
+    if value.text()?.contains('/') {
+        return value.wrong("`lock` takes a name, not a path; use `lock_file` for a file");
+    }
+    job.lock = value.parse(|name| name.trim().parse())?;
+    Ok(())
+}
+
+fn env(job: &mut Job, value: Value) -> Parsed<()> {
+    for (name, item) in value.table("{ NAME = \"value\" }")? {
+        if !is_variable_name(name.get_ref()) {
+            return Err((name.span(), "this is not a variable name; leave out blanks and `=`".into()));
+        }
+        job.settings_mut().process.env.insert(name.get_ref().to_string(), value.inner(item).secret()?);
+    }
+    Ok(())
+}
+
+fn regex(value: Value) -> Parsed<String> {
+    match regex_lite::Regex::new(value.text()?) {
+        Ok(regex) if regex.is_match("") => value.wrong("this matches every process; name the program"),
+        Ok(regex) => Ok(regex.as_str().to_owned()),
+        Err(error) => {
+            value.wrong(format!("this is not a regular expression: {error}; escape special characters with `\\`"))
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The result of loading a table: its jobs, its problems, and the files to watch.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::fleet::missing_store;
+use super::trust;
+use crate::model::{Job, Problem, Table};
+use crate::units::count;
+
+/// The result of reading every source.
+#[derive(Default)]
+pub struct Loaded {
+    pub table: Table,
+    pub problems: Vec<Problem>,
+    /// The main file is at fault, so none of the table can be used.
+    pub rejected: bool,
+    /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
+    pub failed: HashSet<Arc<Path>>,
+    /// The crontabs of users other than root.
+    pub users_files: HashSet<Arc<Path>>,
+    /// Something at fault may fix itself with no file changing, as when a name service is down.
+    pub retry: bool,
+    /// Files whose change, and folders in which any change, calls for a reload. They need not exist.
+    pub watch: BTreeSet<PathBuf>,
+}
+
+impl Loaded {
+    pub fn errors(&self) -> impl Iterator<Item = &Problem> {
+        self.problems.iter().filter(|problem| problem.is_error())
+    }
+
+    /// Rejects a table whose fleet lacks its store. Only what runs jobs calls this: reading a table needs no secrets.
+    pub fn require_store(&mut self) {
+        if let Some(error) = missing_store(&self.table).filter(|_| !self.rejected) {
+            self.problems.push(Problem::error(Path::new("the environment"), error));
+            self.rejected = true;
+        }
+    }
+
+    /// Whether this file, or the folder that it is in, could not be used.
+    pub fn has_failed(&self, file: &Path) -> bool {
+        file.ancestors().take(2).any(|path| self.failed.contains(path))
+    }
+
+    /// Carries over from the last good table the jobs of those files that cannot be used now.
+    pub fn keep_failed_from(&mut self, last_good: &Table) {
+        let kept = last_good
+            .jobs
+            .iter()
+            .filter(|job| self.has_failed(&job.origin.file) && self.table.job(&job.name).is_none());
+        let kept: Vec<Arc<Job>> = kept.cloned().collect();
+        self.table.jobs.extend(kept);
+        self.table.jobs.sort_by(|a, b| a.name.cmp(&b.name));
+    }
+
+    /// Reads a file and watches it. `owner` is given for a file that nobody named, which must be safe to obey.
+    pub fn read(&mut self, path: &Path, owner: Option<u32>, limit: u64) -> io::Result<Vec<u8>> {
+        self.watch.insert(path.to_owned());
+        trust::read(path, owner, limit)
+    }
+}
+
+/// The error of a command that cannot go on with a table, with all that is wrong with it.
+#[derive(Debug)]
+pub struct InvalidTable(pub Vec<Problem>);
+
+impl std::fmt::Display for InvalidTable {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "the table has {}", count(self.0.iter().filter(|problem| problem.is_error()).count() as u64, "error"))
+    }
+}
+
+impl std::error::Error for InvalidTable {}

@@ -1,0 +1,240 @@
+//! Reads single TOML values as the types that keys need, and says what was expected when they are not.
+
+use std::ops::{Range, RangeInclusive};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::model::text::nearest;
+use crate::model::{Notify, Secret};
+use crate::units::{parse_duration, parse_size};
+
+/// The bytes at fault and what is wrong with them, then after `; ` the remedy.
+pub type Mistake = (Range<usize>, String);
+pub type Parsed<T> = Result<T, Mistake>;
+
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    pub toml: &'a Spanned<DeValue<'a>>,
+    /// Where relative paths start.
+    pub folder: &'a Path,
+}
+
+pub fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && !name.contains(|c: char| c == '=' || c.is_whitespace() || c.is_control())
+}
+
+impl<'a> Value<'a> {
+    pub fn wrong<T>(self, text: impl Into<String>) -> Parsed<T> {
+        Err((self.toml.span(), text.into()))
+    }
+
+    fn expected<T>(self, what: &str, example: &str) -> Parsed<T> {
+        self.wrong(format!("expected {what}, found {}; for example {example}", self.toml.get_ref().type_str()))
+    }
+
+    pub fn inner(self, toml: &'a Spanned<DeValue<'a>>) -> Self {
+        Self { toml, ..self }
+    }
+
+    /// Text that may be empty.
+    pub fn any_text(self) -> Parsed<&'a str> {
+        match self.toml.get_ref().as_str() {
+            Some(text) if text.contains('\0') => self.wrong("text cannot hold a NUL character; remove it"),
+            Some(text) => Ok(text),
+            None => self.expected("text in quotes", "\"text\""),
+        }
+    }
+
+    pub fn text(self) -> Parsed<&'a str> {
+        match self.any_text()? {
+            text if text.trim().is_empty() => self.wrong("this is empty; give a value, or remove the key"),
+            text => Ok(text),
+        }
+    }
+
+    pub fn parse<T, E: ToString>(self, parse: impl FnOnce(&str) -> Result<T, E>) -> Parsed<T> {
+        parse(self.text()?).or_else(|error| self.wrong(error.to_string()))
+    }
+
+    /// Text, or a number taken as it is written.
+    fn written(self) -> Parsed<String> {
+        match self.toml.get_ref() {
+            DeValue::Integer(number) => Ok(number.to_string()),
+            DeValue::Float(number) => Ok(number.to_string()),
+            _ => self.text().map(|text| text.trim().to_owned()),
+        }
+    }
+
+    pub fn flag(self) -> Parsed<bool> {
+        self.toml.get_ref().as_bool().map_or_else(|| self.expected("true or false", "`false`, without quotes"), Ok)
+    }
+
+    pub fn number<T: TryFrom<i64>>(self, range: RangeInclusive<i64>) -> Parsed<T> {
+        let number = self
+            .toml
+            .get_ref()
+            .as_integer()
+            .and_then(|number| i64::from_str_radix(number.as_str(), number.radix()).ok());
+        match number.filter(|number| range.contains(number)).and_then(|number| number.try_into().ok()) {
+            Some(number) => Ok(number),
+            None => self.wrong(format!(
+                "this is not a number in range; use {} to {}, without quotes",
+                range.start(),
+                range.end()
+            )),
+        }
+    }
+
+    pub fn duration(self) -> Parsed<Duration> {
+        parse_duration(&self.written()?).or_else(|error| self.wrong(error))
+    }
+
+    pub fn duration_from(self, least: Duration) -> Parsed<Duration> {
+        match self.duration()? {
+            duration if duration < least => self.wrong(format!("this is too short; use at least {least:?}")),
+            duration => Ok(duration),
+        }
+    }
+
+    /// None for `false`, `"none"` and `"forever"`, with which a job takes back what `[defaults]` set.
+    pub fn optional<T>(self, read: impl FnOnce(Self) -> Parsed<T>) -> Parsed<Option<T>> {
+        let word = |text: &str| ["none", "forever"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+        let off = self.toml.get_ref().as_bool() == Some(false) || self.toml.get_ref().as_str().is_some_and(word);
+        if off { Ok(None) } else { read(self).map(Some) }
+    }
+
+    pub fn size(self) -> Parsed<u64> {
+        match self.written()? {
+            text if text != "0" && text.parse::<f64>().is_ok() => {
+                self.wrong(format!("`{text}` has no unit; write \"{text}KiB\" or \"{text}MiB\""))
+            }
+            text => parse_size(&text).or_else(|error| self.wrong(error)),
+        }
+    }
+
+    /// A user or group, by name or number.
+    pub fn account(self) -> Parsed<String> {
+        let text = self.written()?;
+        // Linux reads the largest number as "no change", which would leave the job running as root.
+        if text.parse::<i128>().is_ok_and(|number| !(0..i128::from(u32::MAX)).contains(&number)) {
+            return self.wrong("this is not a valid id; use a name, or a number from 0 to 4294967294");
+        }
+        Ok(text)
+    }
+
+    pub fn umask(self) -> Parsed<u32> {
+        let decimal = self.toml.get_ref().as_integer().is_some_and(|number| number.radix() != 8);
+        let mask = u32::from_str_radix(self.written()?.trim_start_matches("0o"), 8)
+            .ok()
+            .filter(|mask| *mask <= 0o777 && !decimal);
+        mask.map_or_else(|| self.wrong("this is not a umask; write octal digits in quotes, as \"027\""), Ok)
+    }
+
+    pub fn path(self) -> Parsed<PathBuf> {
+        match self.text()? {
+            text if text.starts_with("~/") || text.starts_with('$') => {
+                self.wrong("paths are not expanded; write the path in full")
+            }
+            text => Ok(self.folder.join(text).components().collect()),
+        }
+    }
+
+    pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Parsed<T> {
+        let words = || choices.iter().map(|(word, _)| *word);
+        let typed = self.toml.get_ref().as_str().unwrap_or_default().trim();
+        choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(typed)).map(|(_, choice)| Ok(*choice)).unwrap_or_else(
+            || {
+                let guess =
+                    nearest(typed, words()).map(|word| format!("did you mean \"{word}\"? ")).unwrap_or_default();
+                self.wrong(format!(
+                    "this is not one of the choices; {guess}use \"{}\"",
+                    words().collect::<Vec<_>>().join("\", \"")
+                ))
+            },
+        )
+    }
+
+    /// The items of a list, or the value itself as a list of one.
+    pub fn items(self) -> Vec<Self> {
+        self.toml
+            .get_ref()
+            .as_array()
+            .map_or_else(|| vec![self], |items| items.iter().map(|item| self.inner(item)).collect())
+    }
+
+    pub fn each<T>(self, read: impl Fn(Self) -> Parsed<T>) -> Parsed<Vec<T>> {
+        self.items().into_iter().map(read).collect()
+    }
+
+    pub fn argv(self) -> Parsed<Vec<String>> {
+        let argv = self.each(|item| item.any_text().map(str::to_owned))?;
+        if argv.first().is_some_and(|program| !program.is_empty()) {
+            Ok(argv)
+        } else {
+            self.wrong("this names no program; put the program first")
+        }
+    }
+
+    pub fn table(self, example: &str) -> Parsed<&'a DeTable<'a>> {
+        self.toml.get_ref().as_table().map_or_else(|| self.expected("a table", example), Ok)
+    }
+
+    pub fn secret(self) -> Parsed<Secret> {
+        let entries: Vec<_> = match self.toml.get_ref() {
+            DeValue::Table(table) => {
+                table.iter().map(|(key, value)| (key.get_ref().as_ref(), self.inner(value))).collect()
+            }
+            DeValue::Boolean(flag) => return Ok(Secret::Text(flag.to_string())),
+            DeValue::Integer(number) if number.radix() == 10 => return self.written().map(Secret::Text),
+            _ => return self.any_text().map(|text| Secret::Text(text.to_owned())),
+        };
+        match entries[..] {
+            [("env", name)] => Ok(Secret::Env(name.text()?.trim().to_owned())),
+            [("file", path)] => Ok(Secret::File(path.path()?)),
+            _ => self.wrong(
+                "this does not say where the value is; write \"text\", { env = \"NAME\" } or { file = \"PATH\" }",
+            ),
+        }
+    }
+
+    /// A URL, or the place of one. Messages never repeat it.
+    pub fn url(self, schemes: &[&str]) -> Parsed<Secret> {
+        let fits = |text: &str| {
+            text.trim()
+                .split_once("://")
+                .is_some_and(|(scheme, _)| schemes.iter().any(|known| known.eq_ignore_ascii_case(scheme)))
+        };
+        match self.secret()? {
+            Secret::Text(text) if fits(&text) => Ok(Secret::Text(text.trim().to_owned())),
+            Secret::Text(_) => {
+                self.wrong(format!("this is not a URL that fits here; start it with {}://", schemes.join("://, ")))
+            }
+            place => Ok(place),
+        }
+    }
+
+    pub fn notify(self) -> Parsed<Notify> {
+        const FORMS: &str = "{ webhook = \"https://…\" }, { mail = \"ADDRESS\" } or { command = [\"PROGRAM\"] }";
+        let table = self.table(FORMS)?;
+        let get = |key: &str| table.get(key).map(|value| self.inner(value));
+        match (get("webhook"), get("output"), get("mail"), get("command"), table.len()) {
+            (Some(url), output @ Some(_), _, _, 2) | (Some(url), output, _, _, 1) => {
+                Ok(Notify::Webhook { url: url.url(&["https", "http"])?, output: output.map_or(Ok(false), Self::flag)? })
+            }
+            (_, _, Some(mail), _, 1) => match mail.text()?.trim() {
+                text if text.starts_with('-') || text.contains(char::is_control) => {
+                    mail.wrong("this is not a mail address; write one such as \"ops@example.com\"")
+                }
+                text => Ok(Notify::Mail(text.to_owned())),
+            },
+            (_, _, _, Some(command), 1) => match command.toml.get_ref().as_str() {
+                Some(_) => Ok(Notify::Command(vec!["/bin/sh".into(), "-c".into(), command.text()?.into()])),
+                None => command.argv().map(Notify::Command),
+            },
+            _ => self.wrong(format!("this is not a way to notify; write {FORMS}")),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Makes the answers to HTTP requests from the daemon's state and from history.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+
+use super::metrics::{self, Counters};
+use super::{View, page_data};
+use crate::history::{self, Class, History, Selection};
+use crate::model::{Event, Health, Job, Name, RunId, Status, Table};
+use crate::state::StateDir;
+use crate::status;
+use crate::sys::thread::run_blocking;
+use crate::sys::{self, hostname};
+
+/// How many jobs are looked up in history at a time. Others can use the database in between.
+const JOBS_PER_QUERY: usize = 2000;
+
+/// What the site needs from the daemon. None of these blocks.
+pub trait DaemonView {
+    fn table(&self) -> Arc<Table>;
+    fn is_healthy(&self) -> bool;
+    fn health(&self) -> Health;
+    /// The status of the jobs that are `wanted`, as this host knows it.
+    fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status;
+}
+
+pub struct Site {
+    state: StateDir,
+    daemon: Box<dyn DaemonView>,
+    /// Only the table's jobs are counted, so that names given to `solocron lock` cannot add series without end.
+    counters: RefCell<HashMap<Name, Counters>>,
+    /// Each lets one request at a time have a thread. The page has its own, since anyone may ask for metrics.
+    metrics_permit: Arc<Semaphore>,
+    page_permit: Arc<Semaphore>,
+}
+
+impl Site {
+    pub fn new(state: &StateDir, daemon: Box<dyn DaemonView>) -> Self {
+        Self {
+            state: state.clone(),
+            daemon,
+            counters: RefCell::default(),
+            metrics_permit: Arc::new(Semaphore::new(1)),
+            page_permit: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    /// Adds an event to the metrics.
+    pub fn count(&self, event: &Event) {
+        if let Some(job) = self.daemon.table().job(&event.job).filter(|_| event.is_about_job()) {
+            self.counters.borrow_mut().entry(job.name.clone()).or_default().add(event, job.jitter_on(hostname()));
+        }
+    }
+
+    pub(super) fn is_healthy(&self) -> bool {
+        self.daemon.is_healthy()
+    }
+
+    pub(super) async fn metrics(&self) -> Result<String> {
+        let (text, last_successes) = with_permit(&self.metrics_permit, || {
+            let (mut status, state, table) = (self.daemon.status(&|_| true), self.state.clone(), self.daemon.table());
+            self.counters.borrow_mut().retain(|name, _| table.job(name).is_some());
+            let mut counters = self.counters.borrow().clone();
+            move || {
+                let is_new = |name: &&Name| !counters.get(name).is_some_and(|counters| counters.has_asked_history);
+                let new: Vec<&Name> = status.jobs.iter().map(|job| &job.job).filter(is_new).collect();
+                let last_successes = last_successes(&state, &new);
+                metrics::recall(&mut counters, &last_successes);
+                // A pause of the whole fleet is known only to the store. All else is counted for this host alone.
+                let with_fleet = status::add_fleet_state(&table.jobs, status.clone());
+                for (job, in_fleet) in status.jobs.iter_mut().zip(with_fleet.jobs) {
+                    job.pause = in_fleet.pause;
+                }
+                Ok((metrics::render(&status, &counters)?, last_successes))
+            }
+        })
+        .await?;
+        metrics::recall(&mut self.counters.borrow_mut(), &last_successes);
+        Ok(text)
+    }
+
+    /// The jobs and their runs, as JSON for the page.
+    pub(super) async fn timeline(&self, view: View) -> Result<String> {
+        with_permit(&self.page_permit, || {
+            let (table, state) = (self.daemon.table(), self.state.clone());
+            let matches = |job: &Job| view.filter.is_empty() || job.name.as_str().to_lowercase().contains(&view.filter);
+            let jobs: Vec<Arc<Job>> = table.jobs.iter().filter(|job| matches(job)).cloned().collect();
+            let status = self.daemon.status(&matches);
+            move || page_data::timeline(&state, status::add_fleet_state(&jobs, status), &view)
+        })
+        .await
+    }
+
+    /// One run, as JSON for the page. None for a run that history does not have.
+    pub(super) async fn run(&self, run: RunId) -> Result<Option<String>> {
+        with_permit(&self.page_permit, || {
+            let (state, table, health) = (self.state.clone(), self.daemon.table(), self.daemon.health());
+            move || page_data::run(&state, &table, health, run)
+        })
+        .await
+    }
+}
+
+/// Waits for the permit, calls `prepare` on the daemon's thread, and does the work that it returns on another thread.
+///
+/// That thread keeps the permit, since it goes on working if the client hangs up.
+async fn with_permit<T: Send + 'static, W: FnOnce() -> Result<T> + Send + 'static>(
+    permit: &Arc<Semaphore>,
+    prepare: impl FnOnce() -> W,
+) -> Result<T> {
+    let permit = permit.clone().acquire_owned().await?;
+    let work = prepare();
+    run_blocking(move || {
+        let result = work();
+        sys::trim_heap();
+        drop(permit);
+        result
+    })
+    .await
+}
+
+/// When each job last succeeded. A job that history cannot be asked about is left out, to be asked about next time.
+fn last_successes(state: &StateDir, jobs: &[&Name]) -> Vec<(Name, Option<Timestamp>)> {
+    let mut found = Vec::new();
+    for jobs in jobs.chunks(JOBS_PER_QUERY) {
+        let answer: Result<Vec<_>> = history::ask(state, |history| {
+            jobs.iter().map(|&job| Ok((job.clone(), last_success(history, job)?))).collect()
+        });
+        found.extend(answer.unwrap_or_default());
+    }
+    found
+}
+
+fn last_success(history: &History, job: &Name) -> Result<Option<jiff::Timestamp>> {
+    let successes = Selection::of(Some(job), &[Class::Success]);
+    let last = match history.last(successes)? {
+        Some(event) if !event.is_about_job() => history.latest(successes, 1000)?.into_iter().rfind(Event::is_about_job),
+        last => last,
+    };
+    Ok(last.map(|event| event.time))
+}
