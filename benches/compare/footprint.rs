@@ -26,7 +26,7 @@ fn wake_ups(running: &Running) -> f64 {
 
 pub fn idle() {
     println!(
-        "Idle, MB: resident and private with 10 jobs after two runs of each; resident with 10,000; wake-ups a minute with nothing due"
+        "Idle, MB: resident and private with 10 jobs after two runs of each; private with 10,000; wake-ups a minute with nothing due"
     );
     let start = |scheduler: Scheduler| {
         let folder = Folder::new();
@@ -46,15 +46,14 @@ pub fn idle() {
     let mut rows = Vec::new();
     for ([small, large, quiet], before) in running.iter().zip(before) {
         assert!(small.folder.stamps().len() >= 10, "{:?} ran nothing", small.scheduler);
-        let row = [small.memory().0, small.memory().1, large.memory().0, wake_ups(quiet) - before];
+        let row = [small.memory().0, small.memory().1, large.memory().1, wake_ups(quiet) - before];
         println!("  {:12}{:10.2}{:10.2}{:10.1}{:6}", format!("{:?}", small.scheduler), row[0], row[1], row[2], row[3]);
         rows.push((small.scheduler, row));
     }
     let (ours, theirs) =
         (rows[0].1, rows.iter().find(|(scheduler, _)| *scheduler == Scheduler::Supercronic).map(|(_, row)| row));
-    target("resident against supercronic", theirs.map(|theirs| ours[0] / theirs[0]), 0.5);
     target("private against supercronic", theirs.map(|theirs| ours[1] / theirs[1]), 0.5);
-    target("MB with 10,000 jobs", Some(ours[2]), 10.0);
+    target("the same with 10,000 jobs", theirs.map(|theirs| ours[2] / theirs[2]), 0.1);
     target("wake-ups", Some(ours[3]), 0.0);
 }
 

@@ -1,6 +1,6 @@
 //! Which table a command is about, and which daemon.
 
-use std::path::{PathBuf, absolute};
+use std::path::{Path, PathBuf, absolute};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -34,7 +34,7 @@ impl TableArgs {
         self.config.is_some() || !self.crontab.is_empty() || self.system
     }
 
-    /// The sources that these arguments name. Crontabs named with no table stand alone.
+    /// The sources that these arguments name. If only crontabs are named, the default table is not added.
     pub fn sources(&self) -> Result<Sources> {
         let use_default = self.config.is_none() && (self.system || self.crontab.is_empty());
         Ok(Sources {
@@ -60,33 +60,29 @@ pub struct Context {
 }
 
 impl Context {
-    /// The table named; else the running daemon's; else the default; else the one last run from the state folder.
+    /// Chooses the first of these: the table that is named, the running daemon's, the default, and the one last run from
+    /// the state folder.
     pub fn new(state: StateDir, args: &TableArgs) -> Result<Self> {
         state.verify()?;
-        let (named, mut last) = (args.sources()?, LastTable::load(&state).map(|last| last.sources));
-        let answers = |socket: &PathBuf| control::connect(socket).is_ok_and(|socket| socket.is_some());
-        let own = Some(control::socket_path(&state)).filter(answers);
-        // On a full disk the daemon could not write its note.
-        if let (None, Some(Ok(Some(daemon)))) = (&last, own.as_deref().map(Client::connect)) {
-            daemon.ask(&Request::Sources, |frame| {
-                if let Frame::Message(Reply::Sources(sources)) = frame {
-                    last = Some(sources)
-                }
-            })?;
-        }
-        let (sources, socket) = match last {
-            Some(last) if args.is_given() && is_part_of(&named, &last) && own.is_some() => (last, own),
-            _ if args.is_given() => (named, None),
-            last if own.is_some() => (last.unwrap_or(named), own),
-            _ if table::default_path().exists() && !last.as_ref().is_some_and(|last| last.config_is_default) => {
-                (named, None)
+        let named = args.sources()?;
+        let own_socket = Some(control::socket_path(&state)).filter(|socket| is_listening(socket));
+        let last = last_sources(&state, own_socket.as_deref())?;
+        let (sources, socket) = if args.is_given() {
+            match last {
+                Some(running) if own_socket.is_some() && is_part_of(&named, &running) => (running, own_socket),
+                _ => (named, None),
             }
-            Some(last) => (last, None),
+        } else if own_socket.is_some() {
+            (last.unwrap_or(named), own_socket)
+        } else if table::default_path().exists() && !last.as_ref().is_some_and(|last| last.config_is_default) {
+            (named, None)
+        } else if let Some(last) = last {
+            // If this is the default table, it comes with the crontabs that the last daemon ran beside it.
+            (last, None)
+        } else {
             // A user with no table of their own means their jobs in root's.
-            None => (
-                named,
-                Some(PUBLIC_SOCKET.into()).filter(|socket| state.is_default && user::uid() != 0 && answers(socket)),
-            ),
+            let may_ask_root = state.is_default && user::uid() != 0;
+            (named, Some(PathBuf::from(PUBLIC_SOCKET)).filter(|socket| may_ask_root && is_listening(socket)))
         };
         Ok(Self { state, sources, socket })
     }
@@ -138,14 +134,36 @@ impl Context {
     }
 }
 
+fn is_listening(socket: &Path) -> bool {
+    control::connect(socket).is_ok_and(|connection| connection.is_some())
+}
+
+/// The table that the state folder's daemon runs, or that the last one ran.
+fn last_sources(state: &StateDir, socket: Option<&Path>) -> Result<Option<Sources>> {
+    let mut sources = LastTable::load(state).map(|last| last.sources);
+    // On a full disk the daemon could not write that file.
+    if sources.is_none()
+        && let Some(Ok(Some(daemon))) = socket.map(Client::connect)
+    {
+        daemon.ask(&Request::Sources, |frame| {
+            if let Frame::Message(Reply::Sources(answer)) = frame {
+                sources = Some(answer);
+            }
+        })?;
+    }
+    Ok(sources)
+}
+
 fn select(loaded: Loaded, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
-    match name.map(|name| (name, loaded.table.job(name))) {
-        _ if loaded.rejected => Err(InvalidTable(loaded.problems).into()),
-        None => Ok(loaded.table.jobs),
-        Some((_, Some(job))) => Ok(vec![job.clone()]),
-        // It may stand in a file that has errors.
-        Some((_, None)) if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems).into()),
-        Some((name, None)) => Err(unknown_job(name, loaded.table.jobs.iter().map(|job| &job.name))),
+    if loaded.rejected {
+        return Err(InvalidTable(loaded.problems).into());
+    }
+    let Some(name) = name else { return Ok(loaded.table.jobs) };
+    match loaded.table.job(name) {
+        Some(job) => Ok(vec![job.clone()]),
+        // It may be in a file that has errors.
+        None if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems).into()),
+        None => Err(unknown_job(name, loaded.table.jobs.iter().map(|job| &job.name))),
     }
 }
 
@@ -162,7 +180,7 @@ fn is_part_of(named: &Sources, running: &Sources) -> bool {
 // A doc comment here would replace the help of the commands that take it.
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-pub struct Which {
+pub struct JobOrAll {
     /// The job's name
     pub job: Option<Name>,
     /// Every job

@@ -88,13 +88,13 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         print::to_stderr(format_args!("cannot start {}: {error}", args.command[0].display()));
         return Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }));
     }
-    Ok(ExitCode::from(guard(state, job, &args).unwrap_or_else(|error| {
+    Ok(ExitCode::from(run_locked(state, job, &args).unwrap_or_else(|error| {
         print::to_stderr(format_args!("{error:#}"));
         125
     })))
 }
 
-fn guard(state: StateDir, job: Job, args: &Args) -> Result<u8> {
+fn run_locked(state: StateDir, job: Job, args: &Args) -> Result<u8> {
     ensure!(
         job.store.lock_store.is_none() || job.store.fleet.is_some(),
         "SOLOCRON_LOCK_STORE is set and SOLOCRON_FLEET is not; set it to the same name on every host"

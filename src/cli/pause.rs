@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::context::{Context, TableArgs, Which};
+use super::context::{Context, JobOrAll, TableArgs};
 use super::print;
 use crate::control::Request;
 use crate::model::{Name, Pause};
@@ -18,7 +18,7 @@ use crate::units::parse_duration;
 #[derive(clap::Args)]
 pub struct PauseArgs {
     #[command(flatten)]
-    which: Which,
+    target: JobOrAll,
     /// Resume by itself after this long
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
@@ -29,23 +29,30 @@ pub struct PauseArgs {
 #[derive(clap::Args)]
 pub struct ResumeArgs {
     #[command(flatten)]
-    which: Which,
+    target: JobOrAll,
     #[command(flatten)]
     table: TableArgs,
 }
 
-pub fn pause(state: StateDir, PauseArgs { which: Which { job, .. }, duration, table }: PauseArgs) -> Result<ExitCode> {
+pub fn pause(
+    state: StateDir,
+    PauseArgs { target: JobOrAll { job, .. }, duration, table }: PauseArgs,
+) -> Result<ExitCode> {
     let request = Request::Pause { job: job.clone(), duration };
     set(Context::new(state, &table)?, &request, job, Some(Pause::starting(Timestamp::now(), duration)))
 }
 
-pub fn resume(state: StateDir, ResumeArgs { which: Which { job, .. }, table }: ResumeArgs) -> Result<ExitCode> {
+pub fn resume(state: StateDir, ResumeArgs { target: JobOrAll { job, .. }, table }: ResumeArgs) -> Result<ExitCode> {
     set(Context::new(state, &table)?, &Request::Resume { job: job.clone() }, job, None)
 }
 
 fn set(context: Context, request: &Request, job: Option<Name>, pause: Option<Pause>) -> Result<ExitCode> {
     // Pauses belong to the state folder, so its daemon must hear of them whichever table was named.
-    let summary = match context.daemon()?.map_or_else(|| context.any_daemon(), |daemon| Ok(Some(daemon)))? {
+    let daemon = match context.daemon()? {
+        Some(daemon) => Some(daemon),
+        None => context.any_daemon()?,
+    };
+    let summary = match daemon {
         Some(daemon) => daemon.ask(request, |_| {})?,
         None => {
             let jobs = context.jobs_with_store(job.as_ref())?;

@@ -47,7 +47,7 @@ pub fn problems(problems: &[Problem]) {
 pub fn report(report: &Report) {
     match report {
         Report::Event { event, unlogged } => {
-            let is_news = match &event.kind {
+            let is_shown = match &event.kind {
                 EventKind::Exit(exit) => {
                     !matches!(exit.outcome, Outcome::Success | Outcome::Failure) || exit.retry_in_ms.is_some()
                 }
@@ -55,7 +55,7 @@ pub fn report(report: &Report) {
                 EventKind::Start { .. } => false,
                 EventKind::Skip(_) | EventKind::Missed { .. } => true,
             };
-            if is_news {
+            if is_shown {
                 to_stderr(format_args!("{} {}: {}", event.kind.name(), event.job, event.detail(&zone())));
             }
             if let Some(error) = unlogged.as_ref().filter(|_| event.kind.is_final()) {

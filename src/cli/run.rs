@@ -39,13 +39,13 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let context = Context::new(state, &args.table)?;
     let last = match context.daemon()? {
         Some(daemon) => through_daemon(daemon, args)?,
-        None => here(context, args)?,
+        None => without_daemon(context, args)?,
     };
     Ok(last.map_or(ExitCode::FAILURE, |what| what.exit_status(BUSY).into()))
 }
 
 fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option<EventKind>> {
-    // A signal closes this side of the socket, which stops the run; its last words still arrive on the other.
+    // A signal closes this side of the socket, which stops the run. Its last frames still arrive.
     let (mut signals, socket) = (Signals::listen(false)?, daemon.0.try_clone()?);
     std::thread::spawn(move || {
         while !signals.is_stopping() {
@@ -74,7 +74,7 @@ fn through_daemon(daemon: Client, Args { job, wait, .. }: Args) -> Result<Option
     }
 }
 
-fn here(context: Context, args: Args) -> Result<Option<EventKind>> {
+fn without_daemon(context: Context, args: Args) -> Result<Option<EventKind>> {
     let job = context.jobs_with_store(Some(&args.job))?.remove(0);
     print::to_stderr("no daemon runs this table, so the job gets this shell's environment");
     sys::fd::hide_inherited();
@@ -98,16 +98,16 @@ fn here(context: Context, args: Args) -> Result<Option<EventKind>> {
     last
 }
 
-/// Passes a job's output on: the very bytes to a pipe or file, and to a terminal without escape sequences, since the
+/// Passes a job's output on: unchanged to a pipe or file, and to a terminal without escape sequences, since the
 /// job may be another user's.
 struct Output([Box<dyn Write + Send>; 2]);
 
 impl Output {
     fn new() -> Self {
-        fn guarded<S: RawStream + AsLockedWrite + Send + 'static>(stream: S) -> Box<dyn Write + Send> {
+        fn for_stream<S: RawStream + AsLockedWrite + Send + 'static>(stream: S) -> Box<dyn Write + Send> {
             if stream.is_terminal() { Box::new(StripStream::new(stream)) } else { Box::new(stream) }
         }
-        Self([guarded(io::stdout()), guarded(io::stderr())])
+        Self([for_stream(io::stdout()), for_stream(io::stderr())])
     }
 
     /// A closed pipe is no reason to stop a job, whose output is kept on disk anyway.

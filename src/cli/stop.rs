@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::context::{Context, TableArgs, Which};
+use super::context::{Context, JobOrAll, TableArgs};
 use super::print;
 use crate::control::{Frame, Reply, Request};
 use crate::model::StopMode;
@@ -16,7 +16,7 @@ use crate::units::count;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    which: Which,
+    target: JobOrAll,
     /// Give each run its `shutdown_wait` first, as a stopping daemon does
     #[arg(long)]
     graceful: bool,
@@ -24,7 +24,7 @@ pub struct Args {
     table: TableArgs,
 }
 
-pub fn run(state: StateDir, Args { which: Which { job, .. }, graceful, table }: Args) -> Result<ExitCode> {
+pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table }: Args) -> Result<ExitCode> {
     let context = Context::new(state, &table)?;
     let mut runs = 0;
     match context.daemon()? {

@@ -34,7 +34,9 @@ pub fn open(real_path: &Path) -> io::Result<File> {
     // In a sticky folder the kernel may refuse O_CREAT on another user's file, so that is not asked for at first.
     match open_resolved(real_path, OFlag::O_RDONLY) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            real_path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            if let Some(folder) = real_path.parent() {
+                fs::create_dir_all(folder)?;
+            }
             match open_resolved(real_path, OFlag::O_RDONLY | OFlag::O_CREAT | OFlag::O_EXCL) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => open_resolved(real_path, OFlag::O_RDONLY),
                 created => created,

@@ -27,8 +27,8 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// As `pid=4711 on web-1 for 15m (backup.sh, run=k3f9x2a0bc)`. The holder's job is named unless it is `asker`.
-    pub fn describe(&self, asker: &Name, now: Timestamp) -> String {
+    /// As `pid=4711 on web-1 for 15m (backup.sh, run=k3f9x2a0bc)`. The holder's job is named unless it is `own_job`.
+    pub fn describe(&self, own_job: &Name, now: Timestamp) -> String {
         let place = [
             self.pid.map(|pid| format!("pid={pid}")),
             self.host.as_ref().map(|host| format!("on {host}")),
@@ -36,10 +36,11 @@ impl Holder {
         ];
         let work = [
             self.program.clone(),
-            self.job.as_ref().filter(|job| *job != asker).map(|job| format!("job={job}")),
+            self.job.as_ref().filter(|job| *job != own_job).map(|job| format!("job={job}")),
             self.run.map(|run| format!("run={run}")),
         ];
-        let join = |parts: [Option<String>; 3], glue| parts.into_iter().flatten().collect::<Vec<_>>().join(glue);
+        let join =
+            |parts: [Option<String>; 3], separator| parts.into_iter().flatten().collect::<Vec<_>>().join(separator);
         let mut text = match (join(place, " "), join(work, ", ")) {
             (place, work) if place.is_empty() && work.is_empty() => {
                 "a process that cannot be seen from here".to_owned()

@@ -1,20 +1,30 @@
-//! The shared vocabulary: job, slot, run, attempt, lock, holder, store and event.
+//! The shared vocabulary: job, slot, run, attempt, lock, holder, store and event. It is data only, and does no I/O.
 
+mod blocked;
 mod event;
+mod event_text;
 mod holder;
 mod job;
+mod marker;
 mod name;
+mod notice;
+mod pause;
 mod problem;
 mod run;
 mod settings;
 mod status;
+mod string_enum;
 mod table;
 pub mod text;
 
+pub use blocked::*;
 pub use event::*;
 pub use holder::*;
 pub use job::*;
+pub use marker::*;
 pub use name::*;
+pub use notice::*;
+pub use pause::*;
 pub use problem::*;
 pub use run::*;
 pub use settings::*;

@@ -1,4 +1,4 @@
-//! A mistake in a table or crontab, with its place and its remedy.
+//! An error or warning in a table or crontab, with its place and its remedy.
 
 use std::fmt;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use annotate_snippets::{AnnotationKind, Group, Renderer, Snippet};
 use serde::{Deserialize, Serialize};
 
-use super::event::Level;
+use super::notice::Level;
 use super::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +52,7 @@ impl Problem {
     /// Adds the text of the line, of which the bytes `span` are at fault. URLs and variables' values are hidden.
     pub fn showing(self, text: &str, span: Range<usize>) -> Self {
         let start = text.floor_char_boundary(span.start);
+        // A very long line is cut to the part around the error.
         let (from, to) = (text.floor_char_boundary(start.saturating_sub(200)), text.ceil_char_boundary(start + 200));
         let end = text.ceil_char_boundary(span.end.clamp(start, to));
         let mut shown = String::new();
@@ -60,6 +61,7 @@ impl Problem {
             let is_quote = matches!(c, '"' | '\'');
             in_url = in_url && !is_quote || text[..at].ends_with("://");
             let hidden = in_url || at > values && !is_quote && !c.is_whitespace();
+            // Each byte becomes one star, so that the span still fits.
             if hidden { shown.extend(std::iter::repeat_n('*', c.len_utf8())) } else { shown.push(c) }
         }
         Self { excerpt: Some((shown, start - from..end - from)), ..self }
@@ -107,8 +109,13 @@ fn values_start(line: &str) -> usize {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.file.display())?;
-        self.line.map_or(Ok(()), |line| write!(f, ":{line}"))?;
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
         write!(f, ": {}", self.message)?;
-        self.remedy.as_ref().map_or(Ok(()), |remedy| write!(f, "; {remedy}"))
+        if let Some(remedy) = &self.remedy {
+            write!(f, "; {remedy}")?;
+        }
+        Ok(())
     }
 }

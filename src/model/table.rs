@@ -41,7 +41,7 @@ impl Table {
     }
 }
 
-/// Says that there is no job of this name among those known, and which may have been meant.
+/// The error for a name that is not among the jobs `known`, with the one that may have been meant.
 pub fn unknown_job<'a>(name: &Name, known: impl IntoIterator<Item = &'a Name>) -> anyhow::Error {
     match super::text::nearest(name.as_str(), known.into_iter().map(Name::as_str)) {
         Some(nearest) => anyhow::anyhow!("there is no job `{name}`; did you mean `{nearest}`?"),
@@ -66,7 +66,7 @@ impl Default for Retention {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sources {
     pub config: Option<PathBuf>,
-    /// `config` is the default table, which nobody named: it must be trustworthy, and with crontabs it may be absent.
+    /// `config` is the default path, which nobody named. Its owner and mode are checked, and under `system` it may be absent.
     pub config_is_default: bool,
     pub crontabs: Vec<PathBuf>,
     pub dialect: Option<Dialect>,
@@ -77,7 +77,7 @@ pub struct Sources {
     pub overlapping: bool,
     /// The default `shutdown_wait` is for ever, as under supercronic.
     pub wait_forever: bool,
-    /// Takes in the host's crontabs even while another cron runs them, to show what would run.
+    /// Includes the host's crontabs even while another cron runs them, to show what would run.
     #[serde(skip)]
     pub preview: bool,
 }

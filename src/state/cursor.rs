@@ -1,4 +1,4 @@
-//! Reads a log on from where a reader left off.
+//! A position in a log, and reading on from it.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
@@ -11,15 +11,15 @@ use serde::{Deserialize, Serialize};
 use super::dir::StateDir;
 use super::log::{Entry, files};
 
-/// Far longer than any true line. It bounds what a run of NULs, left by a power cut, can cost.
-const LONGEST_LINE: u64 = 1 << 20;
+/// Far longer than any real line. It bounds what a stretch of NULs, left by a power cut, can cost.
+const MAX_LINE_BYTES: u64 = 1 << 20;
 
-/// A place in each of a log's files: after the clock is set back, an older file grows again.
+/// A position in each of a log's files: after the clock is set back, an older file grows again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Cursor(BTreeMap<String, Place>);
+pub struct Cursor(BTreeMap<String, Position>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Place {
+struct Position {
     /// Tells a file from an earlier one of the same name.
     file: u64,
     offset: u64,
@@ -28,18 +28,21 @@ struct Place {
 impl Cursor {
     /// A cursor with about the last `bytes` of a log before it.
     pub fn near_end<E: Entry>(state: &StateDir, mut bytes: u64) -> Self {
-        let place = |(name, found): (String, Metadata)| {
+        let position = |(name, found): (String, Metadata)| {
             let offset = found.len().saturating_sub(bytes);
             bytes -= found.len() - offset;
-            (name, Place { file: identity(&found), offset })
+            (name, Position { file: identity(&found), offset })
         };
-        Self(files::<E>(state).into_iter().rev().map(place).collect())
+        Self(files::<E>(state).into_iter().rev().map(position).collect())
     }
 
     /// How far a file has been read, under whichever name: `tidy` renames a day's file that has grown large.
     pub fn offset_in(&self, file: &Metadata) -> u64 {
         let wanted = identity(file);
-        self.0.values().find(|place| place.file == wanted && place.offset <= file.len()).map_or(0, |place| place.offset)
+        self.0
+            .values()
+            .find(|position| position.file == wanted && position.offset <= file.len())
+            .map_or(0, |position| position.offset)
     }
 
     /// How many bytes of a log lie ahead.
@@ -61,25 +64,25 @@ impl Cursor {
         mut each: impl FnMut(E),
     ) -> u64 {
         let files = files::<E>(state);
-        let place = |found: &Metadata| Place { file: identity(found), offset: self.offset_in(found) };
-        self.0 = files.iter().map(|(name, found)| (name.clone(), place(found))).collect();
+        let position = |found: &Metadata| Position { file: identity(found), offset: self.offset_in(found) };
+        self.0 = files.iter().map(|(name, found)| (name.clone(), position(found))).collect();
         let mut total = 0;
-        for ((name, found), place) in files.iter().zip(self.0.values_mut()) {
+        for ((name, found), position) in files.iter().zip(self.0.values_mut()) {
             let limit = end.map_or(u64::MAX, |end| end.offset_in(found));
-            if place.offset >= found.len().min(limit) {
+            if position.offset >= found.len().min(limit) {
                 continue;
             }
             let Ok(mut file) = File::open(state.log_dir().join(name)) else { continue };
-            if !file.metadata().is_ok_and(|opened| identity(&opened) == place.file) {
+            if !file.metadata().is_ok_and(|opened| identity(&opened) == position.file) {
                 continue;
             }
-            let _ = file.seek(SeekFrom::Start(place.offset));
-            let (mut reader, mut line) = (BufReader::new(file.take(limit - place.offset)), Vec::new());
-            while let Ok(length @ 1..) = reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line) {
-                if !line.ends_with(b"\n") && (length as u64) < LONGEST_LINE {
+            let _ = file.seek(SeekFrom::Start(position.offset));
+            let (mut reader, mut line) = (BufReader::new(file.take(limit - position.offset)), Vec::new());
+            while let Ok(length @ 1..) = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
+                if !line.ends_with(b"\n") && (length as u64) < MAX_LINE_BYTES {
                     break;
                 }
-                place.offset += length as u64;
+                position.offset += length as u64;
                 total += length as u64;
                 if let Some(entry) = Self::parse(&line) {
                     each(entry);
@@ -92,14 +95,15 @@ impl Cursor {
 
     /// Reads one line. When a write is cut short the next entry follows the fragment on the same line, and is found there.
     pub fn parse<E: Entry>(line: &[u8]) -> Option<E> {
-        const OPENING: &[u8] = b"{\"time\":";
+        const LINE_START: &[u8] = b"{\"time\":";
         serde_json::from_slice(line).ok().or_else(|| {
-            let start = line.windows(OPENING.len()).rposition(|bytes| bytes == OPENING)?;
+            let start = line.windows(LINE_START.len()).rposition(|bytes| bytes == LINE_START)?;
             serde_json::from_slice(&line[start..]).ok()
         })
     }
 }
 
+/// An inode number alone can be reused by the next file, so the time of creation is mixed in.
 fn identity(file: &Metadata) -> u64 {
     let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
     file.ino() ^ born.as_nanos() as u64

@@ -16,7 +16,7 @@ use crate::sys;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StateDir {
     root: PathBuf,
-    /// Nobody named the folder.
+    /// The folder was not named with `--state-dir` or its variable.
     pub is_default: bool,
 }
 
@@ -52,10 +52,12 @@ impl StateDir {
         self.output_dir().join(run.as_str())
     }
 
-    /// Makes a folder inside, and the state folder itself, private to this user. Any of it may have been deleted.
+    /// Creates a folder inside, and the state folder itself if it is missing, both private to this user.
     pub fn create(&self, folder: &Path) -> io::Result<()> {
-        if !self.root.exists() {
-            self.root.parent().map_or(Ok(()), |parent| DirBuilder::new().recursive(true).mode(0o755).create(parent))?;
+        if !self.root.exists()
+            && let Some(parent) = self.root.parent()
+        {
+            DirBuilder::new().recursive(true).mode(0o755).create(parent)?;
         }
         let private = |folder: &Path| DirBuilder::new().recursive(true).mode(0o700).create(folder);
         private(&self.root)?;
@@ -99,18 +101,18 @@ impl StateDir {
 
     fn replace(&self, name: &Path, value: &impl Serialize, finish: fn(&File) -> io::Result<()>) -> Result<()> {
         let path = self.join(name);
-        let draft = path.with_added_extension(format!("{}.new", std::process::id()));
+        let temporary = path.with_added_extension(format!("{}.new", std::process::id()));
         let write = || {
-            let file = self.open(&draft)?;
+            let file = self.open(&temporary)?;
             file.set_len(0)?;
             let mut file = io::BufWriter::new(file);
             serde_json::to_writer(&mut file, value)?;
             file.flush()?;
             finish(file.get_ref())?;
-            fs::rename(&draft, &path)
+            fs::rename(&temporary, &path)
         };
         write()
-            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .inspect_err(|_| drop(fs::remove_file(&temporary)))
             .with_context(|| format!("cannot write {}", path.display()))
     }
 
@@ -131,20 +133,23 @@ pub fn passwd_home() -> Option<PathBuf> {
     User::from_uid(sys::user::uid().into()).ok().flatten().map(|user| user.dir).filter(|home| home.has_root())
 }
 
+/// The usual folder for this user, or where that cannot be written, one in `/dev/shm`.
 fn default_root() -> PathBuf {
     let uid = sys::user::uid();
-    let usable = |(root, within): &(PathBuf, PathBuf)| {
-        let nearest = root.ancestors().take_while(|path| path.starts_with(within)).find(|path| path.exists());
-        // A folder in use stays the one, even for a caller that sees it read-only. Any other would have other locks.
-        let in_use = || root.join("locks").exists() || root.join("daemon.lock").exists();
-        nearest.is_some_and(|path| nix::unistd::access(path, AccessFlags::W_OK).is_ok()) || in_use()
-    };
-    let preferred = if uid == 0 {
-        Some(("/var/lib/solocron".into(), "/".into()))
+    let usual = if uid == 0 {
+        Some(PathBuf::from("/var/lib/solocron")).filter(|root| is_usable(root, Path::new("/")))
     } else {
-        passwd_home().map(|home| (in_home(&home), home))
+        passwd_home().and_then(|home| Some(in_home(&home)).filter(|root| is_usable(root, &home)))
     };
-    preferred.filter(usable).map_or_else(|| format!("/dev/shm/solocron-{uid}").into(), |(root, _)| root)
+    usual.unwrap_or_else(|| format!("/dev/shm/solocron-{uid}").into())
+}
+
+/// Whether `root` can be written, or can be made without creating anything above `within`.
+fn is_usable(root: &Path, within: &Path) -> bool {
+    let nearest = root.ancestors().take_while(|path| path.starts_with(within)).find(|path| path.exists());
+    // A folder that is in use counts even if this caller sees it read-only. Any other folder would have other locks.
+    let is_in_use = || root.join("locks").exists() || root.join("daemon.lock").exists();
+    nearest.is_some_and(|path| nix::unistd::access(path, AccessFlags::W_OK).is_ok()) || is_in_use()
 }
 
 /// A home on a network file system is shared between hosts, each of which needs a folder of its own.

@@ -1,6 +1,6 @@
 //! The event log and the daemon's own log: their files, and appending to them.
 //!
-//! Whoever witnesses an event appends it with one write, so writers need no lock and no daemon.
+//! The process in which an event happens appends it with one write, so writers need no lock and no daemon.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Metadata};
@@ -69,8 +69,10 @@ pub fn files<E: Entry>(state: &StateDir) -> BTreeMap<String, Metadata> {
         let found = |name: &String| Some((name.clone(), fs::symlink_metadata(state.log_dir().join(name)).ok()?));
         let files = listed.keys().filter_map(found).collect();
         // A file that was renamed meanwhile would be missing, and so be read again from its start.
-        if std::mem::replace(&mut listed, names()) == listed {
+        let listed_again = names();
+        if listed_again == listed {
             return files;
         }
+        listed = listed_again;
     }
 }

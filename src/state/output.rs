@@ -27,8 +27,8 @@ impl Layout {
         self.limit - self.head()
     }
 
-    /// Where in the file a byte of the output goes, and how many go there in a row.
-    fn place(self, position: u64) -> (u64, u64) {
+    /// The offset in the file of the output's byte at `position`, and how many bytes fit there before the ring wraps.
+    fn locate(self, position: u64) -> (u64, u64) {
         let index = position.checked_sub(self.head()).map_or(position, |past| self.head() + past % self.ring());
         (HEADER + index, self.limit - index)
     }
@@ -60,7 +60,7 @@ impl Writer {
             }
         };
         while !bytes.is_empty() {
-            let (offset, room) = self.layout.place(self.written);
+            let (offset, room) = self.layout.locate(self.written);
             let (part, rest) = bytes.split_at(room.min(bytes.len() as u64) as usize);
             file.write_all_at(part, offset)?;
             self.written += part.len() as u64;
@@ -96,10 +96,12 @@ impl Reader {
         };
         let oldest = written.saturating_sub(layout.ring());
         if (layout.head()..oldest).contains(&self.position) {
-            return Ok(Some(Piece::Gap(oldest - std::mem::replace(&mut self.position, oldest))));
+            let skipped = oldest - self.position;
+            self.position = oldest;
+            return Ok(Some(Piece::Gap(skipped)));
         }
         let end = if self.position < layout.head() { written.min(layout.head()) } else { written };
-        let (offset, room) = layout.place(self.position);
+        let (offset, room) = layout.locate(self.position);
         let mut bytes = vec![0; (end - self.position).min(room).min(1 << 16) as usize];
         self.file.read_exact_at(&mut bytes, offset)?;
         self.position += bytes.len() as u64;

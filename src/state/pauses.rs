@@ -31,8 +31,8 @@ pub fn change<'a>(
     jobs: impl IntoIterator<Item = &'a Name>,
     pause: Option<Pause>,
 ) -> Result<BTreeMap<Name, Pause>> {
-    let turn = state.open(&state.join("pauses.lock"))?;
-    turn.lock()?;
+    let lock = state.open(&state.join("pauses.lock"))?;
+    lock.lock()?;
     let mut pauses = load(state)?;
     for job in jobs {
         match pause {

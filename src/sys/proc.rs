@@ -29,7 +29,7 @@ pub fn container_boot_id() -> u32 {
     Process::of(1).map_or_else(boot_id, |init| init.id.stamp)
 }
 
-/// One process, for good: the stamp mixes its start time with the boot.
+/// Identifies one process, also after its PID has been reused: `stamp` is made of its start time and the boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: i32,
@@ -120,14 +120,18 @@ impl Process {
     /// Everything below a process, oldest first, leaving out `except` and what is below those.
     pub fn descendants(pid: i32, except: &[ProcessId]) -> Vec<Self> {
         // The kernel's list of children spares a walk over all of /proc, where it is compiled in.
-        static LISTED: LazyLock<bool> = LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
+        static HAS_CHILDREN_FILES: LazyLock<bool> =
+            LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
         let mut by_parent: HashMap<i32, Vec<i32>> = HashMap::new();
-        if !*LISTED {
-            Self::all().for_each(|process| by_parent.entry(process.parent).or_default().push(process.id.pid));
+        if !*HAS_CHILDREN_FILES {
+            for process in Self::all() {
+                by_parent.entry(process.parent).or_default().push(process.id.pid);
+            }
         }
         let (mut found, mut parents) = (Vec::new(), vec![pid]);
         while let Some(parent) = parents.pop() {
-            let children = if *LISTED { children(parent) } else { by_parent.remove(&parent).unwrap_or_default() };
+            let children =
+                if *HAS_CHILDREN_FILES { children(parent) } else { by_parent.remove(&parent).unwrap_or_default() };
             for child in children
                 .into_iter()
                 .filter_map(Self::of)
@@ -143,7 +147,7 @@ impl Process {
 }
 
 fn stat(pid: i32) -> Option<Stat> {
-    // One read takes it all, where `fs::read` would feel its way in six.
+    // One read takes it all, where `fs::read` would make six.
     let mut text = [0; 1024];
     let length = fs::File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut text).ok()?;
     Stat::from_read(&text[..length]).ok()
@@ -174,7 +178,8 @@ pub fn variable(pid: i32, name: &str) -> Option<String> {
     let read = || fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
     let mut environment = read();
     if environment.is_empty() {
-        for _ in (0..500).take_while(|_| is_between_programs(pid)) {
+        // Without the wait, a process that is in the middle of an exec would seem to have no marker.
+        for _ in (0..500).take_while(|_| is_in_exec_or_exit(pid)) {
             std::thread::sleep(Duration::from_millis(1));
         }
         environment = read();
@@ -185,11 +190,11 @@ pub fn variable(pid: i32, name: &str) -> Option<String> {
 }
 
 /// Whether a process is part way through an exec or its exit, when it has neither arguments nor an environment.
-fn is_between_programs(pid: i32) -> bool {
+fn is_in_exec_or_exit(pid: i32) -> bool {
     const KERNEL_THREAD: u32 = 0x0020_0000;
-    let is_users = |stat: Stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & KERNEL_THREAD == 0;
+    let is_live_user_process = |stat: Stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & KERNEL_THREAD == 0;
     fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|arguments| arguments.is_empty())
-        && stat(pid).is_some_and(is_users)
+        && stat(pid).is_some_and(is_live_user_process)
 }
 
 /// A file on which a process holds a flock.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use solocron::engine::{Action, Engine, Input, Ledger, Now};
-use solocron::model::{EventKind, Holder, Name, Pause, RunId, RunSpec, Trigger};
+use solocron::model::{EventKind, Holder, Name, Pause, RunId, RunSpec, StopMode, Trigger};
 
 use crate::table;
 
@@ -46,7 +46,9 @@ impl Bench {
                 self.launched.push(spec.clone());
                 Some(if spec.trigger == Trigger::CatchUp { "catch-up".into() } else { "launch".to_owned() })
             }
-            Action::Stop(_, halt) => Some(format!("{halt:?}").to_lowercase()),
+            Action::Stop(_, StopMode::Immediate) => Some("stop".into()),
+            Action::Stop(_, StopMode::Graceful) => Some("shutdown".into()),
+            Action::Stop(_, StopMode::IfWaiting) => Some("withdraw".into()),
             Action::Log(event) => {
                 self.engine.ledger_mut().apply(&event);
                 Some(match event.kind {

@@ -190,9 +190,9 @@ impl World {
                         self.now.uptime + Duration::from_millis(self.random.u64(1..if slow { 40_000 } else { 30 }));
                     self.runners.insert(spec.run, Runner { job, spec, next, waiting: false, work: None });
                 }
-                Action::Stop(run, halt) => {
+                Action::Stop(run, mode) => {
                     let runner = self.runners.get_mut(&run).expect("only live runs are halted");
-                    if halt == StopMode::Immediate || runner.work.is_none() {
+                    if mode == StopMode::Immediate || runner.work.is_none() {
                         runner.spec.wait_until = None;
                         runner.next =
                             runner.next.min(self.now.uptime + Duration::from_millis(self.random.u64(1..20_000)));

@@ -164,8 +164,8 @@ fn a_pause_survives_a_restart_and_ends_by_resume_or_by_itself() {
 }
 
 #[test]
-fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
-    // Many jobs are armed long enough ahead for a test to catch them at it.
+fn a_prestarted_runner_holds_nothing_and_goes_with_its_daemon() {
+    // With many jobs, runners start long enough ahead for a test to catch them at it.
     let job = |index| format!("[jobs.j{index}]\nschedule = '*/3 * * * * *'\ncommand = 'true'\n");
     let sandbox = Sandbox::with_table(&(0..100).map(job).collect::<String>());
     let mut daemon = sandbox.daemon();
@@ -173,8 +173,8 @@ fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
     eventually("every job to have run", || {
         sandbox.events().iter().filter(|event| event["event"] == "exit").count() >= 100
     });
-    // Freezing the daemon keeps a runner armed. It is one if it has logged nothing and has no child.
-    let armed = until("an armed runner", || {
+    // Freezing the daemon keeps a runner waiting. It is one if it has logged nothing and has no child.
+    let prestarted = until("a prestarted runner", || {
         daemon.signal(Signal::SIGCONT);
         let runner = sandbox.processes().into_iter().find(|process| process.name == "solocron-run")?;
         daemon.signal(Signal::SIGSTOP);
@@ -184,12 +184,12 @@ fn an_armed_runner_holds_nothing_and_goes_with_its_daemon() {
     let events = sandbox.events().len();
     Ran::of(&mut sandbox.shell("for lock in state/locks/*; do flock -n $lock true || exit; done")).expect(0);
     daemon.kill();
-    eventually("the runner to go", || !armed.id.is_alive());
+    eventually("the runner to go", || !prestarted.id.is_alive());
     assert_eq!(sandbox.events().len(), events);
 }
 
 #[test]
-fn a_plain_command_runs_once_for_each_start_and_never_while_its_runner_is_armed() {
+fn a_plain_command_runs_once_for_each_start_and_never_while_its_runner_waits_for_the_slot() {
     let sandbox = Sandbox::with_table(&every_second("{dir}/work 0", "shutdown_wait = 'forever'"));
     let mut daemon = sandbox.daemon();
     sandbox.nth(3, "exit", "job");

@@ -15,7 +15,7 @@ use crate::units::parse_address;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave runs going when the daemon stops, for the next daemon to follow
+    /// Leave runs running when the daemon stops, for the next daemon to follow
     #[arg(long)]
     detach_runs: bool,
     /// Serve /health, /metrics and the status page at this address

@@ -34,9 +34,11 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     if args.health {
         // A health check's output ends up in logs, where the page's token has no place.
         let health = Health { page: None, ..context.health()?.unwrap_or_default() };
-        let _ = match args.json {
-            true => print::json(&mut screen.out, &health),
-            false => text::daemon(&mut screen, &health, Timestamp::now()),
+        // The exit status is the answer, even if the output cannot be written.
+        let _ = if args.json {
+            print::json(&mut screen.out, &health)
+        } else {
+            text::daemon(&mut screen, &health, Timestamp::now())
         };
         return Ok(if health.is_healthy() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     }

@@ -14,7 +14,7 @@ use crate::model::{EventKind, Health, JobState, JobStatus, Running, Status};
 use crate::schedule::Zone;
 use crate::units::format_age;
 
-const WIDEST_STATE: usize = 36;
+const MAX_STATE_WIDTH: usize = 36;
 const PLAIN: (&str, Style) = ("", Style::new());
 
 pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Result<()> {
@@ -29,7 +29,10 @@ pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Resul
         let (level, style) = (problem.level.as_str(), if problem.is_error() { BAD } else { ODD });
         screen.line(&format!("{level}: {}", printable(&problem.to_string())), (level, style), 2)?;
     }
-    health.page.iter().try_for_each(|page| writeln!(screen.out, "page: {page}"))
+    if let Some(page) = &health.page {
+        writeln!(screen.out, "page: {page}")?;
+    }
+    Ok(())
 }
 
 pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timestamp) -> io::Result<()> {
@@ -99,18 +102,23 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
     let mut states = match &job.running[..] {
         [] => Vec::new(),
         [run] => {
-            let state = format!("running {}, pid {}{}", format_age(run.since, now), run.pid, elsewhere(run));
-            fold(&state, WIDEST_STATE, 0).lines().map(str::to_owned).collect()
+            let state = format!("running {}, pid {}{}", format_age(run.since, now), run.pid, host_suffix(run));
+            fold(&state, MAX_STATE_WIDTH, 0).lines().map(str::to_owned).collect()
         }
         runs => vec![format!("{} running", runs.len())],
     };
-    states.extend((job.queued > 0).then(|| format!("{} queued", job.queued)));
-    states
-        .extend(job.pause.map(|pause| {
-            pause.until.map_or("paused".into(), |until| format!("paused for {}", format_age(now, until)))
-        }));
-    states.extend((job.state == JobState::Disabled).then(|| "disabled".into()));
-    states.extend(states.is_empty().then(|| "idle".into()));
+    if job.queued > 0 {
+        states.push(format!("{} queued", job.queued));
+    }
+    if let Some(pause) = job.pause {
+        states.push(pause.until.map_or("paused".into(), |until| format!("paused for {}", format_age(now, until))));
+    }
+    if job.state == JobState::Disabled {
+        states.push("disabled".into());
+    }
+    if states.is_empty() {
+        states.push("idle".into());
+    }
     let last = job.last_exit.as_ref().and_then(|event| match &event.kind {
         EventKind::Exit(exit) => {
             Some((format!("{} {} ago", exit.outcome, format_age(event.time, now)), style_of(Class::of(&event.kind))))
@@ -126,17 +134,20 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
 }
 
 /// Names the host of a run that only the store knows of.
-fn elsewhere(run: &Running) -> String {
+fn host_suffix(run: &Running) -> String {
     run.host.as_ref().map(|host| format!(" on {}", printable(host))).unwrap_or_default()
 }
 
 fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> {
-    let schedule = match job.schedule.is_empty() {
-        true => "none; it runs only when it is asked to".into(),
-        false => format!("{} ({})", job.schedule.join(", "), job.timezone),
-    };
-    let mut facts = Vec::from_iter(job.description.as_ref().map(|text| ("about", printable(text).into_owned())));
-    facts.push(("schedule", schedule));
+    let mut facts = Vec::new();
+    if let Some(description) = &job.description {
+        facts.push(("about", printable(description).into_owned()));
+    }
+    if job.schedule.is_empty() {
+        facts.push(("schedule", "none; it runs only with `solocron run`".into()));
+    } else {
+        facts.push(("schedule", format!("{} ({})", job.schedule.join(", "), job.timezone)));
+    }
     for run in &job.running {
         facts.push((
             "running",
@@ -144,17 +155,21 @@ fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> 
                 "{} pid={}{} run={} trigger={}",
                 zone.wall_time(run.since),
                 run.pid,
-                elsewhere(run),
+                host_suffix(run),
                 run.run,
                 run.trigger
             ),
         ));
     }
-    facts.extend(job.pause.map(|pause| ("paused", format!("since {}", zone.wall_time(pause.since)))));
-    facts.extend(
-        job.last_exit.as_ref().map(|exit| ("last run", format!("{} {}", zone.wall_time(exit.time), exit.detail(zone)))),
-    );
-    facts.extend(job.next.map(|next| ("next run", zone.wall_time(next))));
+    if let Some(pause) = job.pause {
+        facts.push(("paused", format!("since {}", zone.wall_time(pause.since))));
+    }
+    if let Some(exit) = &job.last_exit {
+        facts.push(("last run", format!("{} {}", zone.wall_time(exit.time), exit.detail(zone))));
+    }
+    if let Some(next) = job.next {
+        facts.push(("next run", zone.wall_time(next)));
+    }
     writeln!(screen.out)?;
     facts.iter().try_for_each(|(label, text)| screen.line(&format!("{label:9} {text}"), PLAIN, 10))
 }

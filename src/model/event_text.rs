@@ -1,0 +1,97 @@
+//! Events as lines for people, with the same facts as their JSON.
+
+use std::time::Duration;
+
+use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger};
+use super::holder::Holder;
+use super::text::printable;
+use crate::schedule::Zone;
+use crate::units::{count, format_duration};
+
+impl Event {
+    pub fn line(&self, zone: &Zone) -> String {
+        format!("{} {:<6} {}  {}", zone.wall_time(self.time), self.kind.name(), self.job, self.detail(zone))
+    }
+
+    /// The part of the line after the job's name.
+    pub fn detail(&self, zone: &Zone) -> String {
+        let text = match &self.kind {
+            EventKind::Start { pid, attempt, waited_ms, .. } => self.start_detail(*pid, *attempt, *waited_ms),
+            EventKind::Queue { holder, position } => {
+                format!("run={} position={position} behind {}", self.run, self.describe(holder))
+            }
+            EventKind::Skip(skip) => self.skip_detail(skip),
+            EventKind::Exit(exit) => self.exit_detail(exit),
+            EventKind::Missed { count: 1, first, .. } => format!("1 slot, {}", zone.wall_time(*first)),
+            EventKind::Missed { count: slots, first, last } => {
+                format!("{}, {} to {}", count(*slots, "slot"), zone.wall_time(*first), zone.wall_time(*last))
+            }
+        };
+        printable(&text).into_owned()
+    }
+
+    fn describe(&self, holder: &Holder) -> String {
+        holder.describe(&self.job, self.time)
+    }
+
+    fn start_detail(&self, pid: i32, attempt: u32, waited_ms: u64) -> String {
+        let mut text = format!("pid={pid} run={}", self.run);
+        if attempt > 1 {
+            text += &format!(" attempt={attempt}");
+        }
+        if waited_ms >= 100 {
+            text += &format!(" waited={}", format_millis(waited_ms));
+        }
+        if self.trigger != Trigger::Schedule {
+            text += &format!(" trigger={}", self.trigger);
+        }
+        text
+    }
+
+    fn skip_detail(&self, skip: &Skip) -> String {
+        let is_held_by_a_run = skip.holder.as_ref().is_some_and(|holder| holder.run.is_some());
+        // The second part joins the cause to the holder or the error.
+        let (cause, separator) = match skip.reason {
+            Reason::Busy if is_held_by_a_run => ("still running", ": "),
+            Reason::Busy => ("busy", ", held by "),
+            Reason::QueueFull => ("queue full", ", held by "),
+            Reason::QueueTimeout => ("waited too long", ", held by "),
+            Reason::Claimed => ("this slot already ran", ": "),
+            Reason::Paused => ("paused", ": "),
+            Reason::Shutdown => ("stopped before it could start", ": "),
+            Reason::LockError => ("lock error", ": "),
+        };
+        match (&skip.holder, &skip.error) {
+            (Some(holder), _) => format!("{cause}{separator}{}", self.describe(holder)),
+            (None, Some(error)) => format!("{cause}{separator}{error}"),
+            (None, None) => cause.to_owned(),
+        }
+    }
+
+    fn exit_detail(&self, exit: &Exit) -> String {
+        let mut text = exit.outcome.to_string();
+        if let Some(code) = exit.code {
+            text += &format!(" code={code}");
+        } else if let Some(signal) = exit.signal {
+            text += &format!(" signal={signal}");
+        }
+        text += &format!(" after {} run={}", format_millis(exit.duration_ms), self.run);
+        if exit.detached > 0 {
+            text += &format!(" detached={}", exit.detached);
+        }
+        if exit.shutdown {
+            text += " at shutdown";
+        }
+        if let Some(error) = &exit.error {
+            text += &format!(": {error}");
+        }
+        if let Some(delay) = exit.retry_in_ms {
+            text += &format!("; retrying in {}", format_millis(delay));
+        }
+        text
+    }
+}
+
+fn format_millis(millis: u64) -> String {
+    format_duration(Duration::from_millis(millis))
+}
