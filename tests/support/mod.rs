@@ -157,6 +157,10 @@ impl Drop for Background {
         let descendants = if running { Process::descendants(self.pid(), &[]) } else { Vec::new() };
         self.kill();
         descendants.iter().for_each(|process| _ = process.id.signal(Signal::SIGKILL));
+        // A release build aborts at a panic. In a test build it would end only one of the daemon's tasks, unnoticed.
+        let output = self.output();
+        let panic = output.find("panicked at src/").map(|at| &output[at..]);
+        assert!(std::thread::panicking() || panic.is_none(), "solocron {}", panic.unwrap_or_default());
     }
 }
 
