@@ -24,7 +24,7 @@ groups:
         annotations:
           summary: "An edit on {{ $labels.instance }} is not in force; see `solocron check`"
 
-      # Lasts until the job succeeds on that host, however seldom it runs.
+      # Fires until the job succeeds on that host, however rarely it runs.
       - alert: SolocronJobFailing
         expr: solocron_last_run_failed == 1 and solocron_enabled == 1
         for: 1m
@@ -38,7 +38,7 @@ groups:
         annotations:
           summary: "{{ $labels.job_name }} cannot get its lock; see `solocron why {{ $labels.job_name }}`"
 
-      # Slots are mostly found missed as the daemon starts, when the counter has no earlier sample to rise from.
+      # Most missed slots are counted at start-up, when increase() has no earlier sample. The second condition covers that.
       - alert: SolocronSlotsMissed
         expr: >
           increase(solocron_missed_total[30m]) > 0
@@ -54,7 +54,7 @@ groups:
         annotations:
           summary: "{{ $labels.job_name }} has been paused for a day; `solocron resume {{ $labels.job_name }}` ends that"
 
-      # Copy this one for each job that matters, with its name and the longest gap that you accept.
+      # Copy this one for each important job, with its name and the longest acceptable time between successes.
       # `max` makes a success on any host of a fleet count, and `absent` catches a job that has never succeeded.
       - alert: SolocronBackupOverdue
         expr: >

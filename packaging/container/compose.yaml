@@ -4,12 +4,12 @@ services:
   solocron:
     build: ../..
     restart: unless-stopped
-    # Longer than shutdown_wait and kill_after in solocron.toml together.
+    # Must be longer than shutdown_wait plus kill_after in solocron.toml.
     stop_grace_period: 630s
     environment:
       SOLOCRON_STATE_DIR: /state
     volumes:
-      # The folder, because a mount of one file does not follow an editor's save.
+      # Mount the folder: a single-file mount keeps the old file when an editor saves by rename.
       - .:/etc/solocron:ro
       - state:/state
     read_only: true
