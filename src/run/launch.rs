@@ -58,7 +58,7 @@ impl Launch<'_> {
     /// Returns the command's PID.
     pub fn start(&self, mut environment: Environment) -> Result<i32, LaunchError> {
         let job = self.job;
-        // Like cron and login, this falls back on `/` for an account whose home does not exist.
+        // An account whose home does not exist starts in `/`, as it does at login.
         let home = fresh_account(job, self.account)
             .map(|account| if account.home.is_dir() { account.home.as_path() } else { Path::new("/") });
         let directory = job.process.directory.as_deref().or(home);
