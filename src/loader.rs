@@ -9,10 +9,12 @@ use crate::schedule::{TZDATA_VERSION_FILE, Zone, forget_zones};
 use crate::table::{self, Loaded, consistency};
 use crate::units::count;
 
+/// Loads a table for the first time.
 pub fn load(sources: &Sources) -> Loaded {
     load_after(sources, &Table::default())
 }
 
+/// Variables that were secrets in `last_good` stay secrets, even if no file names them any more.
 fn load_after(sources: &Sources, last_good: &Table) -> Loaded {
     let mut loaded = Loaded::default();
     let mut base = table::base_settings();
@@ -44,7 +46,7 @@ pub fn reload(sources: &Sources, last_good: &Table) -> Loaded {
     loaded.require_store();
     if loaded.rejected {
         let secret_variables = std::mem::take(&mut loaded.table.secret_variables);
-        loaded.table = crontab::refreshed(sources, &Table { secret_variables, ..last_good.clone() });
+        loaded.table = crontab::reload_into(sources, &Table { secret_variables, ..last_good.clone() });
     }
     warn_of_kept_jobs(&mut loaded);
     loaded

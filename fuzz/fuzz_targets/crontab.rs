@@ -17,7 +17,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut jobs, mut problems) = (Jobs::default(), crontab.problems.clone());
     jobs.add(&crontab, |_| Default::default(), &mut problems);
     let jobs = jobs.finish(&[], &mut problems);
-    problems.iter().for_each(|problem| drop(problem.render()));
+    for problem in &problems {
+        problem.render();
+    }
     if !problems.iter().any(Problem::is_error) {
         let (count, toml) = (jobs.len(), to_toml(&[crontab], jobs, &Zone::default()));
         let table = Reader::new(&Source::new("/t.toml".as_ref(), &toml), &mut problems).main(Settings::default()).table;

@@ -8,8 +8,13 @@ use solocron::table::{Reader, Source, env_file};
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut problems = Vec::new();
     let main = Reader::new(&Source::new("/t.toml".as_ref(), text), &mut problems).main(Settings::default());
-    problems.iter().for_each(|problem| drop(problem.render()));
-    main.table.jobs.iter().for_each(|job| drop((job.fingerprints(), job.jitter_on("host"))));
+    for problem in &problems {
+        problem.render();
+    }
+    for job in &main.table.jobs {
+        job.fingerprints();
+        job.jitter_on("host");
+    }
     let _ = env_file::parse(text);
     words::program(&["sh".into(), "-c".into(), text.into()]);
 });

@@ -10,12 +10,8 @@ use jiff::Timestamp;
 use super::context::{Context, TableArgs};
 use super::print;
 use super::screen::{BAD, GOOD, ODD, Screen};
-use crate::crontab::host::cron;
-use crate::doctor::{self, Examination, Finding, Tree, trends};
-use crate::history::{self, History};
-use crate::loader;
+use crate::doctor::{self, Finding, HostFiles, Report};
 use crate::model::text::printable;
-use crate::model::{Sources, Table};
 use crate::state::StateDir;
 use crate::units::count;
 
@@ -32,32 +28,12 @@ pub struct Args {
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let (tree, now) = (Tree::at(&args.root)?, Timestamp::now());
-    let mut sources =
-        if tree.is_live() { Context::new(state.clone(), &args.table)?.sources } else { args.table.sources()? };
-    if !tree.is_live() && sources.config_is_default {
-        sources = Sources {
-            config: Some(tree.outside("/etc/solocron/solocron.toml")),
-            crontabs: sources.crontabs,
-            ..sources
-        };
-    }
-    // While another cron is at work, the host's crontabs are its own.
-    sources.system &= tree.is_live() && cron::other_crons().is_empty();
-    let table = load(sources.clone(), &tree);
-    let Examination { mut findings, triggers } = doctor::examine(&tree, &state, &table, &sources, now);
-    if tree.is_live() && !table.jobs.is_empty() {
-        let trends =
-            |history: &History| table.jobs.iter().map(|job| Ok((job.clone(), history.trend(&job.name)?))).collect();
-        match history::peek::<Vec<_>>(&state, trends) {
-            Ok(trends) => findings.extend(trends::find(&trends, now)),
-            Err(error) => print::to_stderr(printable(&format!("history was not examined: {error:#}"))),
-        }
-    }
-    findings.sort();
-    findings.dedup();
-    for (path, cause) in tree.unseen() {
-        print::to_stderr(printable(&format!("{} was not examined: {cause}", path.display())));
+    let (host, now) = (HostFiles::at(&args.root)?, Timestamp::now());
+    let sources =
+        if host.is_live() { Context::new(state.clone(), &args.table)?.sources } else { args.table.sources()? };
+    let Report { findings, triggers, warnings } = doctor::examine(&host, &state, sources, now);
+    for warning in &warnings {
+        print::to_stderr(printable(warning));
     }
     let mut screen = Screen::new();
     for finding in &findings {
@@ -69,19 +45,6 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     screen.out.flush()?;
     Ok(if findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-/// As much of the table as can be read. A host need not have one.
-fn load(mut sources: Sources, tree: &Tree) -> Table {
-    let is_default = sources.config_is_default;
-    sources.config.take_if(|path| is_default && !path.exists());
-    // Another host's files have its owners.
-    sources.config_is_default &= tree.is_live();
-    let loaded = loader::load(&sources);
-    if let Some(error) = loaded.errors().next() {
-        print::to_stderr(printable(&format!("not all of the table was examined: {error} (see `solocron check`)")));
-    }
-    loaded.table
 }
 
 fn show(screen: &mut Screen, finding: &Finding) -> io::Result<()> {

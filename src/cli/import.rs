@@ -3,18 +3,14 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf, absolute};
 use std::process::ExitCode;
-use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use super::exit_status::INVALID_TABLE;
 use super::print;
-use crate::crontab::{self, to_toml};
-use crate::model::{Dialect, Job, Secret, Settings, Sources, Timing};
-use crate::schedule::Zone;
+use crate::crontab::{self, Import};
+use crate::model::{Dialect, Problem, Sources};
 use crate::state::StateDir;
-use crate::sys::user::Account;
-use crate::table::Loaded;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,28 +36,10 @@ pub fn run(_state: StateDir, Args { mut files, dialect, system }: Args) -> Resul
     let path = |file: &PathBuf| absolute(if file == Path::new("-") { Path::new("/dev/stdin") } else { file });
     let sources =
         Sources { crontabs: files.iter().map(path).collect::<Result<_, _>>()?, dialect, system, ..Sources::default() };
-    let (mut loaded, zone) = (Loaded::default(), Zone::host().map_err(|error| anyhow!(error))?);
-    loaded.table.defaults =
-        Arc::new(Settings { timing: Timing { timezone: zone.clone(), ..Timing::default() }, ..Settings::default() });
-    let mut found = crontab::read(&sources, &mut loaded);
-    for merged in found.jobs.iter_mut().filter(|merged| merged.job.process.fresh_env) {
-        spell_out_login(&mut merged.job);
-    }
-    print::problems(&loaded.problems);
+    let Import { toml, problems } = crontab::import(&sources)?;
+    print::problems(&problems);
     let mut out = print::stdout();
-    out.write_all(to_toml(&found.crontabs, found.jobs, &zone).as_bytes()).and_then(|()| out.flush())?;
-    Ok(if loaded.errors().next().is_some() { ExitCode::from(INVALID_TABLE) } else { ExitCode::SUCCESS })
-}
-
-/// In a table, a job of root would otherwise have the daemon's variables and folder.
-fn spell_out_login(job: &mut Job) {
-    let Some(root) = Account::find(job.process.user.as_deref(), None).ok().filter(|account| account.uid == 0) else {
-        return;
-    };
-    let settings = job.settings_mut();
-    let (home, shell) = (root.home.to_string_lossy(), settings.process.shell.to_string_lossy());
-    for (name, value) in [("HOME", &*home), ("LOGNAME", &root.name), ("USER", &root.name), ("SHELL", &shell)] {
-        settings.process.env.entry(name.into()).or_insert_with(|| Secret::Text(value.into()));
-    }
-    settings.process.directory.get_or_insert_with(|| if root.home.is_dir() { root.home.clone() } else { "/".into() });
+    out.write_all(toml.as_bytes())?;
+    out.flush()?;
+    Ok(if problems.iter().any(Problem::is_error) { ExitCode::from(INVALID_TABLE) } else { ExitCode::SUCCESS })
 }

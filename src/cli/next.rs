@@ -42,7 +42,10 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let (jobs, zone);
     let timetables: Vec<(Option<&Name>, Timetable, &Zone)> = match &args.schedule {
         Some(schedule) => {
-            Schedule::parse(schedule.as_str(), Syntax::Solocron)?.1.iter().for_each(print::to_stderr);
+            let (_, warnings) = Schedule::parse(schedule.as_str(), Syntax::Solocron)?;
+            for warning in warnings {
+                print::to_stderr(warning);
+            }
             zone = args.tz.clone().map_or_else(Zone::host, Ok).map_err(|error| anyhow!(error))?;
             vec![(None, Timetable::new(std::slice::from_ref(schedule), &zone), &zone)]
         }
@@ -53,8 +56,10 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
                 .collect()
         }
     };
-    let (from, mut searches, mut out) =
-        (args.from.unwrap_or_else(Timestamp::now), Searches::default(), print::stdout());
+    let from = args.from.unwrap_or_else(Timestamp::now);
+    let mut searches = Searches::default();
+    let mut out = print::stdout();
+    // The heap holds each timetable's next slot, the earliest on top.
     let first = timetables
         .iter()
         .enumerate()
@@ -72,7 +77,9 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
             (false, Some(job)) => writeln!(out, "{time}  {weekday}  {job}")?,
             (false, None) => writeln!(out, "{time}  {weekday}")?,
         }
-        coming.extend(timetable.next(slot).map(|slot| Reverse((slot, index))));
+        if let Some(next) = timetable.next(slot) {
+            coming.push(Reverse((next, index)));
+        }
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)

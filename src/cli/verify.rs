@@ -26,14 +26,16 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let context = Context::new(state, &args.table)?;
-    let (job, mut screen) = (context.jobs_with_store(Some(&args.job))?.remove(0), Screen::new());
-    let holds = verify(&context.state, &job, |check| {
+    let job = context.jobs_with_store(Some(&args.job))?.remove(0);
+    let mut screen = Screen::new();
+    let has_passed = verify(&context.state, &job, |check| {
         let verdict @ (word, _) = if check.passed { ("ok", GOOD) } else { ("FAILED", BAD) };
-        match args.json {
-            true => print::json(&mut screen.out, &check)?,
-            false => screen.line(&format!("{word:<8}{}", printable(&check.detail)), verdict, 8)?,
+        if args.json {
+            print::json(&mut screen.out, &check)?;
+        } else {
+            screen.line(&format!("{word:<8}{}", printable(&check.detail)), verdict, 8)?;
         }
         screen.out.flush()
     })?;
-    Ok(if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if has_passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -7,50 +7,53 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use nix::unistd::User;
 
-use super::Rules;
 use super::jobs::MergedJob;
+use super::rules::Rules;
 use crate::model::{Background, Dialect, Mail, Problem, Secret, Settings, Table};
 use crate::schedule::Zone;
 use crate::sys::file::read_limited;
 use crate::sys::{fd, user};
 use crate::table::{Loaded, env_file, secrets};
 
-/// The files from which PAM gives cron's jobs variables, and then the accounts. A change to any bears on the jobs.
-pub const FILES: [&str; 3] = ["/etc/environment", "/etc/default/locale", "/etc/passwd"];
-const PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
+/// The files from which PAM gives variables to cron's jobs.
+const PAM_ENV_FILES: [&str; 2] = ["/etc/environment", "/etc/default/locale"];
+/// A change to one of these affects the jobs of the host's crontabs.
+pub const HOST_FILES: [&str; 3] = [PAM_ENV_FILES[0], PAM_ENV_FILES[1], "/etc/passwd"];
+const DEFAULT_PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 
-pub struct Bases {
-    /// For a crontab that was named.
-    named: Settings,
+pub struct BaseSettings {
+    /// The table's `[defaults]`, from which a crontab that is named on the command line starts.
+    table_defaults: Settings,
     background_is_set: bool,
     /// The store that the daemon's environment names.
     store: Option<Secret>,
     /// The daemon's variables, by name.
     inherited: Vec<String>,
-    /// The users other than the daemon's whose jobs get those.
-    heirs: HashSet<String>,
+    /// The users other than the daemon's whose jobs get those variables.
+    inheriting_users: HashSet<String>,
     users: HashMap<String, Result<Option<User>, Errno>>,
-    made: HashMap<(String, u8, bool), Arc<Settings>>,
+    /// By user, dialect, and whether the crontab is the host's.
+    cache: HashMap<(String, u8, bool), Arc<Settings>>,
 }
 
-impl Bases {
+impl BaseSettings {
     pub fn new(table: &Table, mut inherited: Vec<String>) -> Self {
-        let (named, background_is_set) = (Settings::clone(&table.defaults), table.background_is_set);
+        let (table_defaults, background_is_set) = (Settings::clone(&table.defaults), table.background_is_set);
         let is_inherited = |store: &Secret| matches!(store, Secret::Env(name) if inherited.contains(name));
         let store = crate::table::base_settings().store.lock_store.filter(is_inherited);
-        let is_daemons = |name: &str| {
+        let is_daemons_own = |name: &str| {
             ["HOME", "LOGNAME", "USER", "SHELL", "PWD", "NOTIFY_SOCKET"].contains(&name)
                 || name.starts_with("SOLOCRON_")
         };
-        inherited.retain(|name| !is_daemons(name) && std::env::var(name).is_ok());
+        inherited.retain(|name| !is_daemons_own(name) && std::env::var(name).is_ok());
         Self {
-            named,
+            table_defaults,
             background_is_set,
             store,
             inherited,
-            heirs: HashSet::new(),
+            inheriting_users: HashSet::new(),
             users: HashMap::new(),
-            made: HashMap::new(),
+            cache: HashMap::new(),
         }
     }
 
@@ -70,18 +73,18 @@ impl Bases {
     /// Whether a word names an account and no program, unlike `sync`, `mail` or `mysql`.
     pub fn is_only_a_user(&mut self, word: &str) -> bool {
         let is_program =
-            || PATH.split(':').chain(["/usr/local/bin"]).any(|folder| Path::new(folder).join(word).exists());
+            || DEFAULT_PATH.split(':').chain(["/usr/local/bin"]).any(|folder| Path::new(folder).join(word).exists());
         !word.contains(['/', '=']) && self.uid(word).is_ok_and(|uid| uid.is_some()) && !is_program()
     }
 
-    pub fn get(&mut self, user: Option<&str>, rules: Rules, of_host: bool) -> Arc<Settings> {
-        let key = (user.unwrap_or_default().to_owned(), rules.dialect as u8, of_host);
-        if let Some(made) = self.made.get(&key) {
-            return made.clone();
+    pub fn get(&mut self, user: Option<&str>, rules: Rules, is_host_crontab: bool) -> Arc<Settings> {
+        let key = (user.unwrap_or_default().to_owned(), rules.dialect as u8, is_host_crontab);
+        if let Some(settings) = self.cache.get(&key) {
+            return settings.clone();
         }
-        let mut settings = if of_host { self.of_host() } else { self.named.clone() };
+        let mut settings = if is_host_crontab { self.host_defaults() } else { self.table_defaults.clone() };
         // supercronic waits for whatever still has the job's output open.
-        if of_host || !self.background_is_set && rules.dialect != Dialect::Supercronic {
+        if is_host_crontab || !self.background_is_set && rules.dialect != Dialect::Supercronic {
             settings.supervision.background = Background::Detach;
         }
         settings.process.user = user.map(str::to_owned).or(settings.process.user);
@@ -89,28 +92,29 @@ impl Bases {
             let to = settings.process.user.clone().unwrap_or_else(|| user::name_of(user::uid()));
             settings.alerts.mail = Some(Mail { to, from: None, content_type: None, only_on_failure: false });
         }
-        if of_host && rules.is_vixie() {
-            (settings.process.fresh_env, settings.process.env) = (true, login_variables());
+        if is_host_crontab && rules.is_vixie() {
+            settings.process.fresh_env = true;
+            settings.process.env = login_variables();
         } else if let Some(name) = user {
             self.inherit(name, &mut settings);
         }
-        self.made.entry(key).or_insert(Arc::new(settings)).clone()
+        self.cache.entry(key).or_insert(Arc::new(settings)).clone()
     }
 
-    fn of_host(&self) -> Settings {
+    fn host_defaults(&self) -> Settings {
         let mut settings = Settings::default();
         settings.timing.timezone = Zone::host().unwrap_or_default();
         settings.process.umask = Some(0o022);
         settings.store.lock_store = self.store.clone();
-        settings.store.fleet = self.named.store.fleet.clone();
-        settings.alerts.notify = self.named.alerts.notify.clone();
+        settings.store.fleet = self.table_defaults.store.fleet.clone();
+        settings.alerts.notify = self.table_defaults.alerts.notify.clone();
         settings
     }
 
     /// Gives a job that names its user the daemon's variables, as containers need, and that user's name and home.
     fn inherit(&mut self, name: &str, settings: &mut Settings) {
         if self.uid(name) != Ok(Some(user::uid())) {
-            self.heirs.insert(name.to_owned());
+            self.inheriting_users.insert(name.to_owned());
         } else if let Ok(Some(User { dir, .. })) = self.user(name) {
             settings.process.directory =
                 settings.process.directory.take().or_else(|| dir.is_dir().then(|| dir.clone()));
@@ -130,7 +134,7 @@ impl Bases {
         for file in broken {
             match secrets::possibly_named_in(file) {
                 Ok(names) => secret_variables.extend(names.into_iter().filter(|name| std::env::var_os(name).is_some())),
-                Err(_) if self.heirs.is_empty() => {}
+                Err(_) if self.inheriting_users.is_empty() => {}
                 Err(error) => {
                     let text = format!(
                         "other users' jobs get none of the daemon's variables, since this may name any as a secret and cannot be read: {error}; fix or remove it"
@@ -142,20 +146,24 @@ impl Bases {
         }
     }
 
-    /// Gives other users' jobs the daemon's variables, except the secrets. It comes last, since a crontab's keys can
-    /// name one.
+    /// Gives other users' jobs the daemon's variables, except the secrets. Call it after all crontabs have been read,
+    /// since their keys can name secrets.
     pub fn inherit_env(&self, table: &Table, jobs: &mut [MergedJob]) {
-        if self.heirs.is_empty() {
+        if self.inheriting_users.is_empty() {
             return;
         }
-        let open: Vec<&String> = self.inherited.iter().filter(|name| !table.secret_variables.contains(*name)).collect();
-        // Jobs that shared their settings go on doing so. Keeping the old ones keeps their addresses unique.
-        let mut made = HashMap::new();
+        let inheritable: Vec<&String> =
+            self.inherited.iter().filter(|name| !table.secret_variables.contains(*name)).collect();
+        // Jobs that shared their settings still share them afterwards. The key is the address of the old settings, so
+        // the value keeps those alive: otherwise the address could be reused.
+        let mut cache = HashMap::new();
         for MergedJob { job, .. } in jobs {
-            if !job.process.fresh_env && job.process.user.as_ref().is_some_and(|user| self.heirs.contains(user)) {
-                let (_, new) = made.entry(Arc::as_ptr(&job.settings)).or_insert_with(|| {
+            if !job.process.fresh_env
+                && job.process.user.as_ref().is_some_and(|user| self.inheriting_users.contains(user))
+            {
+                let (_, new) = cache.entry(Arc::as_ptr(&job.settings)).or_insert_with(|| {
                     let mut settings = Settings::clone(&job.settings);
-                    for name in &open {
+                    for name in &inheritable {
                         settings.process.env.entry((*name).clone()).or_insert_with(|| Secret::Env((*name).clone()));
                     }
                     (job.settings.clone(), Arc::new(settings))
@@ -166,10 +174,11 @@ impl Bases {
     }
 }
 
-/// As in PAM, a line that cannot be read is passed over. Cron's own variables outrank these, except for `PATH`.
+/// The variables that PAM would set. As in PAM, an invalid line is ignored. The files can change `PATH`, but none of the
+/// other variables that cron sets itself.
 fn login_variables() -> BTreeMap<String, Secret> {
-    let mut variables = BTreeMap::from([("PATH".to_owned(), Secret::Text(PATH.into()))]);
-    for path in &FILES[..2] {
+    let mut variables = BTreeMap::from([("PATH".to_owned(), Secret::Text(DEFAULT_PATH.into()))]);
+    for path in PAM_ENV_FILES {
         let bytes = fd::open_read(path.as_ref()).and_then(|file| read_limited(file, 1 << 20)).unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
         for (name, value) in text.lines().filter_map(|line| env_file::parse(line).ok()).flatten() {

@@ -1,4 +1,4 @@
-//! The command of a crontab line: what `%` does to it, and what in it is probably a slip.
+//! The command of a crontab line: what `%` does to it, and what in it is probably a mistake.
 
 /// Splits at the first unescaped `%` into command and standard input. Debian's cron also makes one backslash of two.
 pub fn split_at_percent(text: &str, debian: bool) -> (String, Option<String>) {
@@ -10,7 +10,10 @@ pub fn split_at_percent(text: &str, debian: bool) -> (String, Option<String>) {
             '\\' => match chars.next() {
                 Some('%') => command.push('%'),
                 Some('\\') if debian => command.push('\\'),
-                next => command.extend(['\\'].into_iter().chain(next)),
+                next => {
+                    command.push('\\');
+                    command.extend(next);
+                }
             },
             _ => command.push(c),
         }
@@ -27,13 +30,15 @@ fn stdin(text: &str) -> String {
     input
 }
 
-/// The parts of shell text that are outside quotes, up to its comment, and where that comment starts.
+/// The characters of shell text that are outside quotes, with their offsets, and the offset at which its comment starts.
 fn unquoted(text: &str) -> (Vec<(usize, char)>, usize) {
     let (mut bare, mut quote) = (Vec::new(), None);
     let mut chars = text.char_indices();
     while let Some((at, c)) = chars.next() {
         match (c, quote) {
-            ('\\', None | Some('"')) => drop(chars.next()),
+            ('\\', None | Some('"')) => {
+                chars.next();
+            }
             ('\'' | '"', None) => quote = Some(c),
             ('#', None) if text[..at].ends_with([' ', '\t']) => return (bare, at),
             (_, None) => bare.push((at, c)),
@@ -45,13 +50,13 @@ fn unquoted(text: &str) -> (Vec<(usize, char)>, usize) {
 }
 
 /// Shell text without the comment at its end.
-pub fn code(text: &str) -> &str {
+pub fn before_comment(text: &str) -> &str {
     &text[..unquoted(text).1]
 }
 
-/// What tells one command from another: its text, without a comment that is surely one.
-pub fn essence(text: &str) -> &str {
-    let code = code(text);
+/// The text by which commands are compared. The comment is dropped, unless nested quoting may make the `#` part of a word.
+pub fn comparable_text(text: &str) -> &str {
+    let code = before_comment(text);
     let may_nest = ["$(", "${", "$'", "`", "\\"].iter().any(|opening| code.contains(opening));
     str::trim_end(if may_nest { text } else { code })
 }
@@ -59,7 +64,7 @@ pub fn essence(text: &str) -> &str {
 pub const TYPOGRAPHIC_QUOTES: [char; 5] = ['“', '”', '‘', '’', '„'];
 
 /// The first character that a word processor or web page put in place of the one that the shell needs.
-pub fn lookalike(text: &str) -> Option<(usize, &'static str)> {
+pub fn find_lookalike(text: &str) -> Option<(usize, &'static str)> {
     if text.is_ascii() {
         return None;
     }
@@ -78,7 +83,7 @@ pub fn lookalike(text: &str) -> Option<(usize, &'static str)> {
     })
 }
 
-/// Whether shell text is one command with its arguments and redirections, all of which a wrapper at its front covers.
+/// Whether shell text is a single command with arguments and redirections, so that a wrapper at its front covers it all.
 pub fn is_simple(text: &str) -> bool {
     let joins = |(at, c): (usize, char)| ";|()`\n".contains(c) || c == '&' && !text[..at].ends_with(['>', '<']);
     !unquoted(text).0.into_iter().any(joins)

@@ -1,36 +1,43 @@
-//! What Debian's cron makes of a line, so that switching over starts nothing that it never ran.
+//! How Debian's cron reads a line. solocron follows it, so that a takeover starts no job that cron never ran.
 //!
 //! It ignores a whole file for one line that it cannot read. Within a time field it reads as far as it can and drops
 //! the rest, and a range that wraps round matches nothing.
 
 use super::syntax::unquote;
+use crate::schedule::names::{MONTHS, WEEKDAYS, index_of_abbreviation};
 
 pub const BLANKS: [char; 2] = [' ', '\t'];
 const MAX_COMMAND_BYTES: usize = 998;
 /// 10,000, and the three that crontab(1) puts at the top.
-pub const MOST_LINES: u32 = 10_003;
+pub const MAX_LINES: u32 = 10_003;
 
 const NICKNAMES: [&str; 8] =
     ["@reboot", "@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly"];
-pub const MONTHS: [&str; 12] = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
-pub const WEEKDAYS: [&str; 7] = ["sun", "mon", "tue", "wed", "thu", "fri", "sat"];
 
-/// The name, the least and greatest value, and the names of values.
-type Field = (&'static str, u32, u32, &'static [&'static str]);
+/// One of the five time fields.
+#[derive(Clone, Copy)]
+struct Field {
+    name: &'static str,
+    min: u32,
+    max: u32,
+    /// The names of the values from `min` on.
+    names: &'static [&'static str],
+}
+
 const FIELDS: [Field; 5] = [
-    ("minute", 0, 59, &[]),
-    ("hour", 0, 23, &[]),
-    ("day", 1, 31, &[]),
-    ("month", 1, 12, &MONTHS),
-    ("weekday", 0, 7, &WEEKDAYS),
+    Field { name: "minute", min: 0, max: 59, names: &[] },
+    Field { name: "hour", min: 0, max: 23, names: &[] },
+    Field { name: "day", min: 1, max: 31, names: &[] },
+    Field { name: "month", min: 1, max: 12, names: &MONTHS },
+    Field { name: "weekday", min: 0, max: 7, names: &WEEKDAYS },
 ];
 
-/// Says why a file is not loaded. Whether jobs from an earlier version of it still run is for the daemon to say.
-pub fn refusal(cause: impl std::fmt::Display) -> String {
+/// The error for a file that is not loaded. If jobs from an earlier version of it still run, the loader adds a warning.
+pub fn rejection_message(cause: impl std::fmt::Display) -> String {
     format!("Debian's cron ignores this whole file because of {cause}, so it is not loaded; fix that line")
 }
 
-/// Whether it takes a line for a variable. It allows any name without a blank, even one with a byte order mark.
+/// Whether Debian's cron takes a line for a variable. It allows any name without a blank, even one with a byte order mark.
 pub fn is_assignment(line: &str, empty_values: bool) -> bool {
     const SPACES: [char; 6] = [' ', '\t', '\n', '\x0b', '\x0c', '\r'];
     let Some((name, value)) = line.trim_start_matches(BLANKS).split_once('=') else { return false };
@@ -42,8 +49,9 @@ pub fn is_assignment(line: &str, empty_values: bool) -> bool {
     !name.starts_with('#') && name_is_good && value_is_good
 }
 
-/// What it cannot read in a line that other crons take for blank, a comment or a variable, and it does not.
-pub fn refuses_other(line: &str, value: Option<&str>) -> Option<&'static str> {
+/// Why Debian's cron rejects a line that other crons take for blank, a comment or a variable. `value` is given if they
+/// take it for a variable and [`is_assignment`] does not.
+pub fn rejection_of_other_line(line: &str, value: Option<&str>) -> Option<&'static str> {
     let start = line.trim_start_matches(BLANKS);
     if start.starts_with('\u{feff}') {
         Some("the byte order mark")
@@ -59,9 +67,10 @@ pub fn refuses_other(line: &str, value: Option<&str>) -> Option<&'static str> {
     }
 }
 
-/// The schedule of a job's line as it reads it, or None for one that it never runs. The error is what it cannot read.
+/// The schedule of a job's line as Debian's cron reads it, or None if it never runs the line. The error names the part
+/// that it cannot read.
 pub fn schedule(line: &str, user_column: bool) -> Result<Option<String>, String> {
-    if let Some(cause) = refuses_other(line, None) {
+    if let Some(cause) = rejection_of_other_line(line, None) {
         return Err(cause.into());
     }
     let mut rest = line.trim_start_matches(BLANKS).trim_end_matches('\n');
@@ -73,26 +82,32 @@ pub fn schedule(line: &str, user_column: bool) -> Result<Option<String>, String>
     };
     let schedule = if nickname {
         let word = word();
-        Some(NICKNAMES.contains(&word).then(|| word.to_owned()).ok_or_else(|| format!("`{word}`"))?)
+        if !NICKNAMES.contains(&word) {
+            return Err(format!("`{word}`"));
+        }
+        Some(word.to_owned())
     } else {
         let read = |field: Field| {
             let word = word();
-            list(word, field).ok_or_else(|| format!("`{}` as a {}", word.escape_debug(), field.0))
+            read_field(word, field).ok_or_else(|| format!("`{}` as a {}", word.escape_debug(), field.name))
         };
         without_empty_fields(FIELDS.into_iter().map(read).collect::<Result<_, _>>()?)
     };
     if user_column {
         word();
     }
-    match rest {
-        _ if rest.starts_with('*') => Err("a command that starts with `*`".into()),
-        "" if user_column => Err("a line with no command".into()),
-        _ if rest.len() > MAX_COMMAND_BYTES => Err(format!("a command of more than {MAX_COMMAND_BYTES} bytes")),
-        _ => Ok(schedule),
+    if rest.starts_with('*') {
+        Err("a command that starts with `*`".into())
+    } else if rest.is_empty() && user_column {
+        Err("a line with no command".into())
+    } else if rest.len() > MAX_COMMAND_BYTES {
+        Err(format!("a command of more than {MAX_COMMAND_BYTES} bytes"))
+    } else {
+        Ok(schedule)
     }
 }
 
-/// Where either day field may match, one that matches nothing leaves the other in charge.
+/// Joins the fields. None if one matches nothing, unless that is a day field and the other day field can match alone.
 fn without_empty_fields(mut fields: Vec<String>) -> Option<String> {
     for (this, other) in [(2, 4), (4, 2)] {
         if fields[this].is_empty() && fields[other].starts_with(char::is_alphanumeric) {
@@ -102,37 +117,50 @@ fn without_empty_fields(mut fields: Vec<String>) -> Option<String> {
     fields.iter().all(|field| !field.is_empty()).then(|| fields.join(" "))
 }
 
-/// The items of a field that match anything.
-fn list(mut text: &str, field @ (_, least, most, _): Field) -> Option<String> {
+/// Reads a time field, and returns those of its items that match anything. None if Debian's cron cannot read it.
+fn read_field(mut text: &str, field: Field) -> Option<String> {
     let mut items = Vec::new();
     loop {
         let start = text;
-        let (first, last, single) = if skip(&mut text, '*') {
-            (least, most, false)
+        let (first, last, is_range) = if skip(&mut text, '*') {
+            (field.min, field.max, true)
         } else {
-            let first = number(&mut text, field)?;
-            if skip(&mut text, '-') { (first, number(&mut text, field)?, false) } else { (first, first, true) }
+            let first = read_value(&mut text, field)?;
+            if skip(&mut text, '-') { (first, read_value(&mut text, field)?, true) } else { (first, first, false) }
         };
-        if skip(&mut text, '/') && (single || number(&mut text, ("", 0, 0, &[]))? == 0) {
+        if skip(&mut text, '/') && (!is_range || read_token(&mut text).parse::<u32>().ok()? == 0) {
             return None;
         }
-        if ![first, last].iter().all(|value| (least..=most).contains(value)) {
+        if ![first, last].iter().all(|value| (field.min..=field.max).contains(value)) {
             return None;
         }
-        items.extend((first <= last).then(|| &start[..start.len() - text.len()]));
+        if first <= last {
+            items.push(&start[..start.len() - text.len()]);
+        }
         if !skip(&mut text, ',') {
             return Some(items.join(","));
         }
     }
 }
 
+/// Consumes `c` if it comes next, and returns whether it did.
 fn skip(text: &mut &str, c: char) -> bool {
-    text.strip_prefix(c).map(|rest| *text = rest).is_some()
+    let Some(rest) = text.strip_prefix(c) else { return false };
+    *text = rest;
+    true
 }
 
-fn number(text: &mut &str, (_, least, _, names): Field) -> Option<u32> {
-    let word;
-    (word, *text) = text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric()).unwrap_or(text.len()));
-    let named = names.iter().position(|name| name.eq_ignore_ascii_case(word));
-    named.map(|index| least + index as u32).or_else(|| word.parse().ok())
+/// Consumes the letters and digits that come next.
+fn read_token<'a>(text: &mut &'a str) -> &'a str {
+    let (token, rest) = text.split_at(text.find(|c: char| !c.is_ascii_alphanumeric()).unwrap_or(text.len()));
+    *text = rest;
+    token
+}
+
+fn read_value(text: &mut &str, field: Field) -> Option<u32> {
+    let token = read_token(text);
+    match index_of_abbreviation(field.names, token) {
+        Some(index) => Some(field.min + index as u32),
+        None => token.parse().ok(),
+    }
 }

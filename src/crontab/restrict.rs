@@ -1,4 +1,4 @@
-//! What a `# solocron:` comment may not set, above all in the crontab of a user for whom root runs it.
+//! What a `# solocron:` comment may not set. Most of it applies only to users' crontabs, which root's daemon runs.
 
 use std::time::Duration;
 
@@ -17,36 +17,37 @@ const REFUSED: &[(&str, &str)] = &[
     ("shutdown_wait", "only root can hold up a shutdown"),
 ];
 
+/// The keys that are errors, each with the reason. The first two are errors in every crontab.
 pub fn refused_keys(restricted: bool) -> &'static [(&'static str, &'static str)] {
     if restricted { REFUSED } else { &REFUSED[..2] }
 }
 
-/// Takes back each setting that would act with root's rights or at root's cost, and says why.
-pub fn curb(settings: &mut Settings, before: &Settings) -> Vec<String> {
-    let mut excesses = Vec::new();
-    let is_fetched = |secret: &Secret| !matches!(secret, Secret::Text(_));
+/// Reverts each changed setting that would use root's rights or resources, and returns an error message for each.
+pub fn revert_forbidden(settings: &mut Settings, before: &Settings) -> Vec<String> {
+    let mut errors = Vec::new();
+    let is_indirect = |secret: &Secret| !matches!(secret, Secret::Text(_));
     let acts_as_root = |notify: &Notify| match notify {
-        Notify::Webhook { url, .. } => is_fetched(url),
+        Notify::Webhook { url, .. } => is_indirect(url),
         Notify::Mail(_) => false,
         Notify::Command(_) => true,
     };
-    macro_rules! take_back {
-        ($group:ident.$key:ident if $excess:expr, $remedy:literal) => {
-            if settings.$group.$key != before.$group.$key && $excess {
+    macro_rules! revert {
+        ($group:ident.$key:ident if $is_forbidden:expr, $remedy:literal) => {
+            if settings.$group.$key != before.$group.$key && $is_forbidden {
                 settings.$group.$key = before.$group.$key.clone();
-                excesses.push(format!("a user's crontab cannot set `{}` like this; {}", stringify!($key), $remedy));
+                errors.push(format!("a user's crontab cannot set `{}` like this; {}", stringify!($key), $remedy));
             }
         };
     }
-    take_back!(process.env if settings.process.env.iter().any(|(name, value)| is_fetched(value) && before.process.env.get(name) != Some(value)),
+    revert!(process.env if settings.process.env.iter().any(|(name, value)| is_indirect(value) && before.process.env.get(name) != Some(value)),
         "write the values out, or use `env_file`, which is read with your rights"
     );
-    take_back!(alerts.notify if settings.alerts.notify.iter().any(acts_as_root), "use `mail`, or a `webhook` with its URL written out");
-    take_back!(alerts.ping if settings.alerts.ping.as_ref().is_some_and(is_fetched), "write the URL out");
-    take_back!(store.lock_store if settings.store.lock_store.is_some(), "only root chooses a store, and `false` leaves it");
-    take_back!(process.nice if settings.process.nice.is_some_and(|nice| nice < 0), "use 0 to 19");
-    take_back!(supervision.kill_after if settings.supervision.kill_after > Some(Duration::from_mins(1)), "use at most \"1m\"");
-    take_back!(supervision.keep_output if settings.supervision.keep_output > Settings::default().supervision.keep_output, "use at most \"1MiB\"");
-    take_back!(locking.queue_limit if settings.locking.queue_limit > 100, "use at most 100");
-    excesses
+    revert!(alerts.notify if settings.alerts.notify.iter().any(acts_as_root), "use `mail`, or a `webhook` with its URL written out");
+    revert!(alerts.ping if settings.alerts.ping.as_ref().is_some_and(is_indirect), "write the URL out");
+    revert!(store.lock_store if settings.store.lock_store.is_some(), "only root chooses a store, and `false` leaves it");
+    revert!(process.nice if settings.process.nice.is_some_and(|nice| nice < 0), "use 0 to 19");
+    revert!(supervision.kill_after if settings.supervision.kill_after > Some(Duration::from_mins(1)), "use at most \"1m\"");
+    revert!(supervision.keep_output if settings.supervision.keep_output > Settings::default().supervision.keep_output, "use at most \"1MiB\"");
+    revert!(locking.queue_limit if settings.locking.queue_limit > 100, "use at most 100");
+    errors
 }

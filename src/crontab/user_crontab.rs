@@ -1,22 +1,25 @@
-//! The way to one user's crontab: root goes to the spool, and everyone else through the daemon.
+//! One user's crontab, as crontab(1) sees it. Root reads and writes the spool, and everyone else asks the daemon.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::User;
 
-use super::host::spool::Spool;
-use super::load;
+use super::collector::layout;
+use super::host::spool::{Spool, normalize};
+use super::install::{install, spool_rules, validate};
 use crate::control::{self, Client, CrontabRequest, Frame, MAX_MESSAGE_BYTES, PUBLIC_SOCKET, Request};
-use crate::model::{Sources, Stream};
+use crate::model::{Problem, Sources, Stream};
 use crate::state::{LastTable, StateDir};
+use crate::sys::file::read_limited;
 use crate::sys::user;
 
 pub struct UserCrontab {
     pub user: User,
-    /// Those of root's daemon, as far as they can be known.
-    pub sources: Sources,
+    /// The sources of root's daemon. Only root can read them, so for other users these are the defaults.
+    sources: Sources,
     state: StateDir,
     /// For root only.
     spool: Option<Spool>,
@@ -32,12 +35,32 @@ impl UserCrontab {
         ensure!(uid == 0 || user.uid.as_raw() == uid, "only root can use -u for another user");
         let last = LastTable::load(&state).map(|last| last.sources);
         let sources = last.filter(|sources| sources.system && uid == 0).unwrap_or_default();
-        let spool = (uid == 0).then(|| Spool::of(&load::layout(&sources), user.clone())).transpose()?;
+        let spool = (uid == 0).then(|| Spool::of(&layout(&sources), user.clone())).transpose()?;
         Ok(Self { user, sources, state, spool })
     }
 
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
-        self.spool.as_ref().map_or_else(|| ask(CrontabRequest::List, None), Spool::read)
+        match &self.spool {
+            Some(spool) => spool.read(),
+            None => ask(CrontabRequest::List, None),
+        }
+    }
+
+    /// Reads a new crontab from a file, or with None from standard input, and normalizes it.
+    pub fn read_input(&self, file: Option<&Path>) -> Result<Vec<u8>> {
+        let limit = spool_rules(&self.sources, &self.user).max_file_bytes();
+        let read = match file {
+            Some(file) => File::open(file).and_then(|file| read_limited(file, limit)),
+            None => read_limited(io::stdin(), limit),
+        };
+        let bytes =
+            read.with_context(|| format!("cannot read {}", file.unwrap_or("standard input".as_ref()).display()))?;
+        Ok(normalize(&bytes))
+    }
+
+    /// The problems that a new crontab would have. They name `label` as their file.
+    pub fn validate(&self, label: &Path, bytes: &[u8]) -> Vec<Problem> {
+        validate(&self.sources, &self.user, label, bytes)
     }
 
     pub fn install(&self, bytes: &[u8]) -> Result<()> {
@@ -45,21 +68,29 @@ impl UserCrontab {
             ensure!(bytes.len() <= MAX_MESSAGE_BYTES, "the crontab is larger than a user's limit of 1 MiB");
             return ask(CrontabRequest::Install, Some(bytes)).map(drop);
         };
-        load::install(&self.sources, spool, bytes).inspect(|()| self.reload())
+        install(&self.sources, spool, bytes)?;
+        self.reload();
+        Ok(())
     }
 
-    /// Says whether there was one.
+    /// Returns whether there was a crontab.
     pub fn remove(&self) -> Result<bool> {
         match &self.spool {
-            Some(spool) => spool.remove().inspect(|_| self.reload()),
+            Some(spool) => {
+                let existed = spool.remove()?;
+                self.reload();
+                Ok(existed)
+            }
             None => Ok(ask(CrontabRequest::Remove, None)?.is_some()),
         }
     }
 
-    /// Puts a change in force before the command returns. Failing that, the daemon sees it moments later.
+    /// Makes the daemon load a change before the command returns. If this fails, its watcher sees the change moments later.
     fn reload(&self) {
-        if let Ok(Some(daemon)) = Client::connect(&control::socket_path(&self.state)) {
-            let _ = self.sources.system.then(|| daemon.ask(&Request::Reload, drop));
+        if let Ok(Some(daemon)) = Client::connect(&control::socket_path(&self.state))
+            && self.sources.system
+        {
+            let _ = daemon.ask(&Request::Reload, drop);
         }
     }
 }
@@ -76,8 +107,10 @@ fn ask(request: CrontabRequest, mut body: Option<&[u8]>) -> Result<Option<Vec<u8
         if let Frame::Output(_, bytes) = frame {
             output.get_or_insert_default().extend(bytes);
         }
-        // If this fails, so does the answer.
-        let _ = body.take().map(|body| (&daemon.0).write_all(&control::encode_output(Stream::Stdout, body)));
+        if let Some(body) = body.take() {
+            // If this write fails, the request fails too and reports it.
+            let _ = (&daemon.0).write_all(&control::encode_output(Stream::Stdout, body));
+        }
     })?;
     Ok(output)
 }

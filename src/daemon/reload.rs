@@ -23,7 +23,7 @@ use crate::model::{Level, Milestone, Name, Sources, Table};
 use crate::sys::thread::run_blocking;
 use crate::table::{Loaded, Watcher};
 use crate::units::count;
-use crate::{crontab, loader, sys};
+use crate::{loader, sys};
 
 /// A save is often several steps, so a load waits this long after a change.
 const DEBOUNCE: Duration = Duration::from_millis(100);
@@ -209,7 +209,7 @@ fn cannot_watch(reporter: &Reporter, error: &io::Error) {
 /// The jobs that a load would remove. Those that a cron daemon has just taken back are not listed: they must go at
 /// once, or both would run them.
 fn removals_to_confirm(current: &Table, loaded: &Loaded) -> Vec<Name> {
-    let cron_is_back = loaded.problems.iter().any(crontab::is_left_to_cron);
+    let cron_is_back = loaded.left_to_cron.is_some();
     let removed = current.jobs.iter().filter(|job| loaded.table.job(&job.name).is_none());
     removed.filter(|job| !(cron_is_back && job.process.fresh_env)).map(|job| job.name.clone()).collect()
 }

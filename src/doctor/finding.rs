@@ -10,7 +10,7 @@ use crate::model::Job;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum FindingKind {
     TwoCronDaemons,
     DuplicateTrigger,
     SplitLock,
@@ -32,7 +32,7 @@ pub enum Kind {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
     #[serde(rename = "finding")]
-    pub kind: Kind,
+    pub kind: FindingKind,
     pub message: String,
     pub places: Vec<Place>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,7 +53,7 @@ pub struct Place {
 }
 
 impl Finding {
-    pub fn new(kind: Kind, message: impl Into<String>, places: Vec<Place>, remedy: impl Into<String>) -> Self {
+    pub fn new(kind: FindingKind, message: impl Into<String>, places: Vec<Place>, remedy: impl Into<String>) -> Self {
         Self { kind, message: message.into(), places, next_collision: None, remedy: remedy.into() }
     }
 }

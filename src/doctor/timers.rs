@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::calendar::{When, on_calendar};
 use super::finding::Place;
-use super::tree::Tree;
-use super::triggers::{Source, Trigger};
+use super::host_files::HostFiles;
+use super::timing::{FiringTimes, on_calendar};
+use super::trigger::{Trigger, TriggerDefinition};
 use crate::shell::evaluate::assignment;
 use crate::shell::words::{self, base_name};
 
 /// In the order of precedence. `systemd-run` puts its timers in the first, where each is active.
-const SYSTEM: [&str; 7] = [
+const SYSTEM_UNIT_FOLDERS: [&str; 7] = [
     "/run/systemd/transient",
     "/etc/systemd/system",
     "/run/systemd/system",
@@ -27,46 +27,49 @@ struct Unit {
     settings: Vec<(String, String)>,
 }
 
-pub fn all(tree: &Tree) -> Vec<Trigger> {
-    if !tree.has_systemd() {
+pub fn all(host: &HostFiles) -> Vec<Trigger> {
+    if !host.has_systemd() {
         return Vec::new();
     }
-    let system = SYSTEM.map(PathBuf::from);
-    let mut triggers = of_manager(tree, &system, &system, "root");
+    let system = SYSTEM_UNIT_FOLDERS.map(PathBuf::from);
+    let mut triggers = of_manager(host, &system, &system, "root");
     let mut homes = BTreeSet::new();
-    for user in tree.records("/etc/passwd").iter().filter(|user| user.len() > 5 && homes.insert(user[5].clone())) {
+    for user in host.records("/etc/passwd").iter().filter(|user| user.len() > 5 && homes.insert(user[5].clone())) {
         let folders = [&format!("{}/.config/systemd/user", user[5]), "/etc/systemd/user", "/usr/lib/systemd/user"];
         let folders = folders.map(PathBuf::from);
-        if tree.metadata(&folders[0]).is_some() {
-            triggers.extend(of_manager(tree, &folders[..1], &folders, &user[0]));
+        if host.metadata(&folders[0]).is_some() {
+            triggers.extend(of_manager(host, &folders[..1], &folders, &user[0]));
         }
     }
     triggers
 }
 
-/// The timers that links in `enabling` switch on, whose files are in `folders`.
-fn of_manager(tree: &Tree, enabling: &[PathBuf], folders: &[PathBuf], owner: &str) -> Vec<Trigger> {
-    let lists = enabling.iter().flat_map(|folder| tree.list(folder));
+/// The timers of one service manager. Links in `enabling` enable them, and their unit files are in `folders`.
+fn of_manager(host: &HostFiles, enabling: &[PathBuf], folders: &[PathBuf], owner: &str) -> Vec<Trigger> {
+    let lists = enabling.iter().flat_map(|folder| host.list(folder));
     let lists = lists.filter(|list| list.extension().is_some_and(|end| end == "wants" || end == "requires"));
-    let transient = enabling.iter().filter(|folder| *folder == Path::new(SYSTEM[0])).cloned();
-    let links = lists.chain(transient).flat_map(|list| tree.list(list));
+    let transient = enabling.iter().filter(|folder| *folder == Path::new(SYSTEM_UNIT_FOLDERS[0])).cloned();
+    let links = lists.chain(transient).flat_map(|list| host.list(list));
     let names: BTreeSet<String> =
         links.filter_map(|link| Some(base_name(link.to_str()?).strip_suffix(".timer")?.into())).collect();
-    names.iter().filter_map(|name| trigger(tree, folders, owner, name)).collect()
+    names.iter().filter_map(|name| trigger(host, folders, owner, name)).collect()
 }
 
-fn trigger(tree: &Tree, folders: &[PathBuf], owner: &str, name: &str) -> Option<Trigger> {
-    let timer = Unit::load(tree, folders, owner, &format!("{name}.timer"))?;
+fn trigger(host: &HostFiles, folders: &[PathBuf], owner: &str, name: &str) -> Option<Trigger> {
+    let timer = Unit::load(host, folders, owner, &format!("{name}.timer"))?;
     let service_name = timer.last("Unit").map_or_else(|| format!("{name}.service"), str::to_owned);
-    let service = Unit::load(tree, folders, owner, &service_name)?;
+    let service = Unit::load(host, folders, owner, &service_name)?;
     // An empty value for any of the times clears them all.
     let times = timer.values(|key| key.starts_with("On") && (key.ends_with("Sec") || key == "OnCalendar"));
-    let mut when = When::default();
+    let mut firing_times = FiringTimes::default();
     for (key, value) in &times {
-        match (key == &"OnCalendar").then(|| on_calendar(value, tree.zone())) {
-            Some(Some(clock)) => when.clocks.push(clock),
-            Some(None) => when.drifts = true,
-            None => when.drifts |= key.starts_with("OnUnit"),
+        if *key != "OnCalendar" {
+            // `OnUnitActiveSec` and `OnUnitInactiveSec` repeat, while the others fire once after a boot or start.
+            firing_times.is_irregular |= key.starts_with("OnUnit");
+        } else if let Some(schedule) = on_calendar(value, host.zone()) {
+            firing_times.schedules.push(schedule);
+        } else {
+            firing_times.is_irregular = true;
         }
     }
     let commands = service.values(|key| key == "ExecStart");
@@ -75,11 +78,11 @@ fn trigger(tree: &Tree, folders: &[PathBuf], owner: &str, name: &str) -> Option<
     let assignments: Vec<String> = assignments.iter().flat_map(|(_, line)| words::commands(line).concat()).collect();
     let times: Vec<String> = times.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let directory = service.last("WorkingDirectory").unwrap_or(if owner == "root" { "/" } else { "~" });
-    let source = Source {
+    let definition = TriggerDefinition {
         place: Place::file(&timer.file, None, times.join(", ")),
         user: service.last("User").unwrap_or(owner),
-        when,
-        guard: Some(format!("{owner} {service_name}")),
+        times: firing_times,
+        exclusion: Some(format!("{owner} {service_name}")),
         text: &commands.join("\n"),
         stdin: "",
         variables: assignments
@@ -89,12 +92,12 @@ fn trigger(tree: &Tree, folders: &[PathBuf], owner: &str, name: &str) -> Option<
             .collect(),
         directory: Some(directory.trim_start_matches('-')).filter(|folder| *folder != "~").map(Into::into),
     };
-    Some(source.read(tree))
+    Some(definition.analyze(host))
 }
 
 impl Unit {
     /// None for a unit that is missing or masked.
-    fn load(tree: &Tree, folders: &[PathBuf], owner: &str, name: &str) -> Option<Self> {
+    fn load(host: &HostFiles, folders: &[PathBuf], owner: &str, name: &str) -> Option<Self> {
         let (stem, kind) = name.rsplit_once('.')?;
         let (prefix, instance) = stem.split_once('@').unwrap_or((stem, ""));
         let names = [name.to_owned(), format!("{prefix}@.{kind}")];
@@ -102,16 +105,16 @@ impl Unit {
         let candidates = |end: &'static str| {
             names.iter().flat_map(move |name| folders.iter().map(move |folder| folder.join(format!("{name}{end}"))))
         };
-        let is_masked = |file: &Path| tree.real(file) == Path::new("/dev/null");
-        let file = candidates("").find(|file| is_masked(file) || tree.metadata(file).is_some())?;
-        let text = Some(tree.text(&file)).filter(|text| !text.is_empty())?;
-        let texts = [text].into_iter().chain(tree.drop_ins(candidates(".d")).into_iter().map(|file| tree.text(file)));
+        let is_masked = |file: &Path| host.resolve_links(file) == Path::new("/dev/null");
+        let file = candidates("").find(|file| is_masked(file) || host.metadata(file).is_some())?;
+        let text = Some(host.text(&file)).filter(|text| !text.is_empty())?;
+        let texts = [text].into_iter().chain(host.drop_ins(candidates(".d")).into_iter().map(|file| host.text(file)));
         let text = texts.collect::<Vec<_>>().join("\n").replace("\r\n", "\n").replace("\\\n", " ");
-        let home = tree.account(owner).map(|account| account.home.display().to_string()).unwrap_or_default();
-        let fill = |part: &str| part.replace("%i", instance).replace("%I", instance).replace("%h", &home);
+        let home = host.account(owner).map(|account| account.home.display().to_string()).unwrap_or_default();
+        let expand_specifiers = |part: &str| part.replace("%i", instance).replace("%I", instance).replace("%h", &home);
         let setting = |line: &str| {
             let (key, value) = line.split_once('=')?;
-            Some((key.trim().to_owned(), value.trim().split("%%").map(fill).collect::<Vec<_>>().join("%")))
+            Some((key.trim().to_owned(), value.trim().split("%%").map(expand_specifiers).collect::<Vec<_>>().join("%")))
         };
         Some(Self { file, settings: text.lines().filter_map(setting).collect() })
     }

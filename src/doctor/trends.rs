@@ -1,4 +1,4 @@
-//! Finds, in a job's recent history, the trouble that is on its way.
+//! Finds, in a job's recent history, signs of trouble: repeated skips, slow runs and leftover processes.
 
 use std::cell::LazyCell;
 use std::collections::HashMap;
@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::finding::{Finding, Kind, Place};
-use super::live;
+use super::finding::{Finding, FindingKind, Place};
+use super::processes;
 use crate::history::Trend;
 use crate::model::{EventKind, Exit, Job, Outcome, Overlap, Reason, Trigger};
 use crate::sys::proc::{self, Process};
 use crate::units::{count, format_age, format_duration};
 
-/// A job is slow when the middle of its last so many runs takes this share of its interval.
-const RUNS: usize = 5;
-const SLOW: f64 = 0.8;
-/// One run that leaves a daemon is a watchdog at work. The leftovers of this many are a pile.
-const PILE: usize = 3;
+/// A job is slow when the median of this many recent runs takes [`SLOW_SHARE`] of its interval.
+const RECENT_RUNS: usize = 5;
+const SLOW_SHARE: f64 = 0.8;
+/// One run that leaves a daemon is normal for a watchdog. Leftovers from this many runs are reported.
+const PILE_UP_COUNT: usize = 3;
 
 pub fn find(trends: &[(Arc<Job>, Trend)], now: Timestamp) -> Vec<Finding> {
     let by_run = LazyCell::new(|| {
@@ -31,7 +31,7 @@ pub fn find(trends: &[(Arc<Job>, Trend)], now: Timestamp) -> Vec<Finding> {
         findings.extend(slow(job, trend, now));
         let detaching =
             trend.exits.iter().filter(|event| matches!(event.kind, EventKind::Exit(Exit { detached: 1.., .. })));
-        findings.extend(piling(job, detaching.filter_map(|event| by_run.get(event.run.as_str())).collect()));
+        findings.extend(leftovers_pile_up(job, detaching.filter_map(|event| by_run.get(event.run.as_str())).collect()));
     }
     findings
 }
@@ -50,7 +50,7 @@ fn skipped(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
         }
         _ => format!("end the holder if it hangs (`solocron stop {}` ends a run), and set a `timeout`", job.name),
     };
-    Some(Finding::new(Kind::Skipped, message, vec![Place::job(job)], remedy))
+    Some(Finding::new(FindingKind::Skipped, message, vec![Place::job(job)], remedy))
 }
 
 fn slow(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
@@ -62,25 +62,31 @@ fn slow(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
         }
         _ => None,
     });
-    let mut durations: Vec<Duration> = durations.take(RUNS).collect();
+    let mut durations: Vec<Duration> = durations.take(RECENT_RUNS).collect();
     durations.sort();
-    let usual = *durations
+    let median = *durations
         .get(durations.len() / 2)
-        .filter(|_| durations.len() > RUNS / 2 && job.locking.overlap != Overlap::Allow)?;
+        .filter(|_| durations.len() > RECENT_RUNS / 2 && job.locking.overlap != Overlap::Allow)?;
     let slots: Vec<Timestamp> = job.timetable().after(now).take(50).collect();
     let interval = slots.windows(2).map(|pair| pair[1].duration_since(pair[0]).unsigned_abs()).min()?;
-    let (takes, every) = (format_duration(usual), format_duration(interval));
-    let outlook = if usual < interval { "it will soon run into its next slot" } else { "it runs into its next slot" };
+    let (takes, every) = (format_duration(median), format_duration(interval));
+    let outlook = if median < interval { "it will soon run into its next slot" } else { "it runs into its next slot" };
     let message = format!("{} takes about {takes} and is due every {every}, so {outlook}", job.name);
     let remedy = "schedule it less often, or make it faster";
-    (usual >= interval.mul_f64(SLOW)).then(|| Finding::new(Kind::SlowJob, message, vec![Place::job(job)], remedy))
+    (median >= interval.mul_f64(SLOW_SHARE))
+        .then(|| Finding::new(FindingKind::SlowJob, message, vec![Place::job(job)], remedy))
 }
 
 /// `leftovers` has a live process for each run that has left some, oldest run first.
-fn piling(job: &Job, leftovers: Vec<&Process>) -> Option<Finding> {
-    let oldest = leftovers.first().filter(|_| leftovers.len() >= PILE)?;
+fn leftovers_pile_up(job: &Job, leftovers: Vec<&Process>) -> Option<Finding> {
+    let oldest = leftovers.first().filter(|_| leftovers.len() >= PILE_UP_COUNT)?;
     let message =
         format!("{} recent runs of {} have each left processes that are still running", leftovers.len(), job.name);
     let remedy = "set background = \"wait\" to keep the lock until they end, or \"kill\" to end them";
-    Some(Finding::new(Kind::DetachedPileUp, message, vec![Place::job(job), live::place(oldest, "left behind")], remedy))
+    Some(Finding::new(
+        FindingKind::DetachedPileUp,
+        message,
+        vec![Place::job(job), processes::place(oldest, "left behind")],
+        remedy,
+    ))
 }

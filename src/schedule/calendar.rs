@@ -2,7 +2,6 @@
 //!
 //! The crate finds times, months and years. Days are judged here, because its rule for the two day fields is not cron's.
 
-use std::fmt::Write;
 use std::str::FromStr;
 
 use chrono::{Datelike, TimeZone, Timelike, Utc};
@@ -18,8 +17,10 @@ pub struct Calendar {
     /// Empty for every year.
     pub years: Box<[u32]>,
     pub days: Days,
+    /// Neither the minute nor the hour starts with `*`, which decides what a clock change does to it.
     pub fixed_time: bool,
-    pub never: bool,
+    /// No date matches, as in `0 0 31 2 *`.
+    pub never_matches: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -38,21 +39,21 @@ pub struct Days {
     /// `5#2`: for each week of the month, the weekdays.
     pub nth_of_week: [u8; 5],
     /// Whether both day fields must match, or either.
-    pub both: bool,
+    pub needs_both_fields: bool,
 }
 
 impl Days {
     fn matches(&self, date: Date) -> bool {
         let (day, length) = (date.day(), date.days_in_month());
-        let stands_for = |target: i8| nearest_workday(date, target) == Some(day);
+        let is_nearest_workday_to = |target: i8| nearest_workday(date, target) == Some(day);
         let by_month = self.of_month >> day & 1 == 1
             || self.last && day == length
-            || self.last_workday && stands_for(length)
-            || bits(self.nearest_workday.into()).any(|target| stands_for(target as i8));
+            || self.last_workday && is_nearest_workday_to(length)
+            || bits(self.nearest_workday.into()).any(|target| is_nearest_workday_to(target as i8));
         let last_week = if day + 7 > length { self.last_of_week } else { 0 };
         let weekdays = self.of_week | last_week | self.nth_of_week[(day as usize - 1) / 7];
         let by_week = weekdays >> date.weekday().to_sunday_zero_offset() & 1 == 1;
-        if self.both { by_month && by_week } else { by_month || by_week }
+        if self.needs_both_fields { by_month && by_week } else { by_month || by_week }
     }
 }
 
@@ -67,6 +68,7 @@ fn nearest_workday(month: Date, day: i8) -> Option<i8> {
     })
 }
 
+/// The numbers of the bits that are set, in ascending order.
 pub fn bits(set: u64) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(set), |rest| Some(rest & rest.wrapping_sub(1)))
         .take_while(|rest| *rest != 0)
@@ -76,11 +78,11 @@ pub fn bits(set: u64) -> impl Iterator<Item = u32> {
 impl Calendar {
     /// The first match strictly after `after`. The calendar ends with the year 2100.
     pub fn next(&self, mut after: DateTime) -> Option<DateTime> {
-        if self.never {
+        if self.never_matches {
             return None;
         }
-        // Built for each search: kept, it would take a kilobyte a job.
-        let search = cron::Schedule::from_str(&self.without_days()).ok()?;
+        // This is built for each search, because keeping it would take a kilobyte for each job.
+        let search = cron::Schedule::from_str(&self.expression_without_days()).ok()?;
         loop {
             let [month, day, hour, minute, second] =
                 [after.month(), after.day(), after.hour(), after.minute(), after.second()].map(|part| part as u32);
@@ -91,11 +93,12 @@ impl Calendar {
             if self.days.matches(date) {
                 return Some(date.at(found.hour() as i8, found.minute() as i8, found.second() as i8, 0));
             }
-            let mut eve = date;
-            while eve != date.last_of_month() && !self.days.matches(eve.tomorrow().ok()?) {
-                eve = eve.tomorrow().ok()?;
+            // Skip to the next matching day of this month, or else to the next month.
+            let mut day_before_next = date;
+            while day_before_next != date.last_of_month() && !self.days.matches(day_before_next.tomorrow().ok()?) {
+                day_before_next = day_before_next.tomorrow().ok()?;
             }
-            after = eve.to_datetime(Time::MAX);
+            after = day_before_next.to_datetime(Time::MAX);
         }
     }
 
@@ -109,21 +112,18 @@ impl Calendar {
         })
     }
 
-    fn without_days(&self) -> String {
-        let mut text = String::new();
-        let mut field = |mut values: &mut dyn Iterator<Item = u32>| {
-            let start = text.len();
-            let _ = Iterator::try_for_each(&mut values, |value| write!(text, "{value},"));
-            text.replace_range(text.len().saturating_sub(1).max(start).., if text.len() == start { "* " } else { " " });
-        };
-        let unless_all = |set: u64, count| bits(if set.count_ones() == count { 0 } else { set });
-        for (set, count) in
-            [(self.seconds, 60), (self.minutes, 60), (self.hours, 24), (0, 0), (self.months, 12), (0, 0)]
-        {
-            field(&mut unless_all(set, count));
-        }
-        field(&mut self.years.iter().copied());
-        text.pop();
-        text
+    /// The `cron` crate's seven fields, with `*` for both day fields.
+    fn expression_without_days(&self) -> String {
+        let field = |set: u64, all: u32| if set.count_ones() == all { "*".to_owned() } else { list(bits(set)) };
+        let (seconds, minutes) = (field(self.seconds, 60), field(self.minutes, 60));
+        let (hours, months) = (field(self.hours, 24), field(self.months, 12));
+        let years = list(self.years.iter().copied());
+        format!("{seconds} {minutes} {hours} * {months} * {years}")
     }
+}
+
+/// The values with commas between them, or `*` for none.
+fn list(values: impl Iterator<Item = u32>) -> String {
+    let values: Vec<String> = values.map(|value| value.to_string()).collect();
+    if values.is_empty() { "*".to_owned() } else { values.join(",") }
 }

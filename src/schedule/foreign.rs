@@ -1,9 +1,10 @@
 //! Recognises expressions written for other schedulers, which would run at other times here or not at all.
 
-use super::parse::{SyntaxError, WEEKDAYS, error};
+use super::error::{SyntaxError, error};
+use super::names::{WEEKDAYS, abbreviate};
 
-/// The error for a lower-case expression that can only be in another dialect, with its spelling here.
-pub fn refusal(text: &str) -> Option<SyntaxError> {
+/// The error for a lower-case expression that can only be another scheduler's. Its remedy is the equivalent here.
+pub fn detect(text: &str) -> Option<SyntaxError> {
     let inside = |function: &str| text.strip_prefix(function)?.strip_prefix('(')?.strip_suffix(')');
     if let Some(rate) = inside("rate") {
         return Some(error("`rate(…)` is AWS's syntax", format!("write `@every {}`", rate.trim())));
@@ -31,8 +32,10 @@ pub fn refusal(text: &str) -> Option<SyntaxError> {
     }
 }
 
-/// AWS requires `?` in one of its day fields, which here are the hour and the month, where no dialect puts one. With
-/// seconds first, the `?` of Quartz and Spring is in the fourth or sixth field.
+/// Whether six fields start with the minute and end with a year, as in AWS.
+///
+/// AWS requires `?` in the third or fifth field. With seconds first those would be the hour and the month, where no
+/// dialect puts one: the `?` of Quartz and Spring is in the fourth or sixth field.
 fn is_minute_first([_, _, day, month, weekday, year]: [&str; 6]) -> bool {
     let names_a_year = year.get(..4).is_some_and(|digits| digits.parse::<u16>().is_ok());
     names_a_year || (day == "?" || weekday == "?") && month != "?" && year != "?"
@@ -51,7 +54,7 @@ fn weekdays_from_one(field: &str) -> String {
     let mut is_count = false;
     for c in field.chars() {
         match c {
-            '1'..='7' if !is_count => named += &WEEKDAYS[c as usize - '1' as usize][..3],
+            '1'..='7' if !is_count => named += abbreviate(WEEKDAYS[c as usize - '1' as usize]),
             _ => named.push(c),
         }
         // The number after `/` is a step, and after `#` a week.
@@ -64,7 +67,7 @@ fn weekdays_from_one(field: &str) -> String {
 /// A warning for an expression that is valid here and in Quartz, where it means other days.
 ///
 /// Spring writes the same fields and numbers the weekdays as cron does, so this cannot be refused.
-pub fn quartz_weekdays(text: &str) -> Option<SyntaxError> {
+pub fn quartz_weekday_warning(text: &str) -> Option<SyntaxError> {
     let [_, _, _, "?", _, weekday, ..] = text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     let in_quartz = weekdays_from_one(weekday);
     (in_quartz != weekday && !weekday.starts_with('0')).then(|| {
@@ -76,7 +79,7 @@ pub fn quartz_weekdays(text: &str) -> Option<SyntaxError> {
 }
 
 /// A warning for Quartz's six fields in a supercronic crontab, where the first field is the minute.
-pub fn seconds_first(text: &str) -> Option<SyntaxError> {
+pub fn seconds_first_warning(text: &str) -> Option<SyntaxError> {
     let [_, _, hour, day, _, weekday] = text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     ((day == "?" || weekday == "?") && hour != "?").then(|| {
         error(

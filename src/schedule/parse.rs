@@ -1,40 +1,13 @@
-//! Reads an expression. Five fields mean what they mean to Vixie cron.
+//! Parses a schedule expression. Five fields mean what they mean to Vixie cron.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
 use super::calendar::{Calendar, Days};
-use super::{Expression, Rule, Schedule, foreign};
+use super::error::{SyntaxError, error};
+use super::expression::{Rule, Schedule, Syntax};
+use super::foreign;
+use super::names::{MONTHS, WEEKDAYS, abbreviate};
 use crate::units::parse_duration;
-
-/// The ways in which crons read the same fields differently.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Syntax {
-    /// Six fields start with seconds. A day field that starts with `*` counts as unrestricted.
-    #[default]
-    Solocron,
-    /// Six fields end with a year. Only a lone `*` is unrestricted.
-    Supercronic,
-    /// A day field is restricted when it leaves a day out, and steps over the days of the month start at 0.
-    Busybox,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct SyntaxError {
-    pub message: String,
-    pub remedy: String,
-}
-
-impl std::fmt::Display for SyntaxError {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{}; {}", self.message, self.remedy)
-    }
-}
-
-impl std::error::Error for SyntaxError {}
-
-pub(super) fn error(message: impl Into<String>, remedy: impl Into<String>) -> SyntaxError {
-    SyntaxError { message: message.into(), remedy: remedy.into() }
-}
 
 #[derive(Clone, Copy)]
 struct Field {
@@ -46,21 +19,6 @@ struct Field {
     names: &'static [&'static str],
 }
 
-const MONTHS: [&str; 12] = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-];
-pub(super) const WEEKDAYS: [&str; 7] = ["sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday"];
 const SECOND: Field = Field { name: "second", min: 0, max: 59, period: 60, names: &[] };
 const MINUTE: Field = Field { name: "minute", ..SECOND };
 const HOUR: Field = Field { name: "hour", min: 0, max: 23, period: 24, names: &[] };
@@ -80,12 +38,12 @@ const NICKNAMES: [(&str, &str); 7] = [
 ];
 
 impl Schedule {
-    /// Parses an expression, and returns with it what is legal in it but probably not meant.
+    /// Parses an expression. Also returns warnings about what is valid in it but probably not meant.
     pub fn parse(text: &str, syntax: Syntax) -> Result<(Self, Vec<SyntaxError>), SyntaxError> {
-        let text = tidy(text);
+        let text = normalize(text);
         let mut parser = Parser { syntax, warnings: Vec::new() };
         let rule = parser.rule(&text)?;
-        let schedule = Self(Arc::new(Expression { text: text.into(), syntax, rule }));
+        let schedule = Self::new(text, syntax, rule);
         if schedule.never_fires() {
             parser
                 .warnings
@@ -103,17 +61,17 @@ impl std::str::FromStr for Schedule {
     }
 }
 
-/// Lower case, with one blank between fields. No field starts or ends with `,`, `-` or `/`, so blanks there are stray.
-fn tidy(text: &str) -> String {
-    let mut tidy = String::with_capacity(text.len());
+/// Lower case, with one blank between fields. No field starts or ends with `,`, `-` or `/`, so blanks there are dropped.
+fn normalize(text: &str) -> String {
+    let mut normalized = String::with_capacity(text.len());
     for word in text.split_whitespace() {
-        if !tidy.is_empty() && !tidy.ends_with([',', '-', '/']) && !word.starts_with([',', '-', '/']) {
-            tidy.push(' ');
+        if !normalized.is_empty() && !normalized.ends_with([',', '-', '/']) && !word.starts_with([',', '-', '/']) {
+            normalized.push(' ');
         }
-        tidy.push_str(word);
+        normalized.push_str(word);
     }
-    tidy.make_ascii_lowercase();
-    tidy
+    normalized.make_ascii_lowercase();
+    normalized
 }
 
 struct Parser {
@@ -146,12 +104,12 @@ impl Parser {
     fn calendar(&mut self, text: &str) -> Result<Calendar, SyntaxError> {
         match self.syntax {
             Syntax::Solocron => {
-                if let Some(refusal) = foreign::refusal(text) {
-                    return Err(refusal);
+                if let Some(error) = foreign::detect(text) {
+                    return Err(error);
                 }
-                self.warnings.extend(foreign::quartz_weekdays(text));
+                self.warnings.extend(foreign::quartz_weekday_warning(text));
             }
-            Syntax::Supercronic => self.warnings.extend(foreign::seconds_first(text)),
+            Syntax::Supercronic => self.warnings.extend(foreign::seconds_first_warning(text)),
             Syntax::Busybox => {}
         }
         let text = text.replace('?', "*");
@@ -164,29 +122,36 @@ impl Parser {
             fields.push("*");
         }
         let [second, minute, hour, day, month, weekday, year] = fields[..] else {
-            return Err(error(
+            let error = error(
                 format!("a schedule has 5 fields, and this has {count}"),
                 "write minute, hour, day, month and weekday, as in `30 3 * * *`; a sixth field in front is seconds",
-            ));
+            );
+            return Err(SyntaxError { is_field_count: true, ..error });
         };
-        let mut years = Vec::new();
-        for item in year.split(',').filter(|_| year != "*") {
-            years.extend(self.range(item, YEAR)?);
-            years.sort_unstable();
-            years.dedup();
-        }
+        let years = self.years(year)?;
         let mut calendar = Calendar {
-            seconds: self.set(second, SECOND)?,
-            minutes: self.set(minute, MINUTE)?,
-            hours: self.set(hour, HOUR)?,
+            seconds: self.bit_set(second, SECOND)?,
+            minutes: self.bit_set(minute, MINUTE)?,
+            hours: self.bit_set(hour, HOUR)?,
             days: self.days(day, weekday)?,
-            months: self.set(month, MONTH)?,
-            years: years.into(),
+            months: self.bit_set(month, MONTH)?,
+            years,
             fixed_time: !minute.starts_with('*') && !hour.starts_with('*'),
-            never: false,
+            never_matches: false,
         };
-        calendar.never = !calendar.has_a_date();
+        calendar.never_matches = !calendar.has_a_date();
         Ok(calendar)
+    }
+
+    /// Empty for every year.
+    fn years(&mut self, list: &str) -> Result<Box<[u32]>, SyntaxError> {
+        let mut years = BTreeSet::new();
+        if list != "*" {
+            for item in list.split(',') {
+                years.extend(self.range(item, YEAR)?);
+            }
+        }
+        Ok(years.into_iter().collect())
     }
 
     fn days(&mut self, of_month: &str, of_week: &str) -> Result<Days, SyntaxError> {
@@ -195,24 +160,24 @@ impl Parser {
             match (item, item.strip_suffix('w')) {
                 ("l", _) => days.last = true,
                 ("lw", _) => days.last_workday = true,
-                (_, Some(day)) => days.nearest_workday |= 1 << value(day, DAY)?,
+                (_, Some(day)) => days.nearest_workday |= 1 << parse_value(day, DAY)?,
                 _ if self.syntax == Syntax::Busybox => {
-                    days.of_month |= self.set(item, Field { min: 0, period: 32, ..DAY })? as u32
+                    days.of_month |= self.bit_set(item, Field { min: 0, period: 32, ..DAY })? as u32
                 }
-                _ => days.of_month |= self.set(item, DAY)? as u32,
+                _ => days.of_month |= self.bit_set(item, DAY)? as u32,
             }
         }
         for item in of_week.split(',') {
             if let Some((weekday, week)) = item.split_once('#') {
-                let week = value(week, Field { name: "week", max: 5, ..DAY })?;
-                days.nth_of_week[week as usize - 1] |= 1 << (value(weekday, WEEKDAY)? % 7);
+                let week = parse_value(week, Field { name: "week", max: 5, ..DAY })?;
+                days.nth_of_week[week as usize - 1] |= 1 << (parse_value(weekday, WEEKDAY)? % 7);
             } else if let Some(weekday) = item.strip_suffix('l').filter(|weekday| !weekday.is_empty()) {
-                days.last_of_week |= 1 << (value(weekday, WEEKDAY)? % 7);
+                days.last_of_week |= 1 << (parse_value(weekday, WEEKDAY)? % 7);
             } else {
-                days.of_week |= self.set(item, WEEKDAY)? as u8;
+                days.of_week |= self.bit_set(item, WEEKDAY)? as u8;
             }
         }
-        days.both = match self.syntax {
+        days.needs_both_fields = match self.syntax {
             Syntax::Solocron => of_month.starts_with('*') || of_week.starts_with('*'),
             Syntax::Supercronic => of_month == "*" || of_week == "*",
             Syntax::Busybox => days.of_month == u32::MAX || days.of_week == 0x7f,
@@ -220,28 +185,40 @@ impl Parser {
         Ok(days)
     }
 
-    fn set(&mut self, list: &str, field: Field) -> Result<u64, SyntaxError> {
-        list.split(',').try_fold(0, |set, item| Ok(self.range(item, field)?.fold(set, |set, value| set | 1 << value)))
+    /// The values of a comma-separated field. Bit N stands for the value N.
+    fn bit_set(&mut self, list: &str, field: Field) -> Result<u64, SyntaxError> {
+        let mut set = 0;
+        for item in list.split(',') {
+            for value in self.range(item, field)? {
+                set |= 1 << value;
+            }
+        }
+        Ok(set)
     }
 
+    /// The values of one item of a list: `*`, `a` or `a-b`, with or without `/step`. A range may wrap round.
     fn range(&mut self, item: &str, field: Field) -> Result<impl Iterator<Item = u32> + use<>, SyntaxError> {
         let (range, step) = match item.split_once('/') {
-            Some((range, step)) => (range, Some(value(step, Field { name: "step", max: 9999, ..DAY })?)),
+            Some((range, step)) => (range, Some(parse_value(step, Field { name: "step", max: 9999, ..DAY })?)),
             None => (item, None),
         };
-        let top = field.min + field.period - 1;
+        let max_unwrapped = field.min + field.period - 1;
         let (first, last) = match range.split_once('-') {
-            _ if range == "*" => (field.min, top),
-            Some((first, last)) => (value(first, field)?, value(last, field)?),
+            _ if range == "*" => (field.min, max_unwrapped),
+            Some((first, last)) => (parse_value(first, field)?, parse_value(last, field)?),
             None if step.is_some() && self.syntax == Syntax::Busybox => {
-                let only = value(range, field)?;
+                let only = parse_value(range, field)?;
                 self.warnings.push(error(
                     format!("to busybox `{item}` means {} {only} only", field.name),
-                    format!("for steps write a range, as in `{}`", item.replacen('/', &format!("-{top}/"), 1)),
+                    format!(
+                        "for steps write a range, as in `{}`",
+                        item.replacen('/', &format!("-{max_unwrapped}/"), 1)
+                    ),
                 ));
                 (only, only)
             }
-            None => value(range, field).map(|first| (first, if step.is_some() { top.max(first) } else { first }))?,
+            None => parse_value(range, field)
+                .map(|first| (first, if step.is_some() { max_unwrapped.max(first) } else { first }))?,
         };
         if let Some(step) = step.filter(|step| *step > field.period) {
             let name = field.name;
@@ -257,13 +234,14 @@ impl Parser {
     }
 }
 
-fn value(text: &str, field: Field) -> Result<u32, SyntaxError> {
+fn parse_value(text: &str, field: Field) -> Result<u32, SyntaxError> {
     let named = field.names.iter().position(|name| text.len() >= 3 && name.starts_with(text));
     let number = text.parse().ok().filter(|_| !text.starts_with('+'));
     let value = named.map(|index| index as u32 + field.min).or(number);
     value.filter(|value| (field.min..=field.max).contains(value)).ok_or_else(|| {
         let Field { name, min, max, .. } = field;
-        let names = field.names.first().map(|name| format!(", or a name such as `{}`", &name[..3])).unwrap_or_default();
+        let names =
+            field.names.first().map(|name| format!(", or a name such as `{}`", abbreviate(name))).unwrap_or_default();
         let message =
             if text.is_empty() { format!("a {name} is missing") } else { format!("`{text}` is not a valid {name}") };
         error(message, format!("use a number from {min} to {max}{names}"))

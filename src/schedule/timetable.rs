@@ -10,8 +10,8 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
 use super::calendar::{Calendar, bits};
+use super::expression::{Rule, Schedule, Syntax};
 use super::zone::Zone;
-use super::{Rule, Schedule};
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 
@@ -36,7 +36,7 @@ impl<'a> Timetable<'a> {
         Self { schedules, zone: zone.rules(), fixed_after: Timestamp::MIN }
     }
 
-    /// Leaves out fixed-time slots up to an instant that the clock has already passed once.
+    /// Leaves out fixed-time slots up to `instant`, so that they are not repeated after the clock has been set back.
     pub fn fixed_after(self, instant: Timestamp) -> Self {
         Self { fixed_after: instant, ..self }
     }
@@ -58,7 +58,7 @@ impl<'a> Timetable<'a> {
             .any(|schedule| schedule.is_fixed_time() && self.next_of(schedule, slot - SECOND) == Some(slot))
     }
 
-    /// Counts the slots after `after` up to and including `until`, at a cost that goes by days and not by slots.
+    /// Counts the slots after `after` up to and including `until`. The cost grows with the days, not the slots.
     pub fn between(&self, after: Timestamp, until: Timestamp) -> Option<Slots> {
         let first = self.next(after).filter(|first| *first <= until)?;
         let mut slots = Slots { count: 0, first, last: first };
@@ -70,7 +70,7 @@ impl<'a> Timetable<'a> {
             let before_change =
                 self.zone.following(start).next().map_or(Timestamp::MAX, |change| change.timestamp() - SECOND);
             let end = until.min(end_of_day).min(before_change);
-            let day = self.day(midnight, start, end);
+            let day = self.slots_by_minute(midnight, start, end);
             slots.count += day.iter().map(|minute| u64::from(minute.count_ones())).sum::<u64>();
             let (minute, seconds) = day.iter().enumerate().rfind(|(_, seconds)| **seconds != 0)?;
             slots.last = midnight + SignedDuration::from_secs(minute as i64 * 60 + i64::from(seconds.ilog2()));
@@ -79,8 +79,9 @@ impl<'a> Timetable<'a> {
         Some(slots)
     }
 
-    /// For each minute of a day, the seconds from `start` to `end` that are slots. The offset is constant between them.
-    fn day(&self, midnight: Timestamp, start: Timestamp, end: Timestamp) -> Vec<u64> {
+    /// For each minute of a day, a bit set of its seconds that are slots from `start` to `end`. The zone's offset must
+    /// not change between the two.
+    fn slots_by_minute(&self, midnight: Timestamp, start: Timestamp, end: Timestamp) -> Vec<u64> {
         let second_of = |instant: Timestamp| instant.duration_since(midnight).as_secs() as usize;
         let last = second_of(end);
         let mut day = vec![0; last / 60 + 1];
@@ -93,7 +94,9 @@ impl<'a> Timetable<'a> {
             match schedule.rule() {
                 Rule::Reboot => {}
                 Rule::Every(interval) => {
-                    (first..=last).step_by(*interval as usize).for_each(|at| day[at / 60] |= 1 << (at % 60))
+                    for at in (first..=last).step_by(*interval as usize) {
+                        day[at / 60] |= 1 << (at % 60);
+                    }
                 }
                 Rule::Calendar(calendar) => {
                     let minutes = bits(calendar.hours)
@@ -104,6 +107,7 @@ impl<'a> Timetable<'a> {
                 }
             }
         }
+        // Drop the seconds after `end`.
         day[last / 60] &= (2 << (last % 60)) - 1;
         day
     }
@@ -132,6 +136,7 @@ impl<'a> Timetable<'a> {
         if self.zone.to_datetime(earliest) == time {
             Some(earliest)
         } else {
+            // The time is in a gap, so the slot is the end of the gap.
             self.zone.following(earliest).next().map(|gap| gap.timestamp())
         }
     }
@@ -142,7 +147,8 @@ impl<'a> Timetable<'a> {
         loop {
             let slot = calendar.next(from).and_then(|time| self.zone.to_offset(start).to_timestamp(time).ok());
             let Some(change) = self.zone.following(start).next().map(|change| change.timestamp()) else { return slot };
-            // With nothing ahead at this offset, only a change that is hours away can bring a match back.
+            // If nothing matches at this offset, a match can still come from an offset change that sets the clock
+            // back, but only from one that is hours away.
             if slot.map_or(change.duration_since(start).as_hours() > 48, |slot| slot < change) {
                 return slot;
             }
@@ -152,7 +158,7 @@ impl<'a> Timetable<'a> {
     }
 }
 
-/// Remembers searches, for a large table in which many jobs have the same schedule.
+/// A cache of next slots by schedule, zone and start, for a large table in which many jobs have the same schedule.
 #[derive(Default)]
 pub struct Searches<'a>(HashMap<(&'a str, &'a str, Timestamp), Option<Timestamp>>);
 
@@ -160,9 +166,7 @@ impl<'a> Searches<'a> {
     /// The same as [`Timetable::next`].
     pub fn next(&mut self, timetable: Timetable<'a>, after: Timestamp) -> Option<Timestamp> {
         match (timetable.schedules, timetable.zone.iana_name()) {
-            ([schedule], Some(zone))
-                if timetable.fixed_after <= after && schedule.0.syntax == super::Syntax::Solocron =>
-            {
+            ([schedule], Some(zone)) if timetable.fixed_after <= after && schedule.syntax() == Syntax::Solocron => {
                 *self.0.entry((schedule.as_str(), zone, after)).or_insert_with(|| timetable.next(after))
             }
             _ => timetable.next(after),

@@ -1,6 +1,6 @@
 //! Looks into command lines, without running them, for the program that does the work.
 //!
-//! This names jobs and holders and feeds warnings. It never decides how a command is run.
+//! The result is used to name jobs and holders, and in warnings. It never decides how a command is run.
 
 /// A simple command as it is written, with its words unquoted and not expanded.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,18 +25,25 @@ pub fn statements(text: &str) -> Vec<Statement> {
             '<' | '>' => operator.extend(std::iter::from_fn(|| chars.next_if(|c| "<>&|".contains(*c)))),
             _ if ";&|()\n".contains(c) => {
                 current.end.extend(chars.next());
+                // `&>` is a redirection, and ends nothing.
                 if c == '&' && chars.peek() == Some(&'>') {
                     current.end.clear();
                     continue;
                 }
-                current.end.extend(";&|".contains(c).then(|| chars.next_if_eq(&c)).flatten());
+                if ";&|".contains(c) && chars.next_if_eq(&c).is_some() {
+                    current.end.push(c);
+                }
                 operator.clear();
                 found.push(std::mem::take(&mut current));
             }
-            _ if c.is_whitespace() => drop(chars.next()),
+            _ if c.is_whitespace() => {
+                chars.next();
+            }
             _ => {
-                current.line = if current.line == 0 { line.get() } else { current.line };
-                let word = word(&mut chars);
+                if current.line == 0 {
+                    current.line = line.get();
+                }
+                let word = read_word(&mut chars);
                 if !operator.is_empty() {
                     current.redirections.push((std::mem::take(&mut operator), word));
                 } else if matches!(chars.peek(), Some('<' | '>')) && word.parse::<u8>().is_ok() {
@@ -56,7 +63,8 @@ pub fn commands(text: &str) -> Vec<Vec<String>> {
     statements(text).into_iter().map(|statement| statement.words).filter(|words| !words.is_empty()).collect()
 }
 
-fn word(chars: &mut std::iter::Peekable<impl Iterator<Item = char>>) -> String {
+/// Reads one word and removes its quotes. `$(…)` stays part of the word.
+fn read_word(chars: &mut std::iter::Peekable<impl Iterator<Item = char>>) -> String {
     let (mut word, mut quote, mut depth) = (String::new(), None, 0);
     let ends = |c: char| c.is_whitespace() || ";&|()<>".contains(c);
     while let Some(c) = chars.next_if(|c| quote.is_some() || depth > 0 || !ends(*c) || *c == '(' && word.ends_with('$'))
@@ -66,7 +74,11 @@ fn word(chars: &mut std::iter::Peekable<impl Iterator<Item = char>>) -> String {
             (_, Some(open)) if c == open => quote = None,
             ('\\', None | Some('"')) => word.extend(chars.next().filter(|escaped| *escaped != '\n')),
             _ => {
-                depth += if quote.is_none() { i32::from(c == '(') - i32::from(c == ')') } else { 0 };
+                match (c, quote) {
+                    ('(', None) => depth += 1,
+                    (')', None) => depth -= 1,
+                    _ => {}
+                }
                 word.push(c);
             }
         }
@@ -101,13 +113,15 @@ const WRAPPERS: &[(&str, &[&str], usize)] = &[
     ("run-one", &[], 0),
     ("nocache", &[], 0),
 ];
+/// Keeps the cost linear on a line that is nothing but wrappers.
+const MAX_WRAPPERS: usize = 16;
 const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh"];
 const INTERPRETERS: &[&str] = &["python", "php", "perl", "ruby", "node", "nodejs", "btpython", "lua", "Rscript"];
 /// Words that may stand before a command.
 const KEYWORDS: &[&str] = &["{", "}", "!", "if", "then", "else", "elif", "fi", "while", "until", "do", "done"];
 /// Commands that prepare for the work or decide on it, and are seldom the work.
 #[rustfmt::skip]
-const PRELUDES: &[&str] = &[
+const SETUP_COMMANDS: &[&str] = &[
     "cd", "test", "[", "[[", "export", "set", ".", "source", "umask", "ulimit", "sleep", "command", "for", "exit", "trap",
     "true", ":", "echo", "printf",
 ];
@@ -133,24 +147,23 @@ impl Call {
 
 /// What an argv list runs. It can be several things, through `sh -c`.
 pub fn calls(argv: &[String]) -> Vec<Call> {
-    unwrap(argv, Vec::new())
+    strip_wrappers(argv, Vec::new())
 }
 
-fn unwrap(mut words: &[String], mut wrappers: Vec<Vec<String>>) -> Vec<Call> {
+fn strip_wrappers(mut words: &[String], mut wrappers: Vec<Vec<String>>) -> Vec<Call> {
     let is_assignment = |word: &str| {
         word.split_once('=').is_some_and(|(name, _)| name.chars().all(|c| c.is_alphanumeric() || c == '_'))
     };
-    // The bound keeps the cost linear on a line that is nothing but wrappers.
-    while wrappers.len() < 16 {
+    while wrappers.len() < MAX_WRAPPERS {
         words =
             &words[words.iter().take_while(|word| is_assignment(word) || KEYWORDS.contains(&word.as_str())).count()..];
         let Some(name) = words.first().map(|word| base_name(word)) else { break };
         let is_shell = SHELLS.contains(&name);
-        let interprets =
+        let is_interpreter =
             is_shell || INTERPRETERS.contains(&name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.'));
-        let (valued, mut operands) = match WRAPPERS.iter().find(|(wrapper, ..)| *wrapper == name) {
-            Some((_, valued, operands)) => (*valued, *operands),
-            None if interprets => (&["-o", "-d", "-W", "-X"][..], 0),
+        let (options_with_value, mut operands) = match WRAPPERS.iter().find(|(wrapper, ..)| *wrapper == name) {
+            Some((_, options_with_value, operands)) => (*options_with_value, *operands),
+            None if is_interpreter => (&["-o", "-d", "-W", "-X"][..], 0),
             None => break,
         };
         let mut at = 1;
@@ -159,19 +172,20 @@ fn unwrap(mut words: &[String], mut wrappers: Vec<Vec<String>>) -> Vec<Call> {
                 || matches!(name, "flock" | "su" | "runuser") && matches!(word.as_str(), "-c" | "--command");
             if let Some(text) = words.get(at + 1).filter(|_| takes_text) {
                 wrappers.push(words[..at].to_vec());
-                return commands(text).iter().flat_map(|command| unwrap(command, wrappers.clone())).collect();
-            } else if interprets && !is_shell && matches!(word.as_str(), "-c" | "-e" | "-r") {
+                return commands(text).iter().flat_map(|command| strip_wrappers(command, wrappers.clone())).collect();
+            } else if is_interpreter && !is_shell && matches!(word.as_str(), "-c" | "-e" | "-r") {
                 // The next word is program text, which has no name.
                 return vec![Call { words: words.to_vec(), wrappers }];
             } else if word.starts_with('-') {
-                at += 1 + usize::from(valued.contains(&word.as_str()));
+                at += 1 + usize::from(options_with_value.contains(&word.as_str()));
             } else if operands > 0 {
-                (at, operands) = (at + 1, operands - 1);
+                at += 1;
+                operands -= 1;
             } else {
                 break;
             }
         }
-        if interprets && at >= words.len() {
+        if is_interpreter && at >= words.len() {
             break;
         }
         let (wrapper, rest) = words.split_at(at.min(words.len()));
@@ -183,7 +197,7 @@ fn unwrap(mut words: &[String], mut wrappers: Vec<Vec<String>>) -> Vec<Call> {
 
 /// Whether a call does work of its own, unlike `cd` or `test`.
 pub fn is_work(call: &Call) -> bool {
-    call.words.first().is_some_and(|word| !PRELUDES.contains(&base_name(word)))
+    call.words.first().is_some_and(|word| !SETUP_COMMANDS.contains(&base_name(word)))
 }
 
 /// The name of the program or script that an argv list is about, with none of its arguments.

@@ -1,4 +1,4 @@
-//! Finds what is wrong with jobs only once they are complete and stand together.
+//! Checks complete jobs for errors that no single key shows: keys that contradict each other, and conflicts between jobs.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -8,9 +8,10 @@ use super::fleet::missing_store;
 use super::loaded::Loaded;
 use crate::model::{Command, Job, LockFile, Name, Overlap, Problem, Sources, Table};
 
-/// Sorts the jobs by name and takes out those at fault, with the rest of their file if it is TOML.
+/// Sorts the jobs by name and removes those with an error. In a TOML file, that removes its other jobs too.
 pub fn check(sources: &Sources, loaded: &mut Loaded) {
-    // Then nothing runs anyway, and `check` must pass where the store's URL is not to be had, as in CI.
+    // If the fleet's store is missing, a `store_key` without a store is no error: nothing runs anyway, and `check` must
+    // pass where the store's URL is not available, as in CI.
     let store_is_missing = missing_store(&loaded.table).is_some();
     let mut jobs = std::mem::take(&mut loaded.table.jobs);
     if let Some(extra) = jobs.get(Table::MAX_JOBS) {
@@ -21,20 +22,17 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
         loaded.rejected = true;
         return;
     }
-    // Faults are judged in the order of reading, so that of two jobs in conflict the one in the main file stands.
+    // Jobs are checked in the order in which they were read, so in a conflict the main file's job is kept.
     let mut by_name: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
     let mut by_lock: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
     let mut keep = Vec::with_capacity(jobs.len());
     for job in &jobs {
-        let fault = fault(
-            job,
-            by_name.entry(&job.name).or_insert(job),
-            by_lock.entry(&job.lock).or_insert(job),
-            store_is_missing,
-        );
-        keep.push(fault.is_none());
-        let Some(fault) = fault else { continue };
-        loaded.problems.push(Problem::error(job.origin.file.clone(), fault).on_line(job.origin.line));
+        let first_with_name = *by_name.entry(&job.name).or_insert(job);
+        let first_with_lock = *by_lock.entry(&job.lock).or_insert(job);
+        let error = check_job(job, first_with_name, first_with_lock, store_is_missing).err();
+        keep.push(error.is_none());
+        let Some(error) = error else { continue };
+        loaded.problems.push(Problem::error(job.origin.file.clone(), error).on_line(job.origin.line));
         if sources.config.as_deref() == Some(&job.origin.file) {
             loaded.rejected = true;
         } else if !job.origin.crontab {
@@ -47,22 +45,22 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
     loaded.table.jobs = jobs;
 }
 
-fn fault(job: &Job, namesake: &Job, lock_mate: &Job, store_is_missing: bool) -> Option<String> {
+fn check_job(job: &Job, first_with_name: &Job, first_with_lock: &Job, store_is_missing: bool) -> Result<(), String> {
     let name = &job.name;
-    Some(if !std::ptr::eq(job, namesake) {
-        format!("job `{name}` is already defined at {}; rename one of them", namesake.origin)
+    let message = if !std::ptr::eq(job, first_with_name) {
+        format!("job `{name}` is already defined at {}; rename one of them", first_with_name.origin)
     } else if (&job.locking.lock_file, &job.store.lock_store, &job.store.store_key)
-        != (&lock_mate.locking.lock_file, &lock_mate.store.lock_store, &lock_mate.store.store_key)
+        != (&first_with_lock.locking.lock_file, &first_with_lock.store.lock_store, &first_with_lock.store.store_key)
     {
         format!(
             "jobs `{name}` and `{}` share the lock `{}` but keep it in different places; give them the same `lock_file`, `lock_store` and `store_key`",
-            lock_mate.name, job.lock
+            first_with_lock.name, job.lock
         )
-    } else if job.store.lock_store.is_some() && job.store.lease != lock_mate.store.lease {
-        // After a restart of Redis each waits out its own lease, which must cover the other's.
+    } else if job.store.lock_store.is_some() && job.store.lease != first_with_lock.store.lease {
+        // After a restart of Redis each job waits for the length of its own lease, which must cover the other's.
         format!(
             "jobs `{name}` and `{}` share the lock `{}` in a store; give them the same `lease`",
-            lock_mate.name, job.lock
+            first_with_lock.name, job.lock
         )
     } else if job.store.lock_store.is_some() && job.store.fleet.is_none() {
         format!(
@@ -75,10 +73,12 @@ fn fault(job: &Job, namesake: &Job, lock_mate: &Job, store_is_missing: bool) -> 
             "job `{name}` flocks its own lock file, so it would block itself; remove flock from the command, since solocron takes that lock"
         )
     } else {
-        return None;
-    })
+        return Ok(());
+    };
+    Err(message)
 }
 
+/// Whether the command runs flock(1) on the job's own lock file.
 fn flocks_own_file(job: &Job) -> bool {
     let mentioned = match &job.command {
         Command::Shell(text) => text.contains("flock"),
@@ -87,7 +87,9 @@ fn flocks_own_file(job: &Job) -> bool {
     let is_own = |path: &str| {
         let path = job.process.directory.as_deref().unwrap_or(Path::new("")).join(path);
         match &job.locking.lock_file {
-            LockFile::At(own) => path == *own || real(&path).is_some_and(|path| Some(path) == real(own)),
+            LockFile::At(own) => {
+                path == *own || resolve_folder(&path).is_some_and(|path| Some(path) == resolve_folder(own))
+            }
             LockFile::InState => path.ends_with(Path::new("solocron/locks").join(job.lock.file(".lock"))),
             LockFile::Off => false,
         }
@@ -95,7 +97,7 @@ fn flocks_own_file(job: &Job) -> bool {
     mentioned && job.locking.overlap != Overlap::Allow && job.calls().iter().any(|call| call.flocked().any(is_own))
 }
 
-/// Sees through linked folders, such as `/var/lock`.
-fn real(path: &Path) -> Option<std::path::PathBuf> {
+/// Follows links in the folder, such as `/var/lock`. The file need not exist.
+fn resolve_folder(path: &Path) -> Option<std::path::PathBuf> {
     Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::loaded::Loaded;
 use super::source::Source;
-use super::toml_file::{Included, Reader};
+use super::toml_file::{IncludePattern, Reader};
+use super::trust::Trust;
 use crate::model::{Problem, Settings, Sources, Table};
 use crate::state::passwd_home;
 use crate::sys;
@@ -24,49 +25,59 @@ pub fn default_path() -> PathBuf {
 /// Reads the main file and its included files into `loaded`. Every job starts from the settings `base`.
 pub fn load_toml(sources: &Sources, base: Settings, loaded: &mut Loaded) {
     loaded.table.defaults = Arc::new(base.clone());
-    let include = sources.config.as_ref().map(|path| main_file(loaded, path, sources, base)).unwrap_or_default();
+    // Nobody has vouched for a table that was found at the default path.
+    let trust = if sources.config_is_default { Trust::OwnedBy(sys::user::uid()) } else { Trust::Any };
+    let includes = match &sources.config {
+        Some(path) => load_main_file(loaded, path, trust, sources, base),
+        None => Vec::new(),
+    };
     loaded.rejected = loaded.problems.iter().any(Problem::is_error);
     if let Some(main) = &sources.config {
-        included_files(loaded, main, &include, sources.config_is_default);
+        load_included_files(loaded, main, &includes, trust);
     }
 }
 
-fn read_toml(loaded: &mut Loaded, path: &Path, unnamed: bool) -> io::Result<String> {
-    decode(loaded.read(path, unnamed.then(sys::user::uid), Table::MAX_FILE_BYTES)?)
+fn read_toml(loaded: &mut Loaded, path: &Path, trust: Trust) -> io::Result<String> {
+    decode(loaded.read(path, trust, Table::MAX_FILE_BYTES)?)
 }
 
-fn main_file(loaded: &mut Loaded, path: &Path, sources: &Sources, base: Settings) -> Vec<Included> {
-    let text = match read_toml(loaded, path, sources.config_is_default) {
-        Ok(text) => text,
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            loaded.problems.push(Problem::error(path, format!("cannot read the table: {error}")));
-            return Vec::new();
+/// Returns the file's `include` patterns.
+fn load_main_file(
+    loaded: &mut Loaded,
+    path: &Path,
+    trust: Trust,
+    sources: &Sources,
+    base: Settings,
+) -> Vec<IncludePattern> {
+    let message = match read_toml(loaded, path, trust) {
+        Ok(text) => {
+            let main = Reader::new(&Source::new(path, &text), &mut loaded.problems).main(base);
+            loaded.table = main.table;
+            return main.include;
         }
+        Err(error) if error.kind() != io::ErrorKind::NotFound => format!("cannot read the table: {error}"),
+        // A daemon that runs the host's crontabs needs no table.
         Err(_) if sources.config_is_default && sources.system => return Vec::new(),
-        Err(_) => {
-            loaded.problems.push(Problem::error(
-                path,
-                "there is no table here; `solocron init` prints one to start from, and -c names another",
-            ));
-            return Vec::new();
-        }
+        Err(_) => "there is no table here; `solocron init` prints one to start from, and -c names another".into(),
     };
-    let main = Reader::new(&Source::new(path, &text), &mut loaded.problems).main(base);
-    loaded.table = main.table;
-    main.include
+    loaded.problems.push(Problem::error(path, message));
+    Vec::new()
 }
 
-fn included_files(loaded: &mut Loaded, main: &Path, include: &[Included], unnamed: bool) {
+fn load_included_files(loaded: &mut Loaded, main: &Path, includes: &[IncludePattern], trust: Trust) {
     let mut seen = HashSet::from([main.to_owned()]);
-    for Included { pattern, line } in include {
-        for path in expand(loaded, pattern).unwrap_or_else(|error| {
-            loaded
-                .problems
-                .push(Problem::error(main, format!("cannot include {}: {error}", pattern.display())).on_line(*line));
-            Vec::new()
-        }) {
+    for IncludePattern { pattern, line } in includes {
+        let paths = match expand(loaded, pattern) {
+            Ok(paths) => paths,
+            Err(error) => {
+                let message = format!("cannot include {}: {error}", pattern.display());
+                loaded.problems.push(Problem::error(main, message).on_line(*line));
+                continue;
+            }
+        };
+        for path in paths {
             if seen.insert(path.clone()) {
-                included_file(loaded, &path, unnamed);
+                load_included_file(loaded, &path, trust);
             }
         }
     }
@@ -79,12 +90,13 @@ fn expand(loaded: &mut Loaded, pattern: &Path) -> Result<Vec<PathBuf>, String> {
         let found = glob::glob_with(&pattern.to_string_lossy(), options).map_err(|error| error.msg.to_owned())?;
         found.collect::<Result<_, _>>().map_err(|error| error.to_string())
     };
-    let is_wild = |path: &Path| path.to_string_lossy().contains(['*', '?', '[']);
-    if !is_wild(pattern) {
+    let has_wildcard = |path: &Path| path.to_string_lossy().contains(['*', '?', '[']);
+    if !has_wildcard(pattern) {
         return Ok(vec![pattern.to_owned()]);
     }
+    // Watch each folder in which a new match can appear.
     for folder in pattern.ancestors().skip(1) {
-        if !is_wild(folder) {
+        if !has_wildcard(folder) {
             loaded.watch.insert(folder.to_owned());
             break;
         }
@@ -93,9 +105,9 @@ fn expand(loaded: &mut Loaded, pattern: &Path) -> Result<Vec<PathBuf>, String> {
     Ok(matches(pattern)?.into_iter().filter(|path| !path.is_dir() && !path.to_string_lossy().ends_with('~')).collect())
 }
 
-fn included_file(loaded: &mut Loaded, path: &Path, unnamed: bool) {
+fn load_included_file(loaded: &mut Loaded, path: &Path, trust: Trust) {
     let before = loaded.problems.len();
-    let jobs = match read_toml(loaded, path, unnamed) {
+    let jobs = match read_toml(loaded, path, trust) {
         Ok(text) => Reader::new(&Source::new(path, &text), &mut loaded.problems).included(&loaded.table.defaults),
         Err(error) => {
             loaded.problems.push(Problem::error(path, format!("cannot read this included file: {error}")));

@@ -1,8 +1,10 @@
-//! Every key that a job can have: its name, its meaning, and how its value is read.
+//! Every key that a job can have: its name, its description, and how its value is read.
+//!
+//! A new key needs a field in `model/settings.rs`, a line in [`KEYS`], and a line in `crontab/import/keys.rs`.
 
 use std::time::Duration;
 
-use Shape::*;
+use ValueType::*;
 
 use super::value::{Parsed, Value, is_variable_name};
 use crate::model::{Background, Command, Job, LockFile, OnStoreDown, Overlap};
@@ -10,7 +12,7 @@ use crate::schedule::Zone;
 
 /// What kind of value a key takes, for the JSON Schema.
 #[derive(Clone, Copy)]
-pub enum Shape {
+pub enum ValueType {
     Text,
     TextOrList,
     TextOrFalse,
@@ -25,8 +27,8 @@ pub enum Shape {
 
 pub struct Key {
     pub name: &'static str,
-    pub shape: Shape,
-    pub meaning: &'static str,
+    pub value_type: ValueType,
+    pub description: &'static str,
     /// None for `schedule`, which the reader handles itself because it has warnings to give.
     pub set: Option<Setter>,
 }
@@ -34,10 +36,10 @@ pub struct Key {
 type Setter = fn(&mut Job, Value) -> Parsed<()>;
 
 /// Keys that tell one job from another, and so make no sense in `[defaults]`.
-pub const OWN_KEYS: [&str; 4] = ["schedule", "command", "lock", "store_key"];
+pub const PER_JOB_KEYS: [&str; 4] = ["schedule", "command", "lock", "store_key"];
 
 /// What other tools call some of the keys.
-pub const FOREIGN_KEYS: &[(&str, &[&str])] = &[
+pub const KEY_SYNONYMS: &[(&str, &[&str])] = &[
     ("schedule", &["cron", "crontab", "when", "time", "at", "every", "interval", "spec", "expression", "on_calendar"]),
     ("command", &["cmd", "run", "exec", "script", "program", "args", "execstart"]),
     ("directory", &["cwd", "dir", "workdir", "working_dir", "working_directory", "chdir"]),
@@ -51,16 +53,16 @@ pub const FOREIGN_KEYS: &[(&str, &[&str])] = &[
     ("jobs", &["job", "task", "tasks"]),
 ];
 
-const MOMENT: Duration = Duration::from_millis(1);
+const MIN_DURATION: Duration = Duration::from_millis(1);
 
 /// A key that sets a field in one of the groups of `Settings`. It has the field's name, or the one after `as`.
 macro_rules! setting {
     ($group:ident.$field:ident, $($rest:tt)*) => { setting!($group.$field as $field, $($rest)*) };
-    ($group:ident.$field:ident as $name:ident, $shape:expr, $meaning:literal, |$value:ident| $read:expr) => {
+    ($group:ident.$field:ident as $name:ident, $value_type:expr, $description:literal, |$value:ident| $read:expr) => {
         Key {
             name: stringify!($name),
-            shape: $shape,
-            meaning: $meaning,
+            value_type: $value_type,
+            description: $description,
             set: Some(|job, $value| {
                 job.settings_mut().$group.$field = $read;
                 Ok(())
@@ -71,11 +73,11 @@ macro_rules! setting {
 
 #[rustfmt::skip]
 pub const KEYS: &[Key] = &[
-    Key { name: "schedule", shape: TextOrList, meaning: "When to run: a cron expression, or a list of them.", set: None },
-    Key { name: "command", shape: TextOrList, meaning: "Text for the shell, or an argv list.", set: Some(command) },
-    Key { name: "description", shape: Text, meaning: "What the job is for.", set: Some(description) },
-    Key { name: "lock", shape: Text, meaning: "Jobs with the same lock name exclude each other.", set: Some(lock) },
-    Key { name: "env", shape: Env, meaning: "Variables for the command.", set: Some(env) },
+    Key { name: "schedule", value_type: TextOrList, description: "When to run: a cron expression, or a list of them.", set: None },
+    Key { name: "command", value_type: TextOrList, description: "Text for the shell, or an argv list.", set: Some(command) },
+    Key { name: "description", value_type: Text, description: "What the job is for.", set: Some(description) },
+    Key { name: "lock", value_type: Text, description: "Jobs with the same lock name exclude each other.", set: Some(lock) },
+    Key { name: "env", value_type: Env, description: "Variables for the command.", set: Some(env) },
     setting!(timing.timezone, Text, "The IANA zone of the schedule.", |v| v.parse(Zone::named)?),
     setting!(timing.enabled, Flag, "Whether the schedule applies.", |v| v.flag()?),
     setting!(process.user, TextOrNumber, "The user to run as.", |v| Some(v.account()?)),
@@ -89,9 +91,9 @@ pub const KEYS: &[Key] = &[
     setting!(process.umask, TextOrNumber, "The command's umask, in octal.", |v| Some(v.umask()?)),
     setting!(locking.overlap, Choice(&["skip", "queue", "replace", "allow"]), "What to do when the lock is busy.",
         |v| v.choice(&[("skip", Overlap::Skip), ("queue", Overlap::Queue), ("replace", Overlap::Replace), ("allow", Overlap::Allow)])?),
-    setting!(locking.queue_timeout, Text, "How long a queued run may wait.", |v| v.duration_from(MOMENT)?),
+    setting!(locking.queue_timeout, Text, "How long a queued run may wait.", |v| v.duration_at_least(MIN_DURATION)?),
     setting!(locking.queue_limit, Number, "How many runs may wait.", |v| v.number(1..=10_000)?),
-    setting!(supervision.timeout, TextOrFalse, "How long an attempt may take.", |v| v.optional(|v| v.duration_from(MOMENT))?),
+    setting!(supervision.timeout, TextOrFalse, "How long an attempt may take.", |v| v.optional(|v| v.duration_at_least(MIN_DURATION))?),
     setting!(supervision.kill_after, Text, "The time between TERM and KILL.", |v| Some(v.duration()?)),
     setting!(supervision.background, Choice(&["wait", "kill", "detach"]), "What becomes of processes that the command leaves.",
         |v| v.choice(&[("wait", Background::Wait), ("kill", Background::Kill), ("detach", Background::Detach)])?),
@@ -105,7 +107,7 @@ pub const KEYS: &[Key] = &[
     setting!(locking.unless_process, TextOrFalse, "Busy while a command line matches this regex.", |v| v.optional(regex)?),
     setting!(store.lock_store, Url, "A Redis, MySQL or PostgreSQL URL, for one run across hosts.",
         |v| v.optional(|v| v.url(&["redis", "rediss", "redis+unix", "mysql", "mariadb", "postgres", "postgresql"]))?),
-    setting!(store.lease, Text, "How long a dead host's lock lasts in the store.", |v| v.duration_from(Duration::from_secs(1))?),
+    setting!(store.lease, Text, "How long a dead host's lock lasts in the store.", |v| v.duration_at_least(Duration::from_secs(1))?),
     setting!(store.store_key, Text, "The name that an existing script locks in the store.", |v| Some(v.text()?.to_owned())),
     setting!(store.on_store_down, Choice(&["skip", "run"]), "What to do when the store cannot be reached.",
         |v| v.choice(&[("skip", OnStoreDown::Skip), ("run", OnStoreDown::Run)])?),
@@ -114,7 +116,7 @@ pub const KEYS: &[Key] = &[
     setting!(timing.catch_up, TextOrFalse, "After downtime, run the latest missed slot if no older than this.", |v| v.optional(Value::duration)?),
     setting!(timing.jitter, TextOrFalse, "A delay up to this long, fixed per job and host.", |v| v.optional(Value::duration)?),
     setting!(supervision.keep_output, TextOrNumber, "How much of a run's output is kept on disk.", |v| v.size()?),
-    setting!(alerts.notify, Notify, "Whom to tell when the job is in trouble.", |v| v.each(Value::notify)?),
+    setting!(alerts.notify, Notify, "Who is notified when the job is in trouble.", |v| v.each(Value::notify)?),
     setting!(alerts.ping, Url, "A healthchecks.io-style URL.", |v| v.optional(|v| v.url(&["https", "http"]))?),
 ];
 
@@ -127,7 +129,7 @@ fn command(job: &mut Job, value: Value) -> Parsed<()> {
         (text.len(), Command::Shell(text.into()))
     };
     if length > Job::MAX_COMMAND_BYTES {
-        return value.wrong("this command reaches the limit of 128 KiB; put it in a script");
+        return value.error("this command reaches the limit of 128 KiB; put it in a script");
     }
     job.command = command;
     Ok(())
@@ -140,7 +142,7 @@ fn description(job: &mut Job, value: Value) -> Parsed<()> {
 
 fn lock(job: &mut Job, value: Value) -> Parsed<()> {
     if value.text()?.contains('/') {
-        return value.wrong("`lock` takes a name, not a path; use `lock_file` for a file");
+        return value.error("`lock` takes a name, not a path; use `lock_file` for a file");
     }
     job.lock = value.parse(|name| name.trim().parse())?;
     Ok(())
@@ -158,10 +160,10 @@ fn env(job: &mut Job, value: Value) -> Parsed<()> {
 
 fn regex(value: Value) -> Parsed<String> {
     match regex_lite::Regex::new(value.text()?) {
-        Ok(regex) if regex.is_match("") => value.wrong("this matches every process; name the program"),
+        Ok(regex) if regex.is_match("") => value.error("this matches every process; name the program"),
         Ok(regex) => Ok(regex.as_str().to_owned()),
         Err(error) => {
-            value.wrong(format!("this is not a regular expression: {error}; escape special characters with `\\`"))
+            value.error(format!("this is not a regular expression: {error}; escape special characters with `\\`"))
         }
     }
 }

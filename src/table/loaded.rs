@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::fleet::missing_store;
-use super::trust;
+use super::trust::{self, Trust};
 use crate::model::{Job, Problem, Table};
 use crate::units::count;
 
@@ -15,15 +15,17 @@ use crate::units::count;
 pub struct Loaded {
     pub table: Table,
     pub problems: Vec<Problem>,
-    /// The main file is at fault, so none of the table can be used.
+    /// The main file has an error, so none of the table can be used.
     pub rejected: bool,
     /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
     pub failed: HashSet<Arc<Path>>,
     /// The crontabs of users other than root.
-    pub users_files: HashSet<Arc<Path>>,
-    /// Something at fault may fix itself with no file changing, as when a name service is down.
+    pub user_crontabs: HashSet<Arc<Path>>,
+    /// Loading should be tried again later, since an error may go away with no file changing: a name service is down, say.
     pub retry: bool,
-    /// Files whose change, and folders in which any change, calls for a reload. They need not exist.
+    /// Set while another cron daemon runs the host's crontabs. It is the warning, among `problems`, that says so.
+    pub left_to_cron: Option<Problem>,
+    /// A change to one of these files, or in one of these folders, calls for a reload. They need not exist.
     pub watch: BTreeSet<PathBuf>,
 }
 
@@ -56,10 +58,10 @@ impl Loaded {
         self.table.jobs.sort_by(|a, b| a.name.cmp(&b.name));
     }
 
-    /// Reads a file and watches it. `owner` is given for a file that nobody named, which must be safe to obey.
-    pub fn read(&mut self, path: &Path, owner: Option<u32>, limit: u64) -> io::Result<Vec<u8>> {
+    /// Reads a file, and adds it to those to watch.
+    pub fn read(&mut self, path: &Path, trust: Trust, limit: u64) -> io::Result<Vec<u8>> {
         self.watch.insert(path.to_owned());
-        trust::read(path, owner, limit)
+        trust::read(path, trust, limit)
     }
 }
 

@@ -15,10 +15,11 @@ mod value;
 mod watch;
 
 pub use files::{default_path, load_toml};
-pub use fleet::{StoreVariable, base_settings, missing_store};
+pub use fleet::{STORE_VARIABLES, StoreVariable, base_settings, missing_store};
 pub use loaded::{InvalidTable, Loaded};
 pub use schema::schema;
 pub use source::Source;
-pub use toml_file::{Included, Main, Reader};
+pub use toml_file::{IncludePattern, MainFile, Reader};
+pub use trust::Trust;
 pub use value::is_variable_name;
 pub use watch::Watcher;

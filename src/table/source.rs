@@ -1,4 +1,4 @@
-//! A file's text, with the means to point at a place in it.
+//! A file's text, which turns a byte range into a problem with its line number and excerpt.
 
 use std::ops::Range;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! Reads a TOML table, finding every mistake in one pass.
+//! Parses one TOML file of a table, and reports all its errors in one pass.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,34 +9,36 @@ use std::time::Duration;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::keys::{FOREIGN_KEYS, KEYS, OWN_KEYS, Shape};
+use super::keys::{KEY_SYNONYMS, KEYS, PER_JOB_KEYS, ValueType};
 use super::source::Source;
-use super::value::{Mistake, Parsed, Value};
+use super::value::{Parsed, Value, ValueError};
 use crate::model::text::nearest;
 use crate::model::{Command, Job, Name, Origin, Problem, Settings, Table};
 use crate::schedule::{Schedule, Syntax};
 
 /// The keys of the main file besides `defaults` and `jobs`.
-pub const TOP_KEYS: &[(&str, Shape, &str)] = &[
-    ("include", Shape::TextOrList, "Further files of [jobs.*], as patterns relative to this file."),
-    ("fleet", Shape::Text, "Hosts with the same fleet name share locks in a store."),
-    ("listen", Shape::Text, "The address for /health, /metrics and the status page."),
-    ("keep_history", Shape::Text, "How long events and output are kept."),
-    ("max_state_size", Shape::Text, "The most that the state folder may hold."),
+pub const TOP_LEVEL_KEYS: &[(&str, ValueType, &str)] = &[
+    ("include", ValueType::TextOrList, "Further files of [jobs.*], as patterns relative to this file."),
+    ("fleet", ValueType::Text, "Hosts with the same fleet name share locks in a store."),
+    ("listen", ValueType::Text, "The address for /health, /metrics and the status page."),
+    ("keep_history", ValueType::Text, "How long events and output are kept."),
+    ("max_state_size", ValueType::Text, "The most that the state folder may hold."),
 ];
 
 /// The main file. Its table's jobs are in no order yet.
 #[derive(Default)]
-pub struct Main {
+pub struct MainFile {
     pub table: Table,
-    pub include: Vec<Included>,
+    pub include: Vec<IncludePattern>,
 }
 
 /// A pattern of `include`, and the line that it stands on.
-pub struct Included {
+pub struct IncludePattern {
     pub pattern: PathBuf,
     pub line: u32,
 }
+
+const MAX_RECENT_SETTINGS: usize = 32;
 
 type KeyName<'a> = &'a Spanned<DeString<'a>>;
 
@@ -48,22 +50,22 @@ pub struct Reader<'a> {
     offset: usize,
     schedules: HashMap<String, Schedule>,
     /// The settings of the latest jobs, for others to share.
-    recent: Vec<Arc<Settings>>,
+    recent_settings: Vec<Arc<Settings>>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(source: &'a Source<'a>, problems: &'a mut Vec<Problem>) -> Self {
-        Self { source, problems, offset: 0, schedules: HashMap::new(), recent: Vec::new() }
+        Self { source, problems, offset: 0, schedules: HashMap::new(), recent_settings: Vec::new() }
     }
 
     /// Reads the main file, whose `[defaults]` start from `base`.
-    pub fn main(mut self, base: Settings) -> Main {
+    pub fn main(mut self, base: Settings) -> MainFile {
         let (document, folder) = (self.document(), self.folder());
-        let mut main = Main::default();
-        let mut defaults = self.blank(Name::from_lossy("defaults"), 0, Arc::new(base));
+        let mut main = MainFile::default();
+        let mut defaults = self.empty_job(Name::from_lossy("defaults"), 0, Arc::new(base));
         for (key, toml) in document.iter().filter(|(key, _)| key.get_ref() != "jobs") {
-            let read = self.top_key(key, Value { toml, folder }, &mut main, &mut defaults);
-            self.note(read);
+            let result = self.top_level_key(key, Value { toml, folder }, &mut main, &mut defaults);
+            self.record_error(result);
         }
         main.table.jobs = self.jobs(&document, &defaults);
         main.table.defaults = defaults.settings;
@@ -74,37 +76,42 @@ impl<'a> Reader<'a> {
     pub fn included(mut self, defaults: &Arc<Settings>) -> Vec<Arc<Job>> {
         let document = self.document();
         for key in document.keys().filter(|key| key.get_ref() != "jobs") {
-            let misplaced = key.get_ref() == "defaults" || TOP_KEYS.iter().any(|(name, ..)| name == key.get_ref());
+            let misplaced = key.get_ref() == "defaults" || is_top_level_key(key.get_ref());
             let text = "an included file holds only [jobs.NAME]; move this to the main table";
-            self.note(Err(if misplaced { (key.span(), text.into()) } else { unknown(key, ["jobs"]) }));
+            self.record_error(Err(if misplaced {
+                (key.span(), text.into())
+            } else {
+                unknown_key_error(key, &["jobs"])
+            }));
         }
-        self.jobs(&document, &self.blank(Name::from_lossy("defaults"), 0, defaults.clone()))
+        self.jobs(&document, &self.empty_job(Name::from_lossy("defaults"), 0, defaults.clone()))
     }
 
-    /// Applies the inside of an inline table, at these bytes of the file, to a job. `name` is a key here, and the keys
-    /// in `refused` are errors, for the reason given.
+    /// Applies the keys of a crontab's `# solocron:` comment, which are at `span` in the file, to a job.
+    ///
+    /// They are read as the inside of an inline table, in which `name` is a key too. Each key in `refused` is an error,
+    /// for the reason that is paired with it.
     pub fn inline_keys(&mut self, span: Range<usize>, job: &mut Job, refused: &[(&str, &str)]) {
         let text = format!("{{{}}}", &self.source.text[span.clone()]);
         self.offset = span.start.saturating_sub(1);
         match DeValue::parse(&text) {
-            Err(error) => self.note(Err((
+            Err(error) => self.record_error(Err((
                 error.span().unwrap_or(0..0),
                 format!("{}; write key = \"value\", with commas between", error.message()),
             ))),
             Ok(inline) => {
                 let folder = self.folder();
                 let mut keys: Vec<_> = inline.get_ref().as_table().into_iter().flatten().collect();
+                // `name` comes first, since it also sets the lock, which `lock` may then change.
                 keys.sort_by_key(|(key, _)| key.get_ref() != "name");
                 for (key, toml) in keys {
                     let value = Value { toml, folder };
-                    let read = match refused.iter().find(|(name, _)| name == key.get_ref()) {
+                    let result = match refused.iter().find(|(name, _)| name == key.get_ref()) {
                         Some((name, reason)) => Err((key.span(), format!("`{name}` cannot be set here; {reason}"))),
-                        None if key.get_ref() == "name" => {
-                            value.parse(str::parse).map(|name: Name| (job.lock, job.name) = (name.clone(), name))
-                        }
+                        None if key.get_ref() == "name" => set_name(job, value),
                         None => self.job_key(key, value, job),
                     };
-                    self.note(read);
+                    self.record_error(result);
                 }
             }
         }
@@ -115,59 +122,60 @@ impl<'a> Reader<'a> {
         self.source.path.parent().unwrap_or(Path::new("/"))
     }
 
-    fn note(&mut self, read: Parsed<()>) {
-        if let Err((span, text)) = read {
+    fn record_error(&mut self, result: Parsed<()>) {
+        if let Err((span, text)) = result {
             self.problems.push(self.source.error(span.start + self.offset..span.end + self.offset, text));
         }
     }
 
     fn document(&mut self) -> DeTable<'a> {
         let (document, errors) = DeTable::parse_recoverable(self.source.text);
-        // One slip can set off several errors on its line, of which the first is the true one.
+        // One typo can cause several errors on its line. Only the first is useful.
         let mut lines = std::collections::HashSet::new();
         for error in &errors {
             let span = error.span().unwrap_or(0..0);
             if lines.insert(self.source.line_of(span.start)) {
                 let problem = self.source.error(span, error.message());
-                let remedy = syntax_remedy(problem.excerpt.as_ref().map_or("", |(line, _)| line), error.message());
+                let remedy =
+                    remedy_for_syntax_error(problem.excerpt.as_ref().map_or("", |(line, _)| line), error.message());
                 self.problems.push(Problem { remedy: Some(remedy.into()), ..problem });
             }
         }
         document.into_inner()
     }
 
-    fn blank(&self, name: Name, offset: usize, settings: Arc<Settings>) -> Job {
+    fn empty_job(&self, name: Name, offset: usize, settings: Arc<Settings>) -> Job {
         let origin = Origin { file: self.source.path.clone(), line: self.source.line_of(offset), crontab: false };
         Job::new(name, Command::Argv(Box::default()), origin, settings)
     }
 
-    fn top_key(&mut self, key: KeyName, value: Value, main: &mut Main, defaults: &mut Job) -> Parsed<()> {
+    fn top_level_key(&mut self, key: KeyName, value: Value, main: &mut MainFile, defaults: &mut Job) -> Parsed<()> {
         let table = &mut main.table;
         match key.get_ref().as_ref() {
             "include" => {
                 let line = |item: Value| self.source.line_of(item.toml.span().start);
                 let folder = PathBuf::from(glob::Pattern::escape(&value.folder.to_string_lossy()));
                 main.include = value.each(|item| {
-                    Ok(Included { pattern: Value { folder: &folder, ..item }.path()?, line: line(item) })
+                    Ok(IncludePattern { pattern: Value { folder: &folder, ..item }.path()?, line: line(item) })
                 })?;
             }
             "fleet" => defaults.settings_mut().store.fleet = Some(value.text()?.trim().to_owned()),
             "listen" => table.listen = Some(value.parse(crate::units::parse_address)?),
-            "keep_history" => table.retention.keep_history = value.duration_from(Duration::from_secs(1))?,
+            "keep_history" => table.retention.keep_history = value.duration_at_least(Duration::from_secs(1))?,
             "max_state_size" => match value.size()? {
-                ..0x10_0000 => return value.wrong("this is too small; use at least \"1MiB\""),
+                size if size < 1 << 20 => return value.error("this is too small; use at least \"1MiB\""),
                 size => table.retention.max_state_size = size,
             },
             "defaults" => {
                 table.background_is_set = value.toml.get_ref().get("background").is_some();
                 for (key, toml) in value.table("[defaults]")? {
-                    let read = match key.get_ref().as_ref() {
-                        own if OWN_KEYS.contains(&own) => {
+                    let result = match key.get_ref().as_ref() {
+                        own if PER_JOB_KEYS.contains(&own) => {
                             Err((key.span(), format!("`{own}` cannot be a default; set it in each job")))
                         }
                         _ => self.job_key(key, value.inner(toml), defaults),
                     };
-                    self.note(read);
+                    self.record_error(result);
                 }
             }
             name if KEYS.iter().any(|key| key.name == name) => {
@@ -176,14 +184,18 @@ impl<'a> Reader<'a> {
             name if value.toml.get_ref().get("command").is_some() && !name.eq_ignore_ascii_case("job") => {
                 return Err((key.span(), format!("unknown section `{name}`; a job is written [jobs.{name}]")));
             }
-            _ => return Err(unknown(key, TOP_KEYS.iter().map(|(name, ..)| *name).chain(["defaults", "jobs"]))),
+            _ => {
+                let known: Vec<&str> =
+                    TOP_LEVEL_KEYS.iter().map(|(name, ..)| *name).chain(["defaults", "jobs"]).collect();
+                return Err(unknown_key_error(key, &known));
+            }
         }
         Ok(())
     }
 
     fn jobs(&mut self, document: &DeTable, defaults: &Job) -> Vec<Arc<Job>> {
         let Some(jobs) = document.get("jobs") else { return Vec::new() };
-        let refusal = match jobs.get_ref().as_table() {
+        let message = match jobs.get_ref().as_table() {
             Some(jobs) if jobs.len() <= Table::MAX_JOBS => {
                 let folder = self.folder();
                 return jobs
@@ -196,68 +208,87 @@ impl<'a> Reader<'a> {
                 "jobs are not a list; give each a section of its own, as [jobs.backup], with its name in place of a `name` key"
             }
         };
-        self.note(Err((jobs.span(), refusal.into())));
+        self.record_error(Err((jobs.span(), message.into())));
         Vec::new()
     }
 
     fn job(&mut self, name: KeyName, value: Value, defaults: &Job) -> Option<Arc<Job>> {
         let Some(keys) = value.toml.get_ref().as_table() else {
-            self.note(Err((name.span(), "a job needs a section of its own; write [jobs.NAME] above its keys".into())));
+            self.record_error(Err((
+                name.span(),
+                "a job needs a section of its own; write [jobs.NAME] above its keys".into(),
+            )));
             return None;
         };
-        let valid = name.get_ref().parse::<Name>().map_err(|error| self.note(Err((name.span(), error))));
-        let mut job =
-            self.blank(valid.unwrap_or_else(|()| defaults.name.clone()), name.span().start, defaults.settings.clone());
+        let job_name = match name.get_ref().parse::<Name>() {
+            Ok(job_name) => job_name,
+            Err(error) => {
+                self.record_error(Err((name.span(), error)));
+                defaults.name.clone()
+            }
+        };
+        let mut job = self.empty_job(job_name, name.span().start, defaults.settings.clone());
         job.description.clone_from(&defaults.description);
-        let mut explained = false;
+        // A command that is misspelled or misplaced has an error of its own, and is not also reported as missing.
+        let mut has_command = keys.contains_key("command");
         for (key, toml) in keys {
-            let read = if toml.get_ref().get("command").is_some() && !matches!(key.get_ref().as_ref(), "env" | "notify")
-            {
-                Err((
-                    key.span(),
-                    format!("a dot splits a section's name; write [jobs.\"{}.{}\"]", name.get_ref(), key.get_ref()),
-                ))
-            } else {
-                self.job_key(key, value.inner(toml), &mut job)
-            };
-            explained |= read.as_ref().is_err_and(|(_, text)| text.contains("`command`") || text.starts_with("a dot"));
-            self.note(read);
+            let key_name: &str = key.get_ref();
+            if toml.get_ref().get("command").is_some() && !matches!(key_name, "env" | "notify") {
+                let message = format!("a dot splits a section's name; write [jobs.\"{}.{key_name}\"]", name.get_ref());
+                self.record_error(Err((key.span(), message)));
+                has_command = true;
+                continue;
+            }
+            let result = self.job_key(key, value.inner(toml), &mut job);
+            if result.is_err() && suggest_key(key_name, &job_key_names()) == Some("command") {
+                has_command = true;
+            }
+            self.record_error(result);
         }
-        if !keys.contains_key("command") && !explained {
-            self.note(Err((name.span(), format!("job `{}` has no command; add command = \"…\"", name.get_ref()))));
+        if !has_command {
+            self.record_error(Err((
+                name.span(),
+                format!("job `{}` has no command; add command = \"…\"", name.get_ref()),
+            )));
         }
-        self.share(&mut job);
+        self.share_settings(&mut job);
         Some(Arc::new(job))
     }
 
-    /// Lets a job share its settings with a recent job that has the same.
-    pub fn share(&mut self, job: &mut Job) {
+    /// Saves memory by letting a job share its `Settings` with a recent job that has equal ones.
+    pub fn share_settings(&mut self, job: &mut Job) {
         if Arc::strong_count(&job.settings) > 1 {
             return;
         }
-        match self.recent.iter().position(|settings| *settings == job.settings) {
-            Some(index) => job.settings = self.recent.remove(index),
-            None => self.recent.truncate(31),
+        match self.recent_settings.iter().position(|settings| *settings == job.settings) {
+            Some(index) => job.settings = self.recent_settings.remove(index),
+            None => self.recent_settings.truncate(MAX_RECENT_SETTINGS - 1),
         }
-        self.recent.insert(0, job.settings.clone());
+        self.recent_settings.insert(0, job.settings.clone());
     }
 
     fn job_key(&mut self, key: KeyName, value: Value, job: &mut Job) -> Parsed<()> {
         match KEYS.iter().find(|known| known.name == key.get_ref()).map(|known| known.set) {
             Some(Some(set)) => set(job, value),
             Some(None) => {
-                let read = |item| self.schedule(item, &job.name).map_err(|mistake| self.note(Err(mistake))).ok();
-                job.schedules = value.items().into_iter().filter_map(read).collect();
+                let mut schedules = Vec::new();
+                for item in value.items() {
+                    match self.schedule(item, &job.name) {
+                        Ok(schedule) => schedules.push(schedule),
+                        Err(error) => self.record_error(Err(error)),
+                    }
+                }
+                job.schedules = schedules.into();
                 Ok(())
             }
-            None if TOP_KEYS.iter().any(|(name, ..)| name == key.get_ref()) => Err((
+            None if is_top_level_key(key.get_ref()) => Err((
                 key.span(),
                 format!("`{}` belongs to the whole table; move it above the first section", key.get_ref()),
             )),
             None if key.get_ref() == "name" => {
                 Err((key.span(), "a job is named by its section; write [jobs.NAME] and remove this".into()))
             }
-            None => Err(unknown(key, KEYS.iter().map(|known| known.name))),
+            None => Err(unknown_key_error(key, &job_key_names())),
         }
     }
 
@@ -277,12 +308,31 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn unknown<'k>(key: KeyName, known: impl IntoIterator<Item = &'k str> + Clone) -> Mistake {
-    let typed = key.get_ref().to_lowercase().replace('-', "_");
-    let foreign = FOREIGN_KEYS
-        .iter()
-        .find(|(ours, theirs)| theirs.contains(&typed.as_str()) && known.clone().into_iter().any(|name| name == *ours));
-    let remedy = match foreign.map(|(ours, _)| *ours).or_else(|| nearest(&typed, known)) {
+fn set_name(job: &mut Job, value: Value) -> Parsed<()> {
+    job.name = value.parse(str::parse)?;
+    job.lock = job.name.clone();
+    Ok(())
+}
+
+/// The one of `known` that someone who wrote `key` probably meant.
+fn suggest_key<'k>(key: &str, known: &[&'k str]) -> Option<&'k str> {
+    let typed = key.to_lowercase().replace('-', "_");
+    match KEY_SYNONYMS.iter().find(|(ours, theirs)| theirs.contains(&typed.as_str()) && known.contains(ours)) {
+        Some((ours, _)) => Some(ours),
+        None => nearest(&typed, known.iter().copied()),
+    }
+}
+
+fn job_key_names() -> Vec<&'static str> {
+    KEYS.iter().map(|key| key.name).collect()
+}
+
+fn is_top_level_key(key: &str) -> bool {
+    TOP_LEVEL_KEYS.iter().any(|(name, ..)| *name == key)
+}
+
+fn unknown_key_error(key: KeyName, known: &[&str]) -> ValueError {
+    let remedy = match suggest_key(key.get_ref(), known) {
         Some("jobs") => "did you mean `jobs`, as in [jobs.NAME]?".to_owned(),
         Some(name) => format!("did you mean `{name}`?"),
         None => "`solocron schema` lists the keys".to_owned(),
@@ -290,7 +340,7 @@ fn unknown<'k>(key: KeyName, known: impl IntoIterator<Item = &'k str> + Clone) -
     (key.span(), format!("unknown key `{}`; {remedy}", key.get_ref()))
 }
 
-fn syntax_remedy(line: &str, message: &str) -> &'static str {
+fn remedy_for_syntax_error(line: &str, message: &str) -> &'static str {
     let code = line.trim_start();
     if line.contains(['“', '”', '‘', '’', '„', '«', '»']) {
         "this line has typographic quotes; replace them with plain ones (\")"

@@ -11,9 +11,9 @@ use crate::model::text::nearest;
 use crate::model::{Notify, Secret};
 use crate::units::{parse_duration, parse_size};
 
-/// The bytes at fault and what is wrong with them, then after `; ` the remedy.
-pub type Mistake = (Range<usize>, String);
-pub type Parsed<T> = Result<T, Mistake>;
+/// Where an error is in the text, and its message. What follows `; ` in the message is the remedy.
+pub type ValueError = (Range<usize>, String);
+pub type Parsed<T> = Result<T, ValueError>;
 
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
@@ -27,12 +27,12 @@ pub fn is_variable_name(name: &str) -> bool {
 }
 
 impl<'a> Value<'a> {
-    pub fn wrong<T>(self, text: impl Into<String>) -> Parsed<T> {
+    pub fn error<T>(self, text: impl Into<String>) -> Parsed<T> {
         Err((self.toml.span(), text.into()))
     }
 
     fn expected<T>(self, what: &str, example: &str) -> Parsed<T> {
-        self.wrong(format!("expected {what}, found {}; for example {example}", self.toml.get_ref().type_str()))
+        self.error(format!("expected {what}, found {}; for example {example}", self.toml.get_ref().type_str()))
     }
 
     pub fn inner(self, toml: &'a Spanned<DeValue<'a>>) -> Self {
@@ -42,7 +42,7 @@ impl<'a> Value<'a> {
     /// Text that may be empty.
     pub fn any_text(self) -> Parsed<&'a str> {
         match self.toml.get_ref().as_str() {
-            Some(text) if text.contains('\0') => self.wrong("text cannot hold a NUL character; remove it"),
+            Some(text) if text.contains('\0') => self.error("text cannot hold a NUL character; remove it"),
             Some(text) => Ok(text),
             None => self.expected("text in quotes", "\"text\""),
         }
@@ -50,17 +50,17 @@ impl<'a> Value<'a> {
 
     pub fn text(self) -> Parsed<&'a str> {
         match self.any_text()? {
-            text if text.trim().is_empty() => self.wrong("this is empty; give a value, or remove the key"),
+            text if text.trim().is_empty() => self.error("this is empty; give a value, or remove the key"),
             text => Ok(text),
         }
     }
 
     pub fn parse<T, E: ToString>(self, parse: impl FnOnce(&str) -> Result<T, E>) -> Parsed<T> {
-        parse(self.text()?).or_else(|error| self.wrong(error.to_string()))
+        parse(self.text()?).or_else(|error| self.error(error.to_string()))
     }
 
     /// Text, or a number taken as it is written.
-    fn written(self) -> Parsed<String> {
+    fn text_or_number(self) -> Parsed<String> {
         match self.toml.get_ref() {
             DeValue::Integer(number) => Ok(number.to_string()),
             DeValue::Float(number) => Ok(number.to_string()),
@@ -80,7 +80,7 @@ impl<'a> Value<'a> {
             .and_then(|number| i64::from_str_radix(number.as_str(), number.radix()).ok());
         match number.filter(|number| range.contains(number)).and_then(|number| number.try_into().ok()) {
             Some(number) => Ok(number),
-            None => self.wrong(format!(
+            None => self.error(format!(
                 "this is not a number in range; use {} to {}, without quotes",
                 range.start(),
                 range.end()
@@ -89,17 +89,17 @@ impl<'a> Value<'a> {
     }
 
     pub fn duration(self) -> Parsed<Duration> {
-        parse_duration(&self.written()?).or_else(|error| self.wrong(error))
+        parse_duration(&self.text_or_number()?).or_else(|error| self.error(error))
     }
 
-    pub fn duration_from(self, least: Duration) -> Parsed<Duration> {
+    pub fn duration_at_least(self, min: Duration) -> Parsed<Duration> {
         match self.duration()? {
-            duration if duration < least => self.wrong(format!("this is too short; use at least {least:?}")),
+            duration if duration < min => self.error(format!("this is too short; use at least {min:?}")),
             duration => Ok(duration),
         }
     }
 
-    /// None for `false`, `"none"` and `"forever"`, with which a job takes back what `[defaults]` set.
+    /// None for `false`, `"none"` and `"forever"`, with which a job switches off what `[defaults]` set.
     pub fn optional<T>(self, read: impl FnOnce(Self) -> Parsed<T>) -> Parsed<Option<T>> {
         let word = |text: &str| ["none", "forever"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
         let off = self.toml.get_ref().as_bool() == Some(false) || self.toml.get_ref().as_str().is_some_and(word);
@@ -107,36 +107,36 @@ impl<'a> Value<'a> {
     }
 
     pub fn size(self) -> Parsed<u64> {
-        match self.written()? {
+        match self.text_or_number()? {
             text if text != "0" && text.parse::<f64>().is_ok() => {
-                self.wrong(format!("`{text}` has no unit; write \"{text}KiB\" or \"{text}MiB\""))
+                self.error(format!("`{text}` has no unit; write \"{text}KiB\" or \"{text}MiB\""))
             }
-            text => parse_size(&text).or_else(|error| self.wrong(error)),
+            text => parse_size(&text).or_else(|error| self.error(error)),
         }
     }
 
     /// A user or group, by name or number.
     pub fn account(self) -> Parsed<String> {
-        let text = self.written()?;
+        let text = self.text_or_number()?;
         // Linux reads the largest number as "no change", which would leave the job running as root.
         if text.parse::<i128>().is_ok_and(|number| !(0..i128::from(u32::MAX)).contains(&number)) {
-            return self.wrong("this is not a valid id; use a name, or a number from 0 to 4294967294");
+            return self.error("this is not a valid id; use a name, or a number from 0 to 4294967294");
         }
         Ok(text)
     }
 
     pub fn umask(self) -> Parsed<u32> {
         let decimal = self.toml.get_ref().as_integer().is_some_and(|number| number.radix() != 8);
-        let mask = u32::from_str_radix(self.written()?.trim_start_matches("0o"), 8)
+        let mask = u32::from_str_radix(self.text_or_number()?.trim_start_matches("0o"), 8)
             .ok()
             .filter(|mask| *mask <= 0o777 && !decimal);
-        mask.map_or_else(|| self.wrong("this is not a umask; write octal digits in quotes, as \"027\""), Ok)
+        mask.map_or_else(|| self.error("this is not a umask; write octal digits in quotes, as \"027\""), Ok)
     }
 
     pub fn path(self) -> Parsed<PathBuf> {
         match self.text()? {
             text if text.starts_with("~/") || text.starts_with('$') => {
-                self.wrong("paths are not expanded; write the path in full")
+                self.error("paths are not expanded; write the path in full")
             }
             text => Ok(self.folder.join(text).components().collect()),
         }
@@ -145,24 +145,20 @@ impl<'a> Value<'a> {
     pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Parsed<T> {
         let words = || choices.iter().map(|(word, _)| *word);
         let typed = self.toml.get_ref().as_str().unwrap_or_default().trim();
-        choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(typed)).map(|(_, choice)| Ok(*choice)).unwrap_or_else(
-            || {
-                let guess =
-                    nearest(typed, words()).map(|word| format!("did you mean \"{word}\"? ")).unwrap_or_default();
-                self.wrong(format!(
-                    "this is not one of the choices; {guess}use \"{}\"",
-                    words().collect::<Vec<_>>().join("\", \"")
-                ))
-            },
-        )
+        if let Some((_, choice)) = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(typed)) {
+            return Ok(*choice);
+        }
+        let guess = nearest(typed, words()).map(|word| format!("did you mean \"{word}\"? ")).unwrap_or_default();
+        let all = words().collect::<Vec<_>>().join("\", \"");
+        self.error(format!("this is not one of the choices; {guess}use \"{all}\""))
     }
 
     /// The items of a list, or the value itself as a list of one.
     pub fn items(self) -> Vec<Self> {
-        self.toml
-            .get_ref()
-            .as_array()
-            .map_or_else(|| vec![self], |items| items.iter().map(|item| self.inner(item)).collect())
+        match self.toml.get_ref().as_array() {
+            Some(items) => items.iter().map(|item| self.inner(item)).collect(),
+            None => vec![self],
+        }
     }
 
     pub fn each<T>(self, read: impl Fn(Self) -> Parsed<T>) -> Parsed<Vec<T>> {
@@ -174,7 +170,7 @@ impl<'a> Value<'a> {
         if argv.first().is_some_and(|program| !program.is_empty()) {
             Ok(argv)
         } else {
-            self.wrong("this names no program; put the program first")
+            self.error("this names no program; put the program first")
         }
     }
 
@@ -188,19 +184,19 @@ impl<'a> Value<'a> {
                 table.iter().map(|(key, value)| (key.get_ref().as_ref(), self.inner(value))).collect()
             }
             DeValue::Boolean(flag) => return Ok(Secret::Text(flag.to_string())),
-            DeValue::Integer(number) if number.radix() == 10 => return self.written().map(Secret::Text),
+            DeValue::Integer(number) if number.radix() == 10 => return self.text_or_number().map(Secret::Text),
             _ => return self.any_text().map(|text| Secret::Text(text.to_owned())),
         };
         match entries[..] {
             [("env", name)] => Ok(Secret::Env(name.text()?.trim().to_owned())),
             [("file", path)] => Ok(Secret::File(path.path()?)),
-            _ => self.wrong(
+            _ => self.error(
                 "this does not say where the value is; write \"text\", { env = \"NAME\" } or { file = \"PATH\" }",
             ),
         }
     }
 
-    /// A URL, or the place of one. Messages never repeat it.
+    /// A URL, or the variable or file that holds one. No message includes it, since it may hold a password.
     pub fn url(self, schemes: &[&str]) -> Parsed<Secret> {
         let fits = |text: &str| {
             text.trim()
@@ -210,7 +206,7 @@ impl<'a> Value<'a> {
         match self.secret()? {
             Secret::Text(text) if fits(&text) => Ok(Secret::Text(text.trim().to_owned())),
             Secret::Text(_) => {
-                self.wrong(format!("this is not a URL that fits here; start it with {}://", schemes.join("://, ")))
+                self.error(format!("this is not a URL that fits here; start it with {}://", schemes.join("://, ")))
             }
             place => Ok(place),
         }
@@ -226,7 +222,7 @@ impl<'a> Value<'a> {
             }
             (_, _, Some(mail), _, 1) => match mail.text()?.trim() {
                 text if text.starts_with('-') || text.contains(char::is_control) => {
-                    mail.wrong("this is not a mail address; write one such as \"ops@example.com\"")
+                    mail.error("this is not a mail address; write one such as \"ops@example.com\"")
                 }
                 text => Ok(Notify::Mail(text.to_owned())),
             },
@@ -234,7 +230,7 @@ impl<'a> Value<'a> {
                 Some(_) => Ok(Notify::Command(vec!["/bin/sh".into(), "-c".into(), command.text()?.into()])),
                 None => command.argv().map(Notify::Command),
             },
-            _ => self.wrong(format!("this is not a way to notify; write {FORMS}")),
+            _ => self.error(format!("this is not a way to notify; write {FORMS}")),
         }
     }
 }

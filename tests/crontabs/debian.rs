@@ -297,7 +297,8 @@ fn a_file_is_held_exactly_when_debians_crontab_refuses_it() {
         .sh("unset LD_PRELOAD; for file in files/*; do debian-crontab -n $file >/dev/null 2>&1; echo $?; done")
         .stdout;
     let rules = host_rules(&Layout::of(&machine.path("/"), None, None), Dialect::User, 0);
-    let differs = |(text, code): &(&String, &str)| parse("/x".as_ref(), text.as_bytes(), rules).held != (*code != "0");
+    let differs =
+        |(text, code): &(&String, &str)| parse("/x".as_ref(), text.as_bytes(), rules).is_rejected != (*code != "0");
     assert_eq!(files.iter().zip(verdicts.lines()).filter(differs).collect::<Vec<_>>(), []);
     assert!(verdicts.lines().count() == files.len() && verdicts.contains('0') && verdicts.contains('1'));
 }

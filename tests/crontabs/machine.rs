@@ -21,6 +21,8 @@ const GROUP: &str = "root:x:0:\ncrontab:x:4000:\nalice:x:4001:\nbob:x:4002:\ngon
 const SHADOW: &str = "root:*:19000::::::\nalice:*:19000::::::\nbob:*:19000::::::\ngone:*:19000:::::1:\n";
 const USERS: [(&str, u32); 4] = [("root", 0), ("alice", 4001), ("bob", 4002), ("gone", 4003)];
 
+/// /dev/shm is private because libfaketime makes files there that are named after the PID, and exits if the name is
+/// taken. Each machine has the same small PIDs, so a command would now and then fail for another test's file.
 const BOOT: &str = r#"set -e
 cd {dir}/root
 mkdir -p etc/cron.d run var/spool var/lib usr/local/bin usr/sbin
@@ -29,6 +31,7 @@ touch usr/local/bin/solocron
 mount --bind "$1" usr/local/bin/solocron
 mount -t overlay overlay -o lowerdir={dir}/root/usr/sbin:/usr/sbin /usr/sbin
 for folder in usr/local/bin var/spool var/lib run etc; do mount -n --rbind $folder /$folder; done
+mount -n -t tmpfs tmpfs /dev/shm
 touch {dir}/booted
 exec sleep infinity
 "#;

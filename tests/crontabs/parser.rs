@@ -134,7 +134,7 @@ fn a_bad_line_costs_only_itself_and_its_cause_is_named() {
         );
         assert_has(&told, cause);
         assert_eq!(
-            (crontab.entries.iter().map(|entry| entry.line).collect::<Vec<_>>(), crontab.held),
+            (crontab.entries.iter().map(|entry| entry.line).collect::<Vec<_>>(), crontab.is_rejected),
             (vec![1, 3], false)
         );
     }
@@ -147,7 +147,7 @@ fn jobs_do_not_run_without_a_variable_that_could_not_be_read() {
         let crontab = read(Dialect::User, text);
         assert_eq!(crontab.entries.iter().map(|entry| entry.line).collect::<Vec<_>>(), [1, 5]);
         assert_has(&told(&crontab.problems), "/crontab:3: this job cannot run without the variable on line 2");
-        assert!(read(Dialect::Supercronic, [b"@daily a\n", bad].concat()).held);
+        assert!(read(Dialect::Supercronic, [b"@daily a\n", bad].concat()).is_rejected);
     }
 }
 
@@ -244,7 +244,9 @@ fn no_input_panics_and_no_line_is_dropped_without_a_word() {
         let (mut jobs, mut problems) = (Jobs::default(), std::mem::take(&mut crontab.problems));
         jobs.add(&crontab, |_| Arc::default(), &mut problems);
         let jobs = jobs.finish(&[], &mut problems);
-        problems.iter().for_each(|problem| drop(problem.render()));
+        for problem in &problems {
+            problem.render();
+        }
         let table = solocron::crontab::to_toml(&[crontab], jobs, &Default::default());
         assert!(table.parse::<toml::Table>().is_ok(), "{table}");
     }
@@ -255,18 +257,21 @@ fn no_input_panics_and_no_line_is_dropped_without_a_word() {
 fn input_past_a_limit_is_refused() {
     let user = Rules { restricted: true, ..Dialect::User.into() };
     let lines = |count| (0..count).map(|index| format!("@daily x {index}\n")).collect::<String>();
-    assert!(!parse("/x".as_ref(), lines(1000).as_bytes(), user).held);
+    assert!(!parse("/x".as_ref(), lines(1000).as_bytes(), user).is_rejected);
     let heavy = format!("A={}\n{}", "x".repeat(100_000), lines(100));
     for (rules, text, limit) in
         [(user, lines(1001), "1,000"), (user, heavy, "4 MiB"), (Dialect::User.into(), lines(100_001), "100,000")]
     {
         let crontab = parse("/x".as_ref(), text.as_bytes(), rules);
-        assert!(crontab.held && crontab.problems.len() == 1 && crontab.problems[0].message.contains(limit), "{limit}");
+        assert!(
+            crontab.is_rejected && crontab.problems.len() == 1 && crontab.problems[0].message.contains(limit),
+            "{limit}"
+        );
     }
     assert_eq!(read(Dialect::User, "x\n".repeat(5000)).problems.len(), 1001);
 }
 
-/// Locks, pauses and history hang on these names, so a release must not change them.
+/// Locks, pauses and history depend on these names, so a release must not change them.
 #[test]
 fn a_name_comes_from_the_command_and_not_from_the_line() {
     let command = "flock -n /tmp/b.lock timeout 1h /opt/backup.sh --all >/dev/null 2>&1";

@@ -58,7 +58,9 @@ fn reach(machine: &Machine, minute: &str) {
     if machine.cron().is_some() {
         machine.wake_cron();
     }
-    machine.sh("solocron reload");
+    if machine.path("/var/lib/solocron").exists() {
+        machine.sh("solocron reload").expect(0);
+    }
     eventually(minute, || machine.out("ticks").contains(minute));
 }
 
@@ -84,7 +86,10 @@ fn takeover_and_undo_lose_and_repeat_nothing() {
     machine.sh("solocron takeover").expect(0);
     assert_eq!((machine.cron(), machine.sh("crontab -l").stderr), (None, "no crontab for root\n".into()));
     reach(&machine, "10:02");
-    let skip = machine.sandbox.first("skip", "work");
+    // Waiting for a skip alone would hide a slot that went wrong: the clock runs on, the next slot is skipped instead,
+    // and the only sign is a second tick under the name 10:02.
+    let skip = until("an event of work", || machine.sandbox.events().into_iter().find(|event| event["job"] == "work"));
+    assert_eq!(skip["event"], "skip", "{skip}");
     assert!(skip["reason"] == "busy" && skip["holder"]["program"] == "work", "{skip}");
     machine.sandbox.release();
     eventually("cron's copy to end", || cron_has_no_runs(&machine));
@@ -169,7 +174,10 @@ fn takeover_changes_nothing_when_a_job_would_be_lost_and_goes_back_when_it_fails
     assert_eq!(machine.out("systemctl"), "");
     reach_second(&machine, "10:00:05");
     let failed = machine.sh("rm /etc/cron.d/latin; touch stubborn; solocron takeover").expect(1);
-    assert_has(&failed.stderr, "all the same\nsolocron: the takeover failed, and has been undone");
+    assert_has(
+        &failed.stderr,
+        "although systemd was told to stop it\nsolocron: the takeover failed, and has been undone",
+    );
     assert!(!machine.path("/etc/systemd/system/cron.service").is_symlink() && machine.jobs_of("root").is_empty());
 }
 

@@ -69,7 +69,9 @@ fn history_shows_a_blocked_job_a_slow_one_and_leftovers_that_pile_up() {
         [jobs.watchdog]\nschedule = '* * * * * *'\ncommand = 'test -e {dir}/up || { touch {dir}/up; sleep 600 & }'",
     );
     let _daemon = sandbox.daemon();
-    ["slow", "leaky", "watchdog"].into_iter().for_each(|job| drop(sandbox.nth(4, "exit", job)));
+    for job in ["slow", "leaky", "watchdog"] {
+        sandbox.nth(4, "exit", job);
+    }
     let has = |kind: &str, text: &str| findings(&sandbox, kind).iter().any(|found| found.to_string().contains(text));
     eventually("the skips", || has("skipped", "stuck has skipped"));
     assert!(has("slow_job", "slow takes about") && has("detached_pile_up", "runs of leaky have each left"));

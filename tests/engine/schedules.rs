@@ -57,7 +57,9 @@ impl Oracle {
                 dealt_with += MINUTE;
                 due |= !wildcard && self.matches(dealt_with);
             }
-            slots.extend((due && instant > after).then_some(instant));
+            if due && instant > after {
+                slots.push(instant);
+            }
         }
         slots
     }

@@ -1,4 +1,4 @@
-//! Finds another cron daemon that runs the host's crontabs now or will after a reboot, and the jobs it has going.
+//! Finds another cron daemon that runs the host's crontabs now or will after a reboot, and the jobs that it is running.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ const UNIT_FOLDERS: [&str; 4] =
     ["etc/systemd/system", "usr/local/lib/systemd/system", "lib/systemd/system", "usr/lib/systemd/system"];
 const WANTS: &str = "etc/systemd/system/multi-user.target.wants";
 /// Debian's cron and cronie run `@reboot` lines unless their file here exists.
-pub const REBOOT_MARKS: [&str; 2] = ["/run/crond.reboot", "/run/cron.reboot"];
+pub const REBOOT_MARKERS: [&str; 2] = ["/run/crond.reboot", "/run/cron.reboot"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum OtherCron {
@@ -47,9 +47,11 @@ pub fn other_crons() -> Vec<OtherCron> {
     let root = Path::new("/");
     let running = processes().filter(|(_, program)| !program.starts_with("CRON"));
     let running = running.map(|(process, _)| OtherCron::Running { name: process.name, pid: process.id.pid });
-    // An image has the links that enable cron, and a container of it no init to follow them.
+    // A container may have the links that enable cron, but no init system that follows them.
     let has_init = has_systemd() || ["/run/openrc", "/run/initctl"].iter().any(|path| Path::new(path).exists());
-    enabled(root).into_iter().filter(|_| has_init).chain(running).collect()
+    let mut crons = if has_init { enabled(root) } else { Vec::new() };
+    crons.extend(running);
+    crons
 }
 
 /// Why the host's cron may run files that solocron leaves out under the rules of `flavour`. None if it runs none.
@@ -90,7 +92,7 @@ pub fn enabled(root: &Path) -> Vec<OtherCron> {
     let is_linked = |unit: &str| root.join(WANTS).join(unit).symlink_metadata().is_ok();
     let units = units(root).filter(|unit| is_linked(unit) && !is_masked(root, unit));
     let mut names: Vec<String> = units.filter(|unit| installed || *unit == "cron.target").map(Into::into).collect();
-    // systemd passes over an init script for which it has a unit.
+    // systemd ignores an init script for which it has a unit.
     if installed && (self::units(root).next().is_none() || !has_systemd()) && names.is_empty() {
         let scripts = ["etc/rc2.d", "etc/rc3.d", "etc/runlevels/default"].map(|folder| fs::read_dir(root.join(folder)));
         let scripts = scripts.into_iter().flatten().flatten().flatten();
@@ -115,23 +117,26 @@ pub fn is_masked(root: &Path, unit: &str) -> bool {
 }
 
 /// The paths that change when a cron daemon starts, stops, or is enabled or masked.
-pub fn signs() -> Vec<PathBuf> {
+pub fn paths_to_watch() -> Vec<PathBuf> {
     let folders = [WANTS, UNIT_FOLDERS[0]].map(|folder| Path::new("/").join(folder));
-    let links = folders.iter().flat_map(|folder| UNITS.map(|unit| folder.join(unit)));
-    links.filter(|_| has_systemd()).chain(["/run/crond.pid", "/run/cron.pid"].map(Into::into)).collect()
+    let mut paths = vec![PathBuf::from("/run/crond.pid"), PathBuf::from("/run/cron.pid")];
+    if has_systemd() {
+        paths.extend(folders.iter().flat_map(|folder| UNITS.map(|unit| folder.join(unit))));
+    }
+    paths
 }
 
 /// Whether a cron daemon has run the `@reboot` lines since the machine or container started.
-pub fn has_booted() -> bool {
-    let marked = |path: &&str| Timestamp::try_from(fs::metadata(path).ok()?.modified().ok()?).ok();
-    // A mark outlives the boot only in a container, whose /run is part of its image.
+pub fn has_run_reboot_jobs() -> bool {
+    let marked_at = |path: &&str| Timestamp::try_from(fs::metadata(path).ok()?.modified().ok()?).ok();
+    // A marker can be left from an earlier boot only in a container, whose /run is part of its image.
     let boot = Process::of(1).filter(|_| !has_systemd()).map_or(Timestamp::MIN, |init| init.since());
-    REBOOT_MARKS.iter().filter_map(marked).any(|at| at >= boot)
+    REBOOT_MARKERS.iter().filter_map(marked_at).any(|at| at >= boot)
 }
 
 /// The commands that Debian's cron or cronie has started and that still run. Each has a fork of cron as its parent,
 /// which writes its name in capitals and outlives the daemon.
-pub fn jobs() -> Vec<Process> {
+pub fn running_jobs() -> Vec<Process> {
     let parents = processes().filter(|(_, program)| program.starts_with("CRON")).map(|(parent, _)| parent.id.pid);
     let children = |pid| Process::descendants(pid, &[]).into_iter().filter(move |child| child.parent == pid);
     parents.flat_map(children).collect()
@@ -144,16 +149,17 @@ fn processes() -> impl Iterator<Item = (Process, String)> {
         let arguments = process.arguments();
         let word = arguments.get(usize::from(base_name(arguments.first()?) == "busybox"))?;
         let program = base_name(word.split(' ').next()?).to_owned();
-        let inside = PathBuf::from(format!("/proc/{}", process.id.pid));
+        let proc_folder = PathBuf::from(format!("/proc/{}", process.id.pid));
         // Any user can give a process this name, and a container's cron has other crontabs. Where the kernel hides a
         // process's files, it is taken for the host's.
-        let elsewhere = inside.join("root/etc").exists() && !same_file(&inside.join("root/etc"), Path::new("/etc"));
+        let is_in_container =
+            proc_folder.join("root/etc").exists() && !same_file(&proc_folder.join("root/etc"), Path::new("/etc"));
         let is_cron = ["cron", "crond"].contains(&program.to_lowercase().as_str()) && process.uid() == Some(0);
-        (is_cron && !elsewhere && !is_solocron(&inside.join("exe"))).then_some((process, program))
+        (is_cron && !is_in_container && !is_solocron(&proc_folder.join("exe"))).then_some((process, program))
     })
 }
 
-/// Also after an upgrade has replaced the file.
+/// The name is compared too, since an upgrade may have replaced the file.
 fn is_solocron(program: &Path) -> bool {
     let named = |path: PathBuf| base_name(&path.to_string_lossy()).starts_with("solocron");
     same_file(program, Path::new(SELF)) || fs::read_link(program).is_ok_and(named)

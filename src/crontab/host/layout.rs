@@ -1,4 +1,4 @@
-//! Where a host keeps its crontabs, and which of the files there its cron passes over.
+//! Where a host keeps its crontabs, and which of the files there its cron ignores.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -20,10 +20,10 @@ pub struct Layout {
     /// Whether the host's cron reads `NAME=` as an empty value.
     pub empty_values: bool,
     root: PathBuf,
-    /// The spools that are obeyed. `crontab` writes to the first.
+    /// The spools that are loaded. `crontab` writes to the first.
     spools: Vec<PathBuf>,
-    /// Spools of other crons than the host's.
-    foreign: Vec<PathBuf>,
+    /// Spools of other crons than the host's, whose files are reported and not loaded.
+    foreign_spools: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -67,9 +67,9 @@ impl Layout {
                 spools.push(other);
             }
         }
-        let foreign = if flavour == Flavour::Debian { spools.split_off(1) } else { Vec::new() };
+        let foreign_spools = if flavour == Flavour::Debian { spools.split_off(1) } else { Vec::new() };
         let empty_values = flavour != Flavour::Debian || debian_version::accepts_empty_values(root);
-        Self { flavour, empty_values, root: root.to_owned(), spools, foreign }
+        Self { flavour, empty_values, root: root.to_owned(), spools, foreign_spools }
     }
 
     pub fn spool_dialect(&self) -> Dialect {
@@ -93,7 +93,9 @@ impl Layout {
         let mut list = |folder: &Path| {
             let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
             let mut paths: Vec<PathBuf> = entries.unwrap_or_else(|error| {
-                unreadable.extend((error.kind() != io::ErrorKind::NotFound).then(|| (folder.to_owned(), error)));
+                if error.kind() != io::ErrorKind::NotFound {
+                    unreadable.push((folder.to_owned(), error));
+                }
                 Vec::new()
             });
             paths.retain(|path| !name(path).starts_with(['.', '#']) && !path.is_dir());
@@ -103,19 +105,25 @@ impl Layout {
         let system = Some(self.root.join("etc/crontab")).filter(|path| path.symlink_metadata().is_ok());
         let mut files = Vec::new();
         for path in system.into_iter().chain(list(&self.root.join("etc/cron.d"))) {
-            files.push(CrontabFile { ignored: self.fault(&path, false), path, dialect: Dialect::System, owner: None });
+            files.push(CrontabFile {
+                ignored: self.reason_to_ignore(&path, false),
+                path,
+                dialect: Dialect::System,
+                owner: None,
+            });
         }
-        for spool in self.spools.iter().chain(&self.foreign) {
-            // These are the drafts of crontab(1), and its note to busybox crond. To Debian's cron, `ann.new` is a user.
-            let is_draft = |name: &str| {
+        for spool in self.spools.iter().chain(&self.foreign_spools) {
+            // These are the temporary files of crontab(1), and its note to busybox crond. To Debian's cron, `ann.new` is a user.
+            let is_temporary = |name: &str| {
                 name.starts_with("tmp.")
                     || name.ends_with(".new") && self.flavour != Flavour::Debian
                     || name == "cron.update"
             };
-            for path in list(spool).into_iter().filter(|path| !is_draft(&name(path))) {
-                let ignored = match self.foreign.contains(spool) {
-                    true => Some("Debian's cron does not look in this folder; install the file with `crontab -u USER`"),
-                    false => self.fault(&path, true),
+            for path in list(spool).into_iter().filter(|path| !is_temporary(&name(path))) {
+                let ignored = if self.foreign_spools.contains(spool) {
+                    Some("Debian's cron does not look in this folder; install the file with `crontab -u USER`")
+                } else {
+                    self.reason_to_ignore(&path, true)
                 };
                 files.push(CrontabFile { owner: Some(name(&path)), path, dialect: self.spool_dialect(), ignored });
             }
@@ -123,15 +131,18 @@ impl Layout {
         (files, unreadable)
     }
 
-    /// Why cron passes over a file. Whether one is safe to obey is judged when it is opened.
-    fn fault(&self, path: &Path, in_spool: bool) -> Option<&'static str> {
+    /// Why cron ignores a file. Its owner and write permissions are checked later, by `table/trust.rs`.
+    fn reason_to_ignore(&self, path: &Path, in_spool: bool) -> Option<&'static str> {
         let (name, debian) = (name(path), self.flavour == Flavour::Debian);
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
         let (link, file) = (path.symlink_metadata().ok()?, path.metadata().ok());
         Some(if is_leftover(path) {
             "its name marks it as a leftover of an editor or a package; remove it, or rename it"
         } else if self.flavour == Flavour::Busybox {
-            (!in_spool).then_some("busybox crond reads only its spool; use --dialect user to read it as cronie does")?
+            if in_spool {
+                return None;
+            }
+            "busybox crond reads only its spool; use --dialect user to read it as cronie does"
         } else if debian && !in_spool && !name.chars().all(is_plain) {
             "Debian's cron reads only names made of letters, digits, `_` and `-`; rename it"
         } else if link.is_symlink() && (in_spool && debian || link.uid() != 0) {

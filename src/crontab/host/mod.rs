@@ -1,4 +1,4 @@
-//! The host's own cron: where it keeps crontabs and which of them it obeys, whether it is at work, and its service.
+//! The host's own cron: where it keeps crontabs and which of them it obeys, whether it is running, and its service.
 
 pub mod cron;
 pub mod debian_version;

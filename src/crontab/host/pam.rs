@@ -15,45 +15,55 @@ struct Rule {
     text: String,
 }
 
-/// A warning for each rule that bears on the jobs of these users.
+/// A warning for each rule that affects the jobs of these users.
 pub fn unapplied_rules(accounts: &[Account]) -> Vec<Problem> {
     let stack = ["cron", "crond"].map(|service| stack(service, 4)).concat();
     let uses = |module: &str| stack.iter().any(|line| line.contains(module));
     let mut problems = Vec::new();
-    let mut warn =
-        |rule: &Rule, text: String| problems.push(Problem::warning(rule.file.clone(), text).on_line(rule.line));
-    for rule in rules("limits").iter().filter(|_| uses("pam_limits.so")) {
-        let [domain, _, item, value] = rule.text.split_whitespace().collect::<Vec<_>>()[..] else { continue };
-        let users: Vec<&str> =
-            accounts.iter().filter(|user| is_limited(domain, user)).map(|user| &*user.name).collect();
-        if !users.is_empty() && !item.ends_with("logins") {
-            let users = users.join(", ");
-            warn(
-                rule,
-                format!(
-                    "cron sets the limit `{item} {value}` for the jobs of {users}, and solocron does not; use prlimit(1) in the command, or a `Limit…=` setting of solocron.service"
-                ),
-            );
-        }
+    if uses("pam_limits.so") {
+        problems.extend(rules("limits").iter().filter_map(|rule| limit_warning(rule, accounts)));
     }
-    let access = if uses("pam_access.so") { rules("access") } else { Vec::new() };
+    if uses("pam_access.so") {
+        problems.extend(access_warnings(&rules("access"), accounts));
+    }
+    problems
+}
+
+impl Rule {
+    fn warning(&self, text: String) -> Problem {
+        Problem::warning(self.file.clone(), text).on_line(self.line)
+    }
+}
+
+fn limit_warning(rule: &Rule, accounts: &[Account]) -> Option<Problem> {
+    let [domain, _, item, value] = rule.text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let users: Vec<&str> = accounts.iter().filter(|user| is_limited(domain, user)).map(|user| &*user.name).collect();
+    if users.is_empty() || item.ends_with("logins") {
+        return None;
+    }
+    let users = users.join(", ");
+    Some(rule.warning(format!(
+        "cron sets the limit `{item} {value}` for the jobs of {users}, and solocron does not; use prlimit(1) in the command, or a `Limit…=` setting of solocron.service"
+    )))
+}
+
+/// The first rule that matches a user decides, and one that starts with `-` denies.
+fn access_warnings(rules: &[Rule], accounts: &[Account]) -> Vec<Problem> {
     let mut denied: BTreeMap<usize, Vec<&str>> = BTreeMap::new();
     for account in accounts {
-        if let Some(first) = access.iter().position(|rule| decides(&rule.text, account)) {
+        if let Some(first) = rules.iter().position(|rule| applies_to(&rule.text, account))
+            && rules[first].text.starts_with('-')
+        {
             denied.entry(first).or_default().push(&account.name);
         }
     }
-    for (rule, users) in denied.into_iter().map(|(index, users)| (&access[index], users.join(", "))) {
-        if rule.text.starts_with('-') {
-            warn(
-                rule,
-                format!(
-                    "this rule keeps cron from running the jobs of {users}, and solocron runs them; remove those jobs, or expire the account"
-                ),
-            );
-        }
-    }
-    problems
+    let warning = |(index, users): (usize, Vec<&str>)| {
+        let users = users.join(", ");
+        rules[index].warning(format!(
+            "this rule keeps cron from running the jobs of {users}, and solocron runs them; remove those jobs, or expire the account"
+        ))
+    };
+    denied.into_iter().map(warning).collect()
 }
 
 fn lines(file: &Path) -> Vec<Rule> {
@@ -84,30 +94,29 @@ fn in_group(name: &str, account: &Account) -> bool {
 }
 
 fn is_limited(domain: &str, account: &Account) -> bool {
-    let within = |range: &str, id: u32| match range.split_once(':') {
+    let in_range = |range: &str, id: u32| match range.split_once(':') {
         Some(("", only)) => only.parse() == Ok(id),
-        Some((least, most)) => {
-            least.parse().is_ok_and(|least: u32| least <= id) && id <= most.parse().unwrap_or(u32::MAX)
-        }
+        Some((min, max)) => min.parse().is_ok_and(|min: u32| min <= id) && id <= max.parse().unwrap_or(u32::MAX),
         None => false,
     };
     // Debian's module leaves root out of wildcards and groups.
     let is_covered = account.uid != 0 || !Path::new("/etc/debian_version").exists();
     match domain.strip_prefix('@') {
-        Some(group) => is_covered && (within(group, account.gid) || in_group(group, account)),
-        None => domain == account.name || within(domain, account.uid) || is_covered && domain == "*",
+        Some(group) => is_covered && (in_range(group, account.gid) || in_group(group, account)),
+        None => domain == account.name || in_range(domain, account.uid) || is_covered && domain == "*",
     }
 }
 
 /// Whether a line of `access.conf` is about this user's cron jobs.
-fn decides(rule: &str, account: &Account) -> bool {
+fn applies_to(rule: &str, account: &Account) -> bool {
     let [_, users, origins] = rule.splitn(3, ':').collect::<Vec<_>>()[..] else { return false };
     let is_user =
         |word: &str| word == "ALL" || word == account.name || in_group(word.trim_matches(['(', ')']), account);
-    lists(users, &is_user) && lists(origins, &|word| ["ALL", "LOCAL", "cron", "crond"].contains(&word))
+    list_matches(users, &is_user) && list_matches(origins, &|word| ["ALL", "LOCAL", "cron", "crond"].contains(&word))
 }
 
-fn lists(list: &str, matches: &dyn Fn(&str) -> bool) -> bool {
+/// Whether a list such as `A B EXCEPT C` matches. `EXCEPT` groups to the right.
+fn list_matches(list: &str, matches: &dyn Fn(&str) -> bool) -> bool {
     let any = |part: &str| part.split([' ', '\t', ',']).any(|word| !word.is_empty() && matches(word));
     list.rsplit("EXCEPT").fold(false, |excepted, part| any(part) && !excepted)
 }

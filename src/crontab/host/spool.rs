@@ -1,4 +1,4 @@
-//! Reads and writes a user's crontab in the spool, as the host's own crontab(1) would, so that cron can have it back.
+//! Reads and writes a user's crontab in the spool, as the host's own crontab(1) would, so that cron can run it again.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -30,16 +30,6 @@ pub fn normalize(bytes: &[u8]) -> Vec<u8> {
     bare.flat_map(|line| [line, b"\n"]).flatten().copied().collect()
 }
 
-/// Reads a crontab by busybox's rule: whatever its mode, it must be root's.
-pub fn read_roots(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let file = crate::sys::fd::open_read(path)?;
-    let found = file.metadata()?;
-    if !found.is_file() || found.uid() != 0 {
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is not a file of root's; `chown root` it"));
-    }
-    read_limited(file, limit)
-}
-
 impl Spool {
     pub fn of(layout: &Layout, user: User) -> Result<Self> {
         ensure!(!user.name.contains('/') && !user.name.starts_with('.'), "the user {} can have no crontab", user.name);
@@ -49,16 +39,16 @@ impl Spool {
     /// Applies `cron.allow` and `cron.deny`.
     pub fn ensure_allowed(&self) -> Result<()> {
         let name = &self.user.name;
-        let lists = |path: &str| match fs::read(path) {
+        let lists_user = |path: &str| match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             read => read
                 .map(|bytes| Some(String::from_utf8_lossy(&bytes).lines().any(|line| line.trim() == name)))
                 .with_context(|| format!("cannot read {path}")),
         };
-        let cause = match lists("/etc/cron.allow")? {
+        let cause = match lists_user("/etc/cron.allow")? {
             Some(true) => return Ok(()),
             Some(false) => "/etc/cron.allow does not list you",
-            None => match lists("/etc/cron.deny")? {
+            None => match lists_user("/etc/cron.deny")? {
                 Some(true) => "/etc/cron.deny lists you",
                 None if self.flavour == Flavour::Cronie => "there is neither /etc/cron.allow nor /etc/cron.deny",
                 _ => return Ok(()),
@@ -70,7 +60,7 @@ impl Spool {
     /// The crontab as its user wrote it, if there is one.
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
         let read = || {
-            // Root reads it and shows it to the user, so it must not be a way to another file.
+            // Root reads it and shows it to the user, so it must not be a link to another file.
             let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&self.path)?;
             let found = file.metadata()?;
             if !found.is_file() || found.nlink() > 1 {
@@ -87,7 +77,7 @@ impl Spool {
         Ok(Some(bytes[skipped..].to_vec()))
     }
 
-    /// Replaces the crontab in one step. With what is put in front, it may have `limit` bytes.
+    /// Replaces the crontab atomically. With the header, it may have `limit` bytes.
     pub fn install(&self, bytes: &[u8], limit: u64) -> Result<()> {
         let header = if self.flavour == Flavour::Debian || bytes.starts_with(HEADER_START) { HEADER } else { "" };
         let fits = (header.len() + bytes.len()) as u64 <= limit;
@@ -99,42 +89,44 @@ impl Spool {
             Flavour::Busybox => (0, 0),
             _ => (self.user.uid.as_raw(), group.unwrap_or(self.user.gid.as_raw())),
         };
-        let draft = folder.join(format!("tmp.{}", RunId::random(&mut random_generator())));
+        let temporary = folder.join(format!("tmp.{}", RunId::random(&mut random_generator())));
         let write = || {
             make_folder(folder, if group.is_some() { 0o1730 } else { 0o700 }, group)?;
-            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
             file.write_all(&[header.as_bytes(), bytes].concat())?;
             fchown(&file, Some(uid), Some(gid))?;
             file.sync_all()?;
             drop(file);
-            fs::rename(&draft, &self.path)?;
-            self.announce()
+            fs::rename(&temporary, &self.path)?;
+            self.commit_change()
         };
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&draft)))
-            .with_context(|| format!("cannot write {}", self.path.display()))
+        let result = write();
+        if result.is_err() {
+            let _ = fs::remove_file(&temporary);
+        }
+        result.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Says whether there was one.
+    /// Returns whether there was a crontab.
     pub fn remove(&self) -> Result<bool> {
-        match fs::remove_file(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-            removed => removed
-                .and_then(|()| self.announce())
-                .map(|()| true)
-                .with_context(|| format!("cannot remove {}", self.path.display())),
-        }
+        let result = match fs::remove_file(&self.path) {
+            Ok(()) => self.commit_change(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            Err(error) => Err(error),
+        };
+        result.with_context(|| format!("cannot remove {}", self.path.display()))?;
+        Ok(true)
     }
 
     fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
 
-    /// Makes a change last. Other crons see the folder's new time, and busybox's looks for a note.
-    fn announce(&self) -> io::Result<()> {
+    /// Syncs the folder, and notifies busybox's crond through `cron.update`. Other crons see the folder's new time.
+    fn commit_change(&self) -> io::Result<()> {
         if self.flavour == Flavour::Busybox && !super::cron::other_crons().is_empty() {
-            let mut note = File::options().append(true).create(true).open(self.folder().join("cron.update"))?;
-            writeln!(note, "{}", self.user.name)?;
+            let mut update_file = File::options().append(true).create(true).open(self.folder().join("cron.update"))?;
+            writeln!(update_file, "{}", self.user.name)?;
         }
         File::open(self.folder())?.sync_all()
     }
@@ -144,7 +136,9 @@ fn make_folder(folder: &Path, mode: u32, group: Option<u32>) -> io::Result<()> {
     if folder.exists() {
         return Ok(());
     }
-    folder.parent().map_or(Ok(()), |parent| make_folder(parent, 0o755, None))?;
+    if let Some(parent) = folder.parent() {
+        make_folder(parent, 0o755, None)?;
+    }
     fs::create_dir_all(folder)?;
     chown(folder, None, group)?;
     fs::set_permissions(folder, Permissions::from_mode(mode))

@@ -1,4 +1,4 @@
-//! Gives orders to systemd.
+//! Runs systemctl(1).
 
 use std::fs;
 use std::path::Path;
@@ -48,7 +48,7 @@ fn output_of(arguments: &[&str]) -> Result<String> {
     let mut command = Command::new("systemctl");
     let output = sys::with_original_umask(|| command.args(arguments).stdin(Stdio::null()).output());
     let output = output.context("cannot run systemctl")?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "`systemctl {}` failed: {}", arguments.join(" "), said.trim());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`systemctl {}` failed: {}", arguments.join(" "), stderr.trim());
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

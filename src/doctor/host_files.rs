@@ -16,45 +16,49 @@ use crate::sys::fd;
 use crate::sys::file::read_limited;
 use crate::sys::user::Account;
 
-pub struct Tree {
+/// As many as Linux follows in one path.
+const MAX_LINKS: u32 = 40;
+
+pub struct HostFiles {
     root: PathBuf,
     zone: OnceCell<Zone>,
     accounts: RefCell<BTreeMap<String, Option<Account>>>,
     /// What could not be read, and why.
-    unseen: RefCell<BTreeMap<PathBuf, String>>,
+    unreadable: RefCell<BTreeMap<PathBuf, String>>,
 }
 
-impl Tree {
+impl HostFiles {
     pub fn at(root: &Path) -> Result<Self> {
         let root = root.canonicalize().with_context(|| format!("cannot examine {}", root.display()))?;
         ensure!(root.join("etc").is_dir(), "{} has no etc folder; name the root of a host's files", root.display());
-        Ok(Self { root, zone: OnceCell::new(), accounts: RefCell::default(), unseen: RefCell::default() })
+        Ok(Self { root, zone: OnceCell::new(), accounts: RefCell::default(), unreadable: RefCell::default() })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
+    /// Whether this is the running host, and not the files of another.
     pub fn is_live(&self) -> bool {
         self.root == Path::new("/")
     }
 
     /// A path of this machine as the host sees it.
-    pub fn inside(&self, path: &Path) -> PathBuf {
+    pub fn to_host_path(&self, path: &Path) -> PathBuf {
         path.strip_prefix(&self.root).map_or_else(|_| path.to_owned(), |rest| Path::new("/").join(rest))
     }
 
     /// Where on this machine a path of the host leads.
-    pub fn outside(&self, path: impl AsRef<Path>) -> PathBuf {
-        self.unresolved(&self.real(path))
+    pub fn to_local_path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.unresolved(&self.resolve_links(path))
     }
 
     fn unresolved(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }
 
-    /// Follows links, which never lead out of the tree. The path need not exist.
-    pub fn real(&self, path: impl AsRef<Path>) -> PathBuf {
+    /// Follows links, which never lead out of the root. The path need not exist.
+    pub fn resolve_links(&self, path: impl AsRef<Path>) -> PathBuf {
         let (mut real, mut rest, mut links) = (PathBuf::from("/"), path.as_ref().to_owned(), 0);
         loop {
             let mut components = rest.components();
@@ -62,9 +66,14 @@ impl Tree {
             let mut after = components.as_path().to_owned();
             match component {
                 Component::RootDir => real = "/".into(),
-                Component::ParentDir => drop(real.pop()),
+                Component::ParentDir => {
+                    real.pop();
+                }
                 Component::Normal(name) => match fs::read_link(self.unresolved(&real).join(name)) {
-                    Ok(target) if links < 40 => (after, links) = (target.join(after), links + 1),
+                    Ok(target) if links < MAX_LINKS => {
+                        after = target.join(after);
+                        links += 1;
+                    }
                     _ => real.push(name),
                 },
                 Component::CurDir | Component::Prefix(_) => {}
@@ -74,7 +83,7 @@ impl Tree {
     }
 
     pub fn metadata(&self, path: impl AsRef<Path>) -> Option<Metadata> {
-        self.outside(path).metadata().ok()
+        self.to_local_path(path).metadata().ok()
     }
 
     pub fn is_program(&self, path: impl AsRef<Path>) -> bool {
@@ -83,12 +92,18 @@ impl Tree {
 
     /// A regular file of at most `limit` bytes.
     pub fn bytes(&self, path: &Path, limit: u64) -> Option<Vec<u8>> {
-        let outside = self.outside(path);
-        let read = outside.metadata().and_then(|file| match file.is_file() && file.len() <= limit {
-            true => read_limited(fd::open_read(&outside)?, limit).map(Some),
-            false => Ok(None),
-        });
-        read.inspect_err(|error| self.miss(path, error)).ok()?
+        let local_path = self.to_local_path(path);
+        let read = || {
+            let file = local_path.metadata()?;
+            if !file.is_file() || file.len() > limit {
+                return Ok(None);
+            }
+            read_limited(fd::open_read(&local_path)?, limit).map(Some)
+        };
+        read().unwrap_or_else(|error| {
+            self.record_unreadable(path, &error);
+            None
+        })
     }
 
     /// Empty where there is no such file.
@@ -100,14 +115,15 @@ impl Tree {
     /// A folder's entries, in order.
     pub fn list(&self, folder: impl AsRef<Path>) -> Vec<PathBuf> {
         let folder = folder.as_ref();
-        let entries = fs::read_dir(self.outside(folder)).inspect_err(|error| self.miss(folder, error));
+        let entries =
+            fs::read_dir(self.to_local_path(folder)).inspect_err(|error| self.record_unreadable(folder, error));
         let mut paths: Vec<_> =
             entries.into_iter().flatten().flatten().map(|entry| folder.join(entry.file_name())).collect();
         paths.sort();
         paths
     }
 
-    /// The `.conf` files of several folders by name, where one in an earlier folder hides its namesakes.
+    /// The `.conf` files of several folders by name, where one in an earlier folder hides those of the same name.
     pub fn drop_ins(&self, folders: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
         let mut files = BTreeMap::new();
         for path in
@@ -118,25 +134,25 @@ impl Tree {
         files.into_values().collect()
     }
 
-    pub fn miss(&self, path: &Path, error: &io::Error) {
+    pub fn record_unreadable(&self, path: &Path, error: &io::Error) {
         if !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) {
-            self.unseen.borrow_mut().insert(path.to_owned(), error.to_string());
+            self.unreadable.borrow_mut().insert(path.to_owned(), error.to_string());
         }
     }
 
-    pub fn unseen(&self) -> BTreeMap<PathBuf, String> {
-        self.unseen.borrow().clone()
+    pub fn unreadable(&self) -> BTreeMap<PathBuf, String> {
+        self.unreadable.borrow().clone()
     }
 
-    /// A tree at rest has an empty /run, so there it is asked what the host boots into.
+    /// A host that is not running has an empty /run, so there this looks at what /sbin/init is.
     pub fn has_systemd(&self) -> bool {
         self.metadata("/run/systemd/system").is_some()
-            || !self.is_live() && self.real("/sbin/init").ends_with("systemd")
+            || !self.is_live() && self.resolve_links("/sbin/init").ends_with("systemd")
     }
 
     pub fn zone(&self) -> &Zone {
         self.zone.get_or_init(|| {
-            let linked = self.real("/etc/localtime").to_string_lossy().into_owned();
+            let linked = self.resolve_links("/etc/localtime").to_string_lossy().into_owned();
             let name =
                 || linked.rsplit_once("zoneinfo/").map_or_else(|| self.text("/etc/timezone"), |(_, name)| name.into());
             if self.is_live() { Zone::host() } else { Zone::named(name().trim()) }.unwrap_or_default()
@@ -166,13 +182,13 @@ impl Tree {
     }
 }
 
-impl Files for Tree {
+impl Files for HostFiles {
     fn read(&self, path: &Path, limit: u64) -> Option<Vec<u8>> {
         self.bytes(path, limit)
     }
 
     fn resolve(&self, path: &Path) -> PathBuf {
-        self.real(path)
+        self.resolve_links(path)
     }
 
     fn exists(&self, path: &Path) -> bool {

@@ -1,4 +1,4 @@
-//! Finds what is wrong with the running processes and the stores.
+//! Finds what is wrong with the running processes.
 
 use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::MetadataExt;
@@ -6,47 +6,41 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
-use super::finding::{Finding, Kind, Place};
-use super::tree::Tree;
-use super::triggers::Trigger;
+use super::finding::{Finding, FindingKind, Place};
+use super::host_files::HostFiles;
+use super::trigger::Trigger;
 use crate::crontab::host::cron::{self, OtherCron};
 use crate::lock::holder_of;
-use crate::model::Table;
 use crate::state::StateDir;
-use crate::store;
 use crate::sys::proc::{self, Flocked, Process};
 use crate::units::format_age;
 
-/// One process that waits for a lock is ordinary. This many are a pile.
-const PILE: usize = 3;
+/// One process that waits for a lock is normal. This many are reported.
+const PILE_UP_COUNT: usize = 3;
 
-pub fn daemons(tree: &Tree) -> Option<Finding> {
-    let other_crons = if tree.is_live() { cron::other_crons() } else { cron::enabled(tree.root()) };
+/// Reports more than one cron daemon running or enabled.
+pub fn daemons(host: &HostFiles) -> Option<Finding> {
+    let other_crons = if host.is_live() { cron::other_crons() } else { cron::enabled(host.root()) };
     let pid = |other_cron: &OtherCron| if let OtherCron::Running { pid, .. } = other_cron { Some(*pid) } else { None };
     let pids: Vec<i32> = other_crons.iter().filter_map(pid).collect();
     // A cron forks for each job.
     let is_fork = |pid: i32| Process::of(pid).is_none_or(|process| pids.contains(&process.parent));
-    let (running, enabled): (Vec<Place>, Vec<Place>) = other_crons
-        .into_iter()
-        .filter_map(|other_cron| match other_cron {
-            OtherCron::Running { name, pid } => (!is_fork(pid)).then(|| Place::process(pid, name)),
-            OtherCron::Enabled(name) => Some(Place { what: name, ..Place::default() }),
-        })
-        .partition(|place| place.pid.is_some());
+    let (mut running, mut enabled) = (Vec::new(), Vec::new());
+    for other_cron in other_crons {
+        match other_cron {
+            OtherCron::Running { pid, .. } if is_fork(pid) => {}
+            OtherCron::Running { name, pid } => running.push(Place::process(pid, name)),
+            OtherCron::Enabled(name) => enabled.push(Place { what: name, ..Place::default() }),
+        }
+    }
     let (places, state) =
         [(running, "running"), (enabled, "enabled")].into_iter().find(|(places, _)| places.len() > 1)?;
     let message =
         format!("{} cron daemons are {state}, and each starts the jobs of the crontabs it reads", places.len());
-    Some(Finding::new(Kind::TwoCronDaemons, message, places, "stop and disable all but one"))
+    Some(Finding::new(FindingKind::TwoCronDaemons, message, places, "stop and disable all but one"))
 }
 
-pub fn stores(table: &Table) -> impl Iterator<Item = Finding> {
-    store::probe(&table.jobs).into_iter().map(|store::StoreProblem { job, message, .. }| {
-        let (cause, remedy) = message.split_once("; ").unwrap_or((&message, "check the store and its URL"));
-        Finding::new(Kind::Store, cause, vec![Place::job(&job)], remedy)
-    })
-}
-
+/// Reports lock files that were deleted while held, and those for which many processes wait.
 pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
     // By device and inode, the oldest holder of each file.
     let mut held: BTreeMap<(u64, u64), (Flocked, Process)> = BTreeMap::new();
@@ -58,7 +52,7 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
         }
     }
     let known: HashSet<&Path> =
-        triggers.iter().flat_map(|trigger| &trigger.plan.locks).filter_map(|lock| lock.path.as_deref()).collect();
+        triggers.iter().flat_map(|trigger| &trigger.analysis.locks).filter_map(|lock| lock.path.as_deref()).collect();
     let waiters = waiters();
     let mut findings = Vec::new();
     for (file, holder) in held.values() {
@@ -69,18 +63,19 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
         if file.deleted && is_shared() {
             let message = format!("{} was deleted while it was locked, so flock lets a second copy in", file.path);
             let remedy = "let the holder finish or end it, and stop whatever deletes the file";
-            findings.push(Finding::new(Kind::DeletedLock, message, vec![place(holder, "holds it")], remedy));
+            findings.push(Finding::new(FindingKind::DeletedLock, message, vec![place(holder, "holds it")], remedy));
         }
-        // The inode alone can recur on another file system, and /proc/locks gives devices in its own way.
+        // Another file system can have the same inode, and the device numbers in /proc/locks do not always match stat's.
+        // So each waiter's open files are compared too.
         let waiting = waiters.get(&file.inode).into_iter().flatten().filter(|waiter| has_open(waiter, file));
         let mut waiting: Vec<&Process> = waiting.collect();
         waiting.sort_by_key(|waiter| waiter.started);
-        if waiting.len() >= PILE {
+        if waiting.len() >= PILE_UP_COUNT {
             let message = format!("{} processes are waiting for the lock {}", waiting.len(), file.path);
             let remedy =
                 "end the waiters, or they will all run in turn; then see why the holder is slow, and give flock -n";
             let places = vec![place(holder, "holds it"), place(waiting[0], "waits longest")];
-            findings.push(Finding::new(Kind::WaitersPileUp, message, places, remedy));
+            findings.push(Finding::new(FindingKind::WaitersPileUp, message, places, remedy));
         }
     }
     findings

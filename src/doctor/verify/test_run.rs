@@ -1,4 +1,4 @@
-//! One real runner with the stand-in command, which says when it has started and then sleeps.
+//! One real runner with the test command, which prints a line and then sleeps.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -21,14 +21,14 @@ use crate::sys::signal::Signal;
 use crate::sys::spawn::{self, ProcessGroup, SELF, Spawn};
 
 /// Longer than any store takes to answer or to come out of its restart.
-const PATIENCE: Duration = Duration::from_secs(90);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// It ends by itself, should `verify` be killed.
-pub fn stand_in() -> Command {
+/// It ends by itself, in case `verify` is killed.
+pub fn test_command() -> Command {
     Command::Argv(["/bin/sh", "-c", "echo in; exec sleep 300"].map(Into::into).into())
 }
 
-pub struct Contender<'a> {
+pub struct TestRun<'a> {
     job: Arc<Job>,
     socket: UnixStream,
     frames: mpsc::Receiver<Frame<Report>>,
@@ -37,43 +37,49 @@ pub struct Contender<'a> {
     command: Option<ProcessId>,
 }
 
-impl<'a> Contender<'a> {
-    /// Starts a runner that waits for [`Self::go`].
-    pub fn ready(state: &StateDir, job: Arc<Job>, signals: &'a SignalFd) -> Result<Self> {
-        let ((mut socket, theirs), null) =
-            (UnixStream::pair()?, File::options().read(true).write(true).open("/dev/null")?);
+impl<'a> TestRun<'a> {
+    /// Starts a runner that waits for [`Self::start`].
+    pub fn prepare(state: &StateDir, job: Arc<Job>, signals: &'a SignalFd) -> Result<Self> {
+        let (mut socket, theirs) = UnixStream::pair()?;
+        let null = File::options().read(true).write(true).open("/dev/null")?;
         let env = spawn::entries(std::env::vars_os().filter(|(name, _)| name != Marker::VARIABLE));
-        let (argv, stdio) =
-            (["solocron", "runner"].map(OsString::from), [theirs.as_fd(), null.as_fd(), null.as_fd()].map(Some));
+        let argv = ["solocron", "runner"].map(OsString::from);
+        let stdio = [theirs.as_fd(), null.as_fd(), null.as_fd()].map(Some);
         let spawn =
             Spawn { argv: &argv, env: &env, stdio, process_group: ProcessGroup::NewSession, ..Spawn::default() };
         let runner = Process::of(spawn.start(SELF.as_ref())?).context("a runner exited at once")?.id;
         socket.write_all(&control::encode(&RunnerCommand::Prepare { state: state.clone(), job: job.clone() })?)?;
-        let ((sender, frames), mut reader) = (mpsc::channel(), BufReader::new(socket.try_clone()?));
-        std::thread::Builder::new()
-            .spawn(move || while control::read(&mut reader).is_ok_and(|frame| sender.send(frame).is_ok()) {})?;
+        let (sender, frames) = mpsc::channel();
+        let mut reader = BufReader::new(socket.try_clone()?);
+        std::thread::Builder::new().spawn(move || {
+            while let Ok(frame) = control::read(&mut reader) {
+                if sender.send(frame).is_err() {
+                    break;
+                }
+            }
+        })?;
         Ok(Self { job, socket, frames, signals, runner, command: None })
     }
 
-    pub fn go(&mut self, wait: Option<Duration>) -> io::Result<()> {
+    pub fn start(&mut self, wait: Option<Duration>) -> io::Result<()> {
         let run = RunId::random(&mut random_generator());
         let spec = RunSpec::on_request(run, self.job.name.clone(), Trigger::Lock, uptime(), wait);
         self.socket.write_all(&control::encode(&RunnerCommand::Go { spec, burst_size: 1 })?)
     }
 
-    /// Whether the command got in, by its own word. Anything but that or a busy lock is an error.
-    pub fn got_in(&mut self) -> Result<bool> {
-        let mut spoke = false;
-        while !spoke || self.command.is_none() {
+    /// Waits until the command has printed its line, or the lock is found busy. Any other result is an error.
+    pub fn has_started(&mut self) -> Result<bool> {
+        let mut has_printed = false;
+        while !has_printed || self.command.is_none() {
             match self.next()?.context("a runner died")? {
-                Frame::Output(..) => spoke = true,
+                Frame::Output(..) => has_printed = true,
                 Frame::Message(Report::Event { event, .. }) => match event.kind {
                     EventKind::Start { pid, .. } => {
                         self.command = Some(Process::of(pid).context("the stand-in exited")?.id)
                     }
                     EventKind::Skip(ref skip) if skip.reason.is_busy() => return Ok(false),
                     EventKind::Queue { .. } => {}
-                    _ => bail!(refusal(&event, &self.job)),
+                    _ => bail!(failure_message(&event, &self.job)),
                 },
                 Frame::Message(_) => {}
             }
@@ -84,7 +90,7 @@ impl<'a> Contender<'a> {
     /// None once the runner is gone.
     fn next(&self) -> Result<Option<Frame<Report>>> {
         let began = uptime();
-        while uptime() - began < PATIENCE {
+        while uptime() - began < REPLY_TIMEOUT {
             while let Some(signal) = self.signals.read_signal()? {
                 if signal.ssi_signo != Signal::SIGCHLD as u32 {
                     bail!(io::Error::new(io::ErrorKind::Interrupted, "interrupted"));
@@ -95,11 +101,13 @@ impl<'a> Contender<'a> {
                 frame => return Ok(frame.ok()),
             }
         }
-        bail!("a contender got no answer within {}s", PATIENCE.as_secs())
+        bail!("a contender got no answer within {}s", REPLY_TIMEOUT.as_secs())
     }
 
     pub fn kill_command(&self) {
-        self.command.map(|command| command.signal(Signal::SIGKILL));
+        if let Some(command) = self.command {
+            command.signal(Signal::SIGKILL);
+        }
     }
 
     pub fn kill_runner(&self) -> Result<()> {
@@ -109,7 +117,7 @@ impl<'a> Contender<'a> {
     }
 }
 
-fn refusal(event: &Event, job: &Job) -> String {
+fn failure_message(event: &Event, job: &Job) -> String {
     match &event.kind {
         EventKind::Skip(skip) if skip.reason == Reason::LockError => skip.error.clone(),
         EventKind::Exit(exit) => exit.error.clone(),
@@ -119,7 +127,7 @@ fn refusal(event: &Event, job: &Job) -> String {
 }
 
 /// The runner is asked to end, not killed, so that it gives its lock back.
-impl Drop for Contender<'_> {
+impl Drop for TestRun<'_> {
     fn drop(&mut self) {
         let _ = self.socket.shutdown(std::net::Shutdown::Write);
         self.kill_command();

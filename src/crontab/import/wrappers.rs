@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::command;
+use crate::crontab::command;
+use crate::crontab::syntax::unquote;
 use crate::model::{Background, Command, Job, LockFile, Overlap};
 use crate::shell::words::base_name;
 use crate::units::MAX_DURATION;
 
 /// Takes the wrappers off a job's command. Returns a remark where a key does more than the wrapper did.
-pub fn unwrap(job: &mut Job) -> Option<&'static str> {
+pub fn convert_to_keys(job: &mut Job) -> Option<&'static str> {
     let mut remark = None;
     while let Command::Shell(text) = job.command.clone() {
         let mut rest = text.trim_start();
@@ -33,14 +34,15 @@ pub fn unwrap(job: &mut Job) -> Option<&'static str> {
 /// Takes the next word, if the shell would pass it on as it stands.
 fn plain_word<'a>(text: &mut &'a str) -> Option<&'a str> {
     let (word, rest) = text.split_once([' ', '\t'])?;
-    let quoted = ['"', '\''].into_iter().find_map(|quote| word.strip_prefix(quote)?.strip_suffix(quote));
-    let word = quoted.unwrap_or(word);
-    word.chars().all(|c| c.is_alphanumeric() || "/._-=+:,@".contains(c)).then(|| {
-        *text = rest.trim_start_matches([' ', '\t']);
-        word
-    })
+    let word = unquote(word).unwrap_or(word);
+    if !word.chars().all(|c| c.is_alphanumeric() || "/._-=+:,@".contains(c)) {
+        return None;
+    }
+    *text = rest.trim_start_matches([' ', '\t']);
+    Some(word)
 }
 
+/// The command that is left once a wrapper and its options are gone. None if it would then mean something else.
 fn inner_command(job: &Job, mut rest: &str) -> Option<String> {
     let first = rest.split([' ', '\t']).next()?;
     if !matches!(first, "-c" | "--command") {
@@ -72,6 +74,7 @@ fn seconds(number: &str, unit: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(number.parse::<f64>().ok()? * unit).ok().filter(|duration| *duration <= MAX_DURATION)
 }
 
+/// This and the next two consume a wrapper's options from `rest` and set the keys. None if no keys do the same.
 fn flock(job: &mut Job, rest: &mut &str) -> Option<()> {
     let mut wait = None;
     let file = loop {
@@ -85,11 +88,13 @@ fn flock(job: &mut Job, rest: &mut &str) -> Option<()> {
     // A timeout around flock counts the wait, and the key does not.
     let wait = wait.filter(|wait| has_default_lock(job) && (wait.is_zero() || job.supervision.timeout.is_none()))?;
     let settings = job.settings_mut();
-    (settings.locking.lock_file, settings.locking.overlap) = (LockFile::At(file.into()), Overlap::Skip);
+    settings.locking.lock_file = LockFile::At(file.into());
+    settings.locking.overlap = Overlap::Skip;
     // What the command leaves behind inherits flock's descriptor.
     settings.supervision.background = Background::Wait;
     if wait >= Duration::from_millis(1) {
-        (settings.locking.overlap, settings.locking.queue_timeout) = (Overlap::Queue, wait);
+        settings.locking.overlap = Overlap::Queue;
+        settings.locking.queue_timeout = wait;
         // Each slot had a flock of its own waiting, and slots can be a minute apart.
         settings.locking.queue_limit = wait.as_secs().div_ceil(60).clamp(1, 10_000) as u32;
     }
@@ -115,8 +120,11 @@ fn timeout(job: &mut Job, rest: &mut &str) -> Option<()> {
 }
 
 fn run_one(job: &mut Job) -> Option<()> {
-    has_default_lock(job).then(|| {
-        let settings = job.settings_mut();
-        (settings.locking.overlap, settings.supervision.background) = (Overlap::Skip, Background::Wait);
-    })
+    if !has_default_lock(job) {
+        return None;
+    }
+    let settings = job.settings_mut();
+    settings.locking.overlap = Overlap::Skip;
+    settings.supervision.background = Background::Wait;
+    Some(())
 }

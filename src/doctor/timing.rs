@@ -5,17 +5,17 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
+use crate::schedule::names::{WEEKDAYS, abbreviate};
 use crate::schedule::{Schedule, Timetable, Zone};
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
-const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 const EVERY_DAY: u8 = 0x7f;
 /// How many slots are tried in the search for a collision.
-const MOST_TRIES: usize = 400;
+const MAX_SEARCH_STEPS: usize = 400;
 
 /// One schedule. systemd wants both the weekday and the date to match, which a cron expression cannot always say.
 #[derive(Clone)]
-pub struct Clock {
+pub struct ZonedSchedule {
     schedule: Schedule,
     zone: Zone,
     /// A bit for each day from Monday.
@@ -24,13 +24,13 @@ pub struct Clock {
 }
 
 #[derive(Clone, Default)]
-pub struct When {
-    pub clocks: Vec<Clock>,
-    /// It also fires at times that cannot be foretold, as under anacron.
-    pub drifts: bool,
+pub struct FiringTimes {
+    pub schedules: Vec<ZonedSchedule>,
+    /// It also fires at times that cannot be predicted, as under anacron.
+    pub is_irregular: bool,
 }
 
-impl Clock {
+impl ZonedSchedule {
     fn new(schedule: Schedule, zone: Zone, weekdays: u8) -> Self {
         Self { schedule, zone, weekdays, minutes: OnceCell::new() }
     }
@@ -45,14 +45,19 @@ impl Clock {
             };
             let slots = std::iter::successors(after(&(now.as_second() / 60)), after);
             let mut minutes = BTreeSet::new();
-            slots.take_while(|minute| minutes.insert(minute % 1440)).for_each(drop);
+            for minute in slots {
+                // A minute of the day that comes again means that a whole day has been seen.
+                if !minutes.insert(minute % 1440) {
+                    break;
+                }
+            }
             minutes
         })
     }
 
     /// False where their times of day alone keep two schedules apart, which spares a long search.
-    fn may_meet(&self, other: &Self, now: Timestamp) -> bool {
-        let is_interval = |clock: &Self| clock.schedule.as_str().starts_with("@every");
+    fn may_collide(&self, other: &Self, now: Timestamp) -> bool {
+        let is_interval = |zoned: &Self| zoned.schedule.as_str().starts_with("@every");
         is_interval(self)
             || is_interval(other)
             || self.zone.name() != other.zone.name()
@@ -62,7 +67,7 @@ impl Clock {
     pub fn next(&self, after: Timestamp) -> Option<Timestamp> {
         let timetable = Timetable::new(std::slice::from_ref(&self.schedule), &self.zone);
         let mut slot = timetable.next(after)?;
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_SEARCH_STEPS {
             let local = slot.to_zoned_datetime(self.zone.rules().clone());
             if self.weekdays >> local.weekday().to_monday_zero_offset() & 1 == 1 {
                 return Some(slot);
@@ -73,28 +78,29 @@ impl Clock {
     }
 }
 
-impl When {
+impl FiringTimes {
     pub fn of(schedules: &[Schedule], zone: &Zone) -> Self {
         let recurring = schedules.iter().filter(|schedule| !schedule.is_reboot() && !schedule.never_fires());
-        let clock = |schedule: &Schedule| Clock::new(schedule.clone(), zone.clone(), EVERY_DAY);
-        Self { clocks: recurring.map(clock).collect(), drifts: false }
+        let zoned = |schedule: &Schedule| ZonedSchedule::new(schedule.clone(), zone.clone(), EVERY_DAY);
+        Self { schedules: recurring.map(zoned).collect(), is_irregular: false }
     }
 
     pub fn recurs(&self) -> bool {
-        self.drifts || !self.clocks.is_empty()
+        self.is_irregular || !self.schedules.is_empty()
     }
 
     fn next(&self, after: Timestamp) -> Option<Timestamp> {
-        self.clocks.iter().filter_map(|clock| clock.next(after)).min()
+        self.schedules.iter().filter_map(|zoned| zoned.next(after)).min()
     }
 
     /// The start of the next minute in which both fire.
     pub fn collision(&self, other: &Self, mut after: Timestamp) -> Option<Timestamp> {
         let minute = |slot: Timestamp| Timestamp::from_second(slot.as_second().div_euclid(60) * 60).ok();
-        let may_meet =
-            |now| self.clocks.iter().any(|ours| other.clocks.iter().any(|theirs| ours.may_meet(theirs, now)));
-        for tries in 0..MOST_TRIES {
-            if tries == 2 && !may_meet(after) {
+        let may_collide =
+            |now| self.schedules.iter().any(|ours| other.schedules.iter().any(|theirs| ours.may_collide(theirs, now)));
+        for tries in 0..MAX_SEARCH_STEPS {
+            // Most collisions are found at once, so the costlier test waits for two misses.
+            if tries == 2 && !may_collide(after) {
                 break;
             }
             let (ours, theirs) = (minute(self.next(after)?)?, minute(other.next(after)?)?);
@@ -108,7 +114,7 @@ impl When {
 }
 
 /// Reads an `OnCalendar=` value of systemd.time(7). None for the few forms that cron's fields cannot hold.
-pub fn on_calendar(text: &str, host: &Zone) -> Option<Clock> {
+pub fn on_calendar(text: &str, host: &Zone) -> Option<ZonedSchedule> {
     let mut parts: Vec<&str> = text.split_whitespace().collect();
     let zone = parts.last().filter(|_| parts.len() > 1).and_then(|name| Zone::named(name).ok());
     parts.truncate(parts.len() - usize::from(zone.is_some()));
@@ -129,23 +135,29 @@ pub fn on_calendar(text: &str, host: &Zone) -> Option<Clock> {
         let (part, is_last_day) =
             part.strip_suffix("~01").or(part.strip_suffix("~1")).map_or((part, false), |rest| (rest, true));
         if part.starts_with(char::is_alphabetic) {
-            weekdays = days(part)?;
+            weekdays = weekday_bits(part)?;
         } else if part.contains(':') {
             time = part.split(':').chain(["0"]).take(3).collect();
         } else {
-            date.extend(part.split('-').chain(is_last_day.then_some("L")));
+            date.extend(part.split('-'));
+            if is_last_day {
+                date.push("L");
+            }
         }
     }
     let (&[.., year, month, day], &[hour, minute, second]) = (&date[..], &time[..]) else { return None };
     let fields = [second, minute, hour, day, month, "*", year].join(" ").replace("..", "-");
     let schedule = fields.parse().ok().filter(|_| !fields.contains('~'))?;
-    Some(Clock::new(schedule, zone.unwrap_or_else(|| host.clone()), weekdays))
+    Some(ZonedSchedule::new(schedule, zone.unwrap_or_else(|| host.clone()), weekdays))
 }
 
-fn days(list: &str) -> Option<u8> {
-    let day = |name: &str| WEEKDAYS.iter().position(|day| name.starts_with(day));
-    list.split_terminator(',').try_fold(0, |days, range| {
+/// Reads weekdays such as `mon..wed,fri` as a bit for each day from Monday.
+fn weekday_bits(list: &str) -> Option<u8> {
+    let day = |name: &str| {
+        WEEKDAYS.iter().position(|day| name.starts_with(abbreviate(day))).map(|from_sunday| (from_sunday + 6) % 7)
+    };
+    list.split_terminator(',').try_fold(0, |weekday_bits, range| {
         let (first, last) = range.split_once("..").or(range.split_once('-')).unwrap_or((range, range));
-        Some((day(first)?..=day(last)?).fold(days, |days, day| days | 1 << day))
+        Some((day(first)?..=day(last)?).fold(weekday_bits, |weekday_bits, day| weekday_bits | 1 << day))
     })
 }

@@ -1,0 +1,155 @@
+//! Writes a job's settings as TOML values. It is the reverse of `table/keys.rs`, and a test keeps the two in step.
+
+use std::path::Path;
+use std::time::Duration;
+
+use toml::Value;
+
+use crate::model::{LockFile, Notify, Secret, Settings};
+use crate::schedule::Zone;
+
+/// The keys in which `job` differs from `defaults`.
+pub fn changed_keys(job: &Settings, defaults: &Settings) -> Vec<(&'static str, Value)> {
+    let mut keys = Vec::new();
+    // Each line names a field, its key if that has another name, and a function that gives its value or None.
+    macro_rules! keys {
+        ($($group:ident.$field:ident $(as $name:ident)?: $value:expr,)*) => {
+            $(keys!(@one $group.$field, $($name)? $field, $value);)*
+        };
+        (@one $group:ident.$field:ident, $name:ident $($unused:ident)?, $value:expr) => {
+            if job.$group.$field != defaults.$group.$field {
+                keys.extend(Option::<Value>::from($value(&job.$group.$field)).map(|value| (stringify!($name), value)));
+            }
+        };
+    }
+    let text = |text: &Option<String>| text.as_deref().map(Value::from);
+    let path = |path: &Path| Value::from(path.to_string_lossy().as_ref());
+    let some_path = |some: &Option<std::path::PathBuf>| some.as_deref().map(path);
+    let duration = |duration: &Duration| {
+        let signed = jiff::SignedDuration::try_from(*duration).unwrap_or_default();
+        Value::from(format!("{signed:#}").replace(' ', ""))
+    };
+    let some_duration = |some: &Option<Duration>| some.as_ref().map(duration);
+    let some_secret = |some: &Option<Secret>| some.as_ref().map(secret);
+    let choice = |choice: &dyn std::fmt::Debug| Value::from(format!("{choice:?}").to_lowercase());
+    let number = |number: &u32| Value::from(*number);
+    keys! {
+        timing.timezone: |zone: &Zone| Value::from(zone.name()),
+        timing.enabled: |enabled: &bool| Value::from(*enabled),
+        process.user: text,
+        process.group: text,
+        process.directory: some_path,
+        process.shell: path,
+        process.stdin: |input: &str| Value::from(input),
+        process.env_files as env_file: |files: &[std::path::PathBuf]| Value::Array(files.iter().map(|file| path(file)).collect()),
+        process.nice: |nice: &Option<i32>| nice.map(Value::from),
+        process.umask: |mask: &Option<u32>| mask.map(|mask| Value::from(format!("{mask:03o}"))),
+        locking.overlap: choice,
+        locking.queue_timeout: duration,
+        locking.queue_limit: number,
+        supervision.timeout: some_duration,
+        supervision.kill_after: some_duration,
+        supervision.background: choice,
+        supervision.shutdown_wait: |wait| some_duration(wait).unwrap_or("forever".into()),
+        locking.lock_file: |file: &LockFile| if let LockFile::At(file) = file { path(file) } else { false.into() },
+        locking.unless_pidfile: some_path,
+        locking.unless_process: text,
+        store.lock_store: some_secret,
+        store.lease: duration,
+        store.store_key: text,
+        store.on_store_down: choice,
+        supervision.retries: number,
+        supervision.retry_delay: duration,
+        timing.catch_up: some_duration,
+        timing.jitter: some_duration,
+        supervision.keep_output: |size: &u64| Value::from(if size.is_multiple_of(1024) { format!("{}KiB", size / 1024) } else { format!("{size}B") }),
+        alerts.notify: |all: &[Notify]| Value::Array(all.iter().map(notify).collect()),
+        alerts.ping: some_secret,
+    }
+    keys
+}
+
+fn table<const N: usize>(entries: [(&str, Value); N]) -> Value {
+    Value::Table(entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
+}
+
+pub fn secret(secret: &Secret) -> Value {
+    match secret {
+        Secret::Text(text) => text.as_str().into(),
+        Secret::Env(name) => table([("env", name.as_str().into())]),
+        Secret::File(path) => table([("file", path.to_string_lossy().as_ref().into())]),
+    }
+}
+
+fn notify(notify: &Notify) -> Value {
+    match notify {
+        Notify::Webhook { url, output: false } => table([("webhook", secret(url))]),
+        Notify::Webhook { url, output: true } => table([("webhook", secret(url)), ("output", true.into())]),
+        Notify::Mail(address) => table([("mail", address.as_str().into())]),
+        Notify::Command(argv) => table([("command", argv.clone().into())]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::changed_keys;
+    use crate::model::Settings;
+    use crate::table::{Reader, Source, schema};
+
+    /// The keys that `writer.rs` writes itself.
+    const OTHER_KEYS: [&str; 5] = ["schedule", "command", "description", "lock", "env"];
+
+    /// A value other than the default for each of the remaining keys.
+    const EVERY_SETTING: &str = r#"[defaults]
+        timezone = "Asia/Tokyo"
+        enabled = false
+        user = "ann"
+        group = "staff"
+        directory = "/srv"
+        shell = "/bin/bash"
+        stdin = "input"
+        env_file = "/etc/job.env"
+        nice = 5
+        umask = "027"
+        overlap = "queue"
+        queue_timeout = "5m"
+        queue_limit = 3
+        timeout = "2m"
+        kill_after = "7s"
+        background = "kill"
+        shutdown_wait = "forever"
+        lock_file = "/run/job.lock"
+        unless_pidfile = "/run/job.pid"
+        unless_process = "job"
+        lock_store = { env = "STORE" }
+        lease = "9s"
+        on_store_down = "run"
+        retries = 2
+        retry_delay = "3s"
+        catch_up = "1h"
+        jitter = "4s"
+        keep_output = "2KiB"
+        notify = { mail = "ops@example.com" }
+        ping = { file = "/etc/ping" }
+        [jobs.job]
+        command = "true"
+        store_key = "key"
+    "#;
+
+    #[test]
+    fn import_writes_every_key_that_a_job_can_have() {
+        let mut problems = Vec::new();
+        let source = Source::new("/t.toml".as_ref(), EVERY_SETTING);
+        let table = Reader::new(&source, &mut problems).main(Settings::default()).table;
+        assert_eq!(problems, []);
+        let changed = changed_keys(&table.jobs[0], &Settings::default());
+        let written: BTreeSet<&str> = changed.iter().map(|(name, _)| *name).chain(OTHER_KEYS).collect();
+
+        let schema = schema();
+        let known = schema["properties"]["jobs"]["additionalProperties"]["properties"].as_object().unwrap();
+        let known: BTreeSet<&str> = known.keys().map(String::as_str).collect();
+        assert_eq!(written, known, "add a new key to `changed_keys` and to `EVERY_SETTING`");
+    }
+}

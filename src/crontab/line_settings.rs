@@ -1,0 +1,68 @@
+//! Turns the variables that are in force at a crontab line, such as `SHELL` and `MAILTO`, into its job's settings.
+
+use super::parsed::Entry;
+use super::rules::Rules;
+use super::syntax::{self, is_safe_address, random_delay};
+use crate::model::{Dialect, Job, Mail, Secret, Settings};
+use crate::schedule::Zone;
+use crate::sys::hostname;
+
+/// Also applies the line's standard input and cronie's `-n`.
+pub fn apply_variables(job: &mut Job, entry: &Entry, rules: Rules) {
+    // With nothing to change, the job keeps sharing its settings with others.
+    if entry.variables.is_empty() && entry.stdin.is_empty() && !entry.mail_only_on_failure {
+        return;
+    }
+    let settings = job.settings_mut();
+    let variable = |name: &str| entry.variables.get(name).filter(|value| !value.is_empty());
+    // Cron lets no crontab change this.
+    let is_fixed = |name: &str| rules.is_vixie() && name == "LOGNAME";
+    let variables = entry.variables.iter().filter(|(name, _)| !is_fixed(name));
+    settings.process.env.extend(variables.map(|(name, value)| (name.clone(), Secret::Text(value.clone()))));
+    if !entry.stdin.is_empty() {
+        settings.process.stdin.clone_from(&entry.stdin);
+    }
+    if let Some(shell) = variable("SHELL") {
+        settings.process.shell = shell.into();
+    }
+    if let Some(home) = variable("HOME").filter(|home| rules.is_vixie() && home.starts_with('/')) {
+        settings.process.directory = Some(home.into());
+    }
+    if let Some(zone) = variable("CRON_TZ").filter(|_| rules.reads_zone()).and_then(|zone| Zone::named(zone).ok()) {
+        settings.timing.timezone = zone;
+    }
+    if let Some(delay) = variable("RANDOM_DELAY").filter(|_| rules.is_cronie()).and_then(|text| random_delay(text)) {
+        settings.timing.jitter = Some(delay).filter(|delay| !delay.is_zero());
+    }
+    apply_mail_variables(settings, entry, rules);
+}
+
+fn apply_mail_variables(settings: &mut Settings, entry: &Entry, rules: Rules) {
+    let variable = |name: &str| entry.variables.get(name).filter(|value| !value.is_empty());
+    if rules.dialect == Dialect::Busybox && variable("MAILTO").is_some() {
+        settings.alerts.mail = Some(Mail { to: String::new(), from: None, content_type: None, only_on_failure: false });
+    }
+    if entry.variables.get("MAILTO").is_some_and(|to| to.trim().is_empty() || !is_safe_address(to)) {
+        settings.alerts.mail = None;
+    }
+    if let Some(mail) = &mut settings.alerts.mail {
+        let header = |name| variable(name).filter(|value| is_safe_address(value)).cloned();
+        let owner = std::mem::take(&mut mail.to);
+        // The daemon's own variables are left out, since they may be secrets.
+        let value_of = |name: &str| match name {
+            "USER" | "LOGNAME" => owner.as_str(),
+            "HOSTNAME" => hostname(),
+            _ => entry.variables.get(name).map_or("", String::as_str),
+        };
+        let address = |name| match header(name) {
+            Some(text) if rules.is_cronie() && text.contains('$') => {
+                syntax::expand(&text, value_of).filter(|text| !text.trim().is_empty() && is_safe_address(text))
+            }
+            text => text,
+        };
+        mail.to = address("MAILTO").unwrap_or_else(|| owner.clone());
+        mail.from = address("MAILFROM");
+        mail.content_type = header("CONTENT_TYPE");
+        mail.only_on_failure = entry.mail_only_on_failure;
+    }
+}

@@ -1,0 +1,75 @@
+//! Finds what would keep a valid table's jobs from starting on this machine.
+//!
+//! These are warnings only, since a table is often checked on another machine than the one that runs it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use crate::crontab::host::pam;
+use crate::model::{Job, Problem};
+use crate::run::{Environment, account_for};
+use crate::sys::user::{self, Account};
+use crate::table::{self, Loaded};
+
+enum Lookup {
+    /// What [`account_for`] gives.
+    Found(Option<Account>),
+    /// The job is another user's, which only root can check.
+    NeedsRoot,
+}
+
+pub fn warnings(loaded: &Loaded) -> Vec<Problem> {
+    let mut warnings = Vec::new();
+    if let Some(error) = table::missing_store(&loaded.table) {
+        let text = format!("the daemon would not start here: {error}");
+        warnings.push(Problem::warning(Path::new("the environment"), text));
+    }
+    if loaded.rejected {
+        return warnings;
+    }
+    let (mut seen, mut lookups) = (HashSet::new(), BTreeMap::new());
+    // Jobs that share their settings have the same answer, so only the first of them is checked.
+    for job in loaded.table.jobs.iter().filter(|job| seen.insert(Arc::as_ptr(&job.settings))) {
+        let key = (job.process.fresh_env, &job.process.user, &job.process.group);
+        let error = match lookups.entry(key).or_insert_with(|| look_up_account(job)) {
+            Ok(Lookup::NeedsRoot) => None,
+            Ok(Lookup::Found(account)) => {
+                check_startable(job, account.as_ref()).err().map(|error| format!("{error:#}"))
+            }
+            Err(error) => Some(format!("{error:#}")),
+        };
+        if let Some(error) = error {
+            let text = format!("job `{}` would not start here now: {error}", job.name);
+            warnings.push(Problem::warning(job.origin.file.clone(), text).on_line(job.origin.line));
+        }
+    }
+    // Only the jobs of the host's crontabs, which have `fresh_env`, went through PAM under cron.
+    let mut crontab_accounts = Vec::new();
+    for ((fresh_env, ..), lookup) in lookups {
+        if fresh_env && let Ok(Lookup::Found(Some(account))) = lookup {
+            crontab_accounts.push(account);
+        }
+    }
+    if !crontab_accounts.is_empty() {
+        warnings.extend(pam::unapplied_rules(&crontab_accounts));
+    }
+    warnings
+}
+
+fn look_up_account(job: &Job) -> Result<Lookup> {
+    if user::uid() != 0 && Account::find(job.process.user.as_deref(), job.process.group.as_deref())?.is_other() {
+        return Ok(Lookup::NeedsRoot);
+    }
+    Ok(Lookup::Found(account_for(job)?))
+}
+
+/// Fails if the job's folder is missing, or if its variables cannot be read.
+pub fn check_startable(job: &Job, account: Option<&Account>) -> Result<()> {
+    if let Some(directory) = &job.process.directory {
+        ensure!(directory.is_dir(), "{} is not a folder", directory.display());
+    }
+    Environment::default().add_job(job, account)
+}
