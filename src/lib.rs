@@ -22,5 +22,6 @@ pub mod status;
 pub mod store;
 pub mod sys;
 pub mod table;
+pub mod takeover;
 pub mod units;
 pub mod web;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::crontab;
 use crate::model::{Overlap, Problem, Sources, Table};
-use crate::schedule::{TZDATA_VERSION_FILE, Zone, forget_zones};
+use crate::schedule::{TZDATA_VERSION_FILE, Zone, clear_zone_cache};
 use crate::table::{self, Loaded, consistency};
 use crate::units::count;
 
@@ -24,7 +24,7 @@ fn load_after(sources: &Sources, last_good: &Table) -> Loaded {
     if sources.wait_forever {
         base.supervision.shutdown_wait = None;
     }
-    forget_zones();
+    clear_zone_cache();
     match Zone::host() {
         Ok(zone) => base.timing.timezone = zone,
         Err(error) => loaded.problems.push(Problem::error(Path::new("the environment"), error)),

@@ -15,7 +15,7 @@ use crate::doctor::restart::{self, Restart};
 use crate::doctor::startable;
 use crate::loader;
 use crate::model::{Job, Name, Sources};
-use crate::schedule::{Searches, tzdb_in_use};
+use crate::schedule::{SlotCache, tzdb_in_use};
 use crate::state::StateDir;
 use crate::table::Loaded;
 use crate::units::count;
@@ -100,9 +100,9 @@ pub fn show(loaded: &mut Loaded, json: bool) -> io::Result<()> {
 
 /// Each job with its next slot, in RFC 3339.
 fn with_next_slots(jobs: &[Arc<Job>]) -> impl Iterator<Item = (&Job, Option<String>)> {
-    let (now, mut searches) = (Timestamp::now(), Searches::default());
+    let (now, mut slot_cache) = (Timestamp::now(), SlotCache::default());
     jobs.iter()
-        .map(move |job| (&**job, searches.next(job.timetable(), now).map(|slot| job.timing.timezone.rfc3339(slot))))
+        .map(move |job| (&**job, slot_cache.next(job.timetable(), now).map(|slot| job.timing.timezone.rfc3339(slot))))
 }
 
 fn why_no_slot(job: &Job) -> &'static str {

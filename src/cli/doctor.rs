@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::context::{Context, TableArgs};
 use super::print;
-use super::screen::{BAD, GOOD, ODD, Screen};
+use super::screen::{ERROR, SUCCESS, Screen, WARNING};
 use crate::doctor::{self, Finding, HostFiles, Report};
 use crate::model::text::printable;
 use crate::state::StateDir;
@@ -48,10 +48,10 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
 }
 
 fn show(screen: &mut Screen, finding: &Finding) -> io::Result<()> {
-    screen.line(&printable(&format!("fault: {}", finding.message)), ("fault:", BAD), 7)?;
+    screen.line(&printable(&format!("fault: {}", finding.message)), ("fault:", ERROR), 7)?;
     for place in &finding.places {
-        screen.line(&printable(&format!("   at: {place}")), ("at:", ODD), 7)?;
+        screen.line(&printable(&format!("   at: {place}")), ("at:", WARNING), 7)?;
     }
-    screen.line(&printable(&format!("  fix: {}", finding.remedy)), ("fix:", GOOD), 7)?;
+    screen.line(&printable(&format!("  fix: {}", finding.remedy)), ("fix:", SUCCESS), 7)?;
     writeln!(screen.out)
 }

@@ -17,7 +17,7 @@ pub struct Args {
     /// The crontabs [default: standard input]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Whose rules they are read by [default: user, or system under /etc]
+    /// The crontab dialect [default: user, or system under /etc]
     #[arg(long, ignore_case = true)]
     dialect: Option<Dialect>,
     /// Import the host's crontabs: /etc/crontab, /etc/cron.d and the users'

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::context::{Context, TableArgs};
 use super::print;
 use crate::model::Name;
-use crate::schedule::{Schedule, Searches, Syntax, Timetable, Zone};
+use crate::schedule::{Schedule, SlotCache, Syntax, Timetable, Zone};
 use crate::state::StateDir;
 
 #[derive(clap::Args)]
@@ -57,13 +57,13 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         }
     };
     let from = args.from.unwrap_or_else(Timestamp::now);
-    let mut searches = Searches::default();
+    let mut slot_cache = SlotCache::default();
     let mut out = print::stdout();
     // The heap holds each timetable's next slot, the earliest on top.
     let first = timetables
         .iter()
         .enumerate()
-        .filter_map(|(index, (_, timetable, _))| Some(Reverse((searches.next(*timetable, from)?, index))));
+        .filter_map(|(index, (_, timetable, _))| Some(Reverse((slot_cache.next(*timetable, from)?, index))));
     let mut coming: BinaryHeap<_> = first.collect();
     if coming.is_empty() {
         print::to_stderr("no run is coming at a set time");

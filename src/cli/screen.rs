@@ -9,9 +9,9 @@ use unicode_width::UnicodeWidthStr;
 use crate::history::Class;
 use crate::sys::fd::terminal_width;
 
-pub const GOOD: Style = AnsiColor::Green.on_default();
-pub const ODD: Style = AnsiColor::Yellow.on_default();
-pub const BAD: Style = AnsiColor::Red.on_default();
+pub const SUCCESS: Style = AnsiColor::Green.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
+pub const ERROR: Style = AnsiColor::Red.on_default();
 
 /// Standard output, with what is known of where it goes. Flush it, so that a failure to write is seen.
 pub struct Screen {
@@ -46,9 +46,9 @@ impl Screen {
 pub fn style_of(class: Class) -> Style {
     match class {
         Class::Start => Style::new(),
-        Class::Success => GOOD,
-        Class::Queue | Class::Skipped => ODD,
-        Class::Failed => BAD,
+        Class::Success => SUCCESS,
+        Class::Queue | Class::Skipped => WARNING,
+        Class::Failed => ERROR,
     }
 }
 

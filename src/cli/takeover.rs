@@ -8,11 +8,9 @@ use anyhow::{Result, bail};
 use super::context::TableArgs;
 use super::exit_status::INVALID_TABLE;
 use super::{check, print};
-use crate::crontab::takeover::{Outcome, Progress, Step, Takeover, UndoOutcome};
-use crate::doctor::startable::check_startable;
-use crate::loader;
 use crate::model::text::printable;
 use crate::state::StateDir;
+use crate::takeover::{Outcome, Progress, Step, Takeover, UndoOutcome};
 use crate::units::count;
 
 #[derive(clap::Args)]
@@ -26,13 +24,7 @@ pub struct Args {
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let takeover = Takeover {
-        state: &state,
-        dry_run: args.dry_run,
-        load_table: loader::load,
-        check_startable,
-        report: show_progress,
-    };
+    let takeover = Takeover { state: &state, dry_run: args.dry_run, report: show_progress };
     if args.undo {
         show_undo(takeover.undo()?);
         return Ok(ExitCode::SUCCESS);

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::context::{Context, TableArgs};
 use super::print;
-use super::screen::{BAD, GOOD, Screen};
+use super::screen::{ERROR, SUCCESS, Screen};
 use crate::doctor::verify::verify;
 use crate::model::Name;
 use crate::model::text::printable;
@@ -29,7 +29,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let job = context.jobs_with_store(Some(&args.job))?.remove(0);
     let mut screen = Screen::new();
     let has_passed = verify(&context.state, &job, |check| {
-        let verdict @ (word, _) = if check.passed { ("ok", GOOD) } else { ("FAILED", BAD) };
+        let verdict @ (word, _) = if check.passed { ("ok", SUCCESS) } else { ("FAILED", ERROR) };
         if args.json {
             print::json(&mut screen.out, &check)?;
         } else {

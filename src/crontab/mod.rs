@@ -1,4 +1,4 @@
-//! Crontabs: reading them as jobs, importing them, crontab(1), and taking them over from the host's cron.
+//! Crontabs: reading them as jobs, importing them, crontab(1), and what is known of the host's own cron.
 //!
 //! [`parse`] reads one file in one of four dialects, where an error normally affects only its own line. [`Jobs`] makes
 //! jobs of the lines of any number of files. [`load`] finds the files and does both.
@@ -22,13 +22,12 @@ mod requests;
 mod restrict;
 mod rules;
 mod syntax;
-pub mod takeover;
 mod user_crontab;
 
 pub use collector::{host_rules, layout};
 pub use import::{Import, import, to_toml};
 pub use jobs::{Jobs, MergedJob};
-pub use load::{load, reload_into};
+pub use load::{load, read, reload_into};
 pub use parsed::{Crontab, Entry};
 pub use parser::parse;
 pub use requests::answer_request;

@@ -108,7 +108,7 @@ impl Reloader {
     async fn wait(&mut self, until: Option<Instant>) -> bool {
         let change = async {
             match &mut self.watcher {
-                Some(watcher) => watcher.async_io_mut(Interest::READABLE, Watcher::take).await.unwrap_or(true),
+                Some(watcher) => watcher.async_io_mut(Interest::READABLE, Watcher::read_changes).await.unwrap_or(true),
                 None => std::future::pending().await,
             }
         };
@@ -131,7 +131,7 @@ impl Reloader {
     fn take_changes(&mut self) -> bool {
         let Some(watcher) = &mut self.watcher else { return false };
         let mut has_changed = false;
-        while let Ok(is_relevant) = watcher.get_mut().take() {
+        while let Ok(is_relevant) = watcher.get_mut().read_changes() {
             has_changed |= is_relevant;
         }
         has_changed

@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::crontab::host::pam;
 use crate::model::{Job, Problem};
-use crate::run::{Environment, account_for};
+use crate::run::{account_for, check_startable};
 use crate::sys::user::{self, Account};
 use crate::table::{self, Loaded};
 
@@ -64,12 +64,4 @@ fn look_up_account(job: &Job) -> Result<Lookup> {
         return Ok(Lookup::NeedsRoot);
     }
     Ok(Lookup::Found(account_for(job)?))
-}
-
-/// Fails if the job's folder is missing, or if its variables cannot be read.
-pub fn check_startable(job: &Job, account: Option<&Account>) -> Result<()> {
-    if let Some(directory) = &job.process.directory {
-        ensure!(directory.is_dir(), "{} is not a folder", directory.display());
-    }
-    Environment::default().add_job(job, account)
 }

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::context::Context;
 use super::ledger::{Ledger, Rewound, SlotAccount};
 use crate::model::{Job, Name, Table, Trigger};
-use crate::schedule::{Searches, Slots, Timetable};
+use crate::schedule::{SlotCache, Slots, Timetable};
 use crate::sys::stable_hash;
 
 /// A slot noticed less late than this still runs, and a step back no longer than this repeats nothing.
@@ -269,11 +269,11 @@ impl Agenda {
 
     /// Works out the next slot of each unplanned job.
     fn plan(&mut self, context: &Context) {
-        let mut searches = Searches::default();
+        let mut slot_cache = SlotCache::default();
         for position in std::mem::take(&mut self.unplanned) {
             let job = &context.table.jobs[position as usize];
             let account = self.ledger.slots(&job.name);
-            let next = account.and_then(|account| searches.next(timetable(job, account), account.through));
+            let next = account.and_then(|account| slot_cache.next(timetable(job, account), account.through));
             if let Some(at) = next.and_then(|slot| slot.checked_add(job.jitter_on(&context.host)).ok()) {
                 self.planned.entry(at).or_default().push(position);
             }

@@ -26,6 +26,14 @@ pub fn account_for(job: &Job) -> Result<Option<Account>> {
     Ok(Some(account))
 }
 
+/// Fails if the job's folder is missing, or if its variables cannot be read.
+pub fn check_startable(job: &Job, account: Option<&Account>) -> Result<()> {
+    if let Some(directory) = &job.process.directory {
+        ensure!(directory.is_dir(), "{} is not a folder", directory.display());
+    }
+    Environment::default().add_job(job, account)
+}
+
 /// Why a command did not start, with the status that a shell would give.
 pub struct LaunchError {
     pub code: i32,

@@ -21,7 +21,7 @@ mod termination;
 pub mod tree;
 
 pub use environment::Environment;
-pub use launch::{Launch, account_for};
+pub use launch::{Launch, account_for, check_startable};
 pub use link::Caller;
 pub use locks::is_held_by_caller;
 pub use orphan::OrphanedRun;

@@ -14,5 +14,5 @@ mod zone;
 
 pub use error::SyntaxError;
 pub use expression::{Schedule, Syntax};
-pub use timetable::{Searches, Slots, Timetable};
-pub use zone::{TZDATA_VERSION_FILE, Zone, forget_zones, tzdb_in_use};
+pub use timetable::{SlotCache, Slots, Timetable};
+pub use zone::{TZDATA_VERSION_FILE, Zone, clear_zone_cache, tzdb_in_use};

@@ -160,9 +160,9 @@ impl<'a> Timetable<'a> {
 
 /// A cache of next slots by schedule, zone and start, for a large table in which many jobs have the same schedule.
 #[derive(Default)]
-pub struct Searches<'a>(HashMap<(&'a str, &'a str, Timestamp), Option<Timestamp>>);
+pub struct SlotCache<'a>(HashMap<(&'a str, &'a str, Timestamp), Option<Timestamp>>);
 
-impl<'a> Searches<'a> {
+impl<'a> SlotCache<'a> {
     /// The same as [`Timetable::next`].
     pub fn next(&mut self, timetable: Timetable<'a>, after: Timestamp) -> Option<Timestamp> {
         match (timetable.schedules, timetable.zone.iana_name()) {

@@ -33,7 +33,7 @@ fn with_database<T>(work: impl FnOnce(&mut Database) -> T) -> T {
 }
 
 /// Clears the cache of zones, so that a daemon that runs for years follows upgrades of tzdata.
-pub fn forget_zones() {
+pub fn clear_zone_cache() {
     DATABASE.lock().unwrap_or_else(PoisonError::into_inner).take();
 }
 

@@ -6,13 +6,13 @@ use jiff::Timestamp;
 
 use crate::engine::{Engine, OpenRun, Phase};
 use crate::model::{Health, Job, JobState, JobStatus, Name, Running, Status, Trigger};
-use crate::schedule::Searches;
+use crate::schedule::SlotCache;
 
 /// The status of the jobs that are `wanted`, as this host knows it.
 pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) -> Status {
     let now = Timestamp::now();
     let (mut running, queued) = (running_by_job(engine, now), queued_by_job(engine));
-    let mut searches = Searches::default();
+    let mut slot_cache = SlotCache::default();
     let mut jobs = Vec::new();
     for job in engine.table().jobs.iter().filter(|job| wanted(job)) {
         let mut running = running.remove(&job.name).unwrap_or_default();
@@ -42,7 +42,7 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
             pause,
             last_exit: engine.ledger().last_exit(&job.name).cloned(),
             blocked: engine.ledger().blocked(&job.name).filter(|blocked| blocked.needs_attention()).cloned(),
-            next: searches.next(job.timetable(), now - jitter).and_then(|slot| slot.checked_add(jitter).ok()),
+            next: slot_cache.next(job.timetable(), now - jitter).and_then(|slot| slot.checked_add(jitter).ok()),
         });
     }
     Status { daemon, jobs }

@@ -95,7 +95,7 @@ pub const KEYS: &[Key] = &[
     setting!(locking.queue_limit, Number, "How many runs may wait.", |v| v.number(1..=10_000)?),
     setting!(supervision.timeout, TextOrFalse, "How long an attempt may take.", |v| v.optional(|v| v.duration_at_least(MIN_DURATION))?),
     setting!(supervision.kill_after, Text, "The time between TERM and KILL.", |v| Some(v.duration()?)),
-    setting!(supervision.background, Choice(&["wait", "kill", "detach"]), "What becomes of processes that the command leaves.",
+    setting!(supervision.background, Choice(&["wait", "kill", "detach"]), "What to do with processes that outlive the command.",
         |v| v.choice(&[("wait", Background::Wait), ("kill", Background::Kill), ("detach", Background::Detach)])?),
     setting!(supervision.shutdown_wait, Text, "How long a stopping daemon lets the run finish, or \"forever\".",
         |v| v.choice(&[("forever", None)]).or_else(|_| v.duration().map(Some))?),

@@ -351,7 +351,7 @@ fn remedy_for_syntax_error(line: &str, message: &str) -> &'static str {
     {
         "this looks like a crontab; name it with --crontab, or convert it with `solocron import`"
     } else if message.contains("duplicate") {
-        "each job and key may stand once; remove or rename one of them"
+        "each job and key may appear once; remove or rename one of them"
     } else if code.starts_with('[') && !code.is_ascii() {
         "put a name with other letters than A to Z in quotes, as [jobs.\"名称\"]"
     } else if message.contains("escape") {

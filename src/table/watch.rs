@@ -98,8 +98,8 @@ impl Watcher {
         Ok(true)
     }
 
-    /// Takes the pending changes and returns whether any matters. Fails with `WouldBlock` when there are none.
-    pub fn take(&mut self) -> io::Result<bool> {
+    /// Reads the pending changes and returns whether any matters. Fails with `WouldBlock` when there are none.
+    pub fn read_changes(&mut self) -> io::Result<bool> {
         let mut changed = false;
         for event in self.inotify.read_events()? {
             if event.mask.contains(Flags::IN_Q_OVERFLOW) {

@@ -19,7 +19,7 @@ fn it_proves_the_lock_and_leaves_nothing_behind() {
     let said = sandbox.run(&["verify", "sync"]).expect(0).stdout.replace(&sandbox.fill("{dir}"), "");
     insta::assert_snapshot!(said.replacen(&solocron::sys::user::name_of(solocron::sys::user::uid()), "USER", 1), @r"
     ok      USER can open /new/folder/sync.lock
-    ok      of 20 contenders on this host, 1 got in
+    ok      of 20 contenders on this host, 1 got the lock
     ok      flock(1) is kept out while a run holds the lock
     ok      a killed command frees the lock
     ok      with its runner killed a command keeps the lock, and its death frees it

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use unicode_width::UnicodeWidthStr;
 
 use crate::cli::print;
-use crate::cli::screen::{BAD, ODD, Screen, fold, style_of};
+use crate::cli::screen::{ERROR, Screen, WARNING, fold, style_of};
 use crate::history::Class;
 use crate::model::text::printable;
 use crate::model::{EventKind, Health, JobState, JobStatus, Running, Status};
@@ -20,13 +20,13 @@ const PLAIN: (&str, Style) = ("", Style::new());
 pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Result<()> {
     match (health.pid, health.since) {
         (Some(pid), Some(since)) => writeln!(screen.out, "daemon: running, pid {pid}, up {}", format_age(since, now))?,
-        _ => screen.line("daemon: not running, so no job starts on schedule", ("not running", BAD), 2)?,
+        _ => screen.line("daemon: not running, so no job starts on schedule", ("not running", ERROR), 2)?,
     }
     for fault in &health.faults {
-        screen.line(&format!("error: {}", printable(fault)), ("error", BAD), 2)?;
+        screen.line(&format!("error: {}", printable(fault)), ("error", ERROR), 2)?;
     }
     for problem in &health.problems {
-        let (level, style) = (problem.level.as_str(), if problem.is_error() { BAD } else { ODD });
+        let (level, style) = (problem.level.as_str(), if problem.is_error() { ERROR } else { WARNING });
         screen.line(&format!("{level}: {}", printable(&problem.to_string())), (level, style), 2)?;
     }
     if let Some(page) = &health.page {
@@ -55,7 +55,7 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
             writeln!(screen.out)?;
             screen.line(
                 &format!("error: {}: {series} {}", job.job, zone.wall_time(blocked.since)),
-                ("error", BAD),
+                ("error", ERROR),
                 2,
             )?;
             screen.line(&format!("  {}", blocked.latest.detail(&zone)), PLAIN, 2)?;

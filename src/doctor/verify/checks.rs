@@ -128,7 +128,7 @@ impl Verifier<'_> {
             run.start(None)?;
         }
         let winners: usize = runs.iter_mut().map(|run| run.has_started().map(usize::from)).sum::<Result<_>>()?;
-        let result = format!("of {COMPETING_RUNS} {who}, {winners} got in");
+        let result = format!("of {COMPETING_RUNS} {who}, {winners} got the lock");
         ensure!(winners == 1, result);
         Ok(result)
     }
@@ -153,7 +153,7 @@ impl Verifier<'_> {
     fn killed_runner(&self) -> Result<String> {
         let holder = self.holder()?;
         holder.kill_runner()?;
-        ensure!(self.start_run(None)?.is_none(), "a second run got in beside a command whose runner was killed");
+        ensure!(self.start_run(None)?.is_none(), "a second run got the lock beside a command whose runner was killed");
         let killed = uptime();
         holder.kill_command();
         self.await_lock()?.context("the lock stays taken after its runner and its command were killed")?;

@@ -75,7 +75,7 @@ impl<'a> TestRun<'a> {
                 Frame::Output(..) => has_printed = true,
                 Frame::Message(Report::Event { event, .. }) => match event.kind {
                     EventKind::Start { pid, .. } => {
-                        self.command = Some(Process::of(pid).context("the stand-in exited")?.id)
+                        self.command = Some(Process::of(pid).context("the test command exited")?.id)
                     }
                     EventKind::Skip(ref skip) if skip.reason.is_busy() => return Ok(false),
                     EventKind::Queue { .. } => {}

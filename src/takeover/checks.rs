@@ -7,19 +7,27 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::context::Takeover;
 use crate::control::Request;
-use crate::crontab::collector::layout;
 use crate::crontab::host::{CrontabFile, cron, is_leftover};
-use crate::crontab::load::read;
+use crate::crontab::{self, layout};
 use crate::model::{Problem, Sources};
-use crate::run::account_for;
+use crate::run::{account_for, check_startable};
 use crate::state::LastTable;
-use crate::status;
 use crate::table::Loaded;
+use crate::{loader, status};
+
+/// The table as it will be once cron is gone.
+pub fn preview(sources: &Sources) -> Loaded {
+    let mut loaded = loader::load(&Sources { preview: true, ..sources.clone() });
+    if let Some(warning) = loaded.left_to_cron.take() {
+        loaded.problems.retain(|problem| *problem != warning);
+    }
+    loaded
+}
 
 /// Returns how many crontabs with errors neither cron nor solocron runs. Fails if solocron might run less than cron.
-pub fn compare_with_cron(takeover: &Takeover, sources: &Sources, preview: &Loaded, has_cron: bool) -> Result<usize> {
+pub fn compare_with_cron(sources: &Sources, preview: &Loaded, has_cron: bool) -> Result<usize> {
     let host = Sources { crontabs: Vec::new(), ..sources.clone() };
-    let ignored_by_cron = read(&host, &mut Loaded::default()).ignored_by_cron;
+    let ignored_by_cron = crontab::read(&host, &mut Loaded::default()).ignored_by_cron;
     let layout = layout(&host);
     let places: Vec<_> = layout.places().collect();
     let is_hosts = |file: &Path| places.iter().any(|place| file.starts_with(place));
@@ -32,7 +40,7 @@ pub fn compare_with_cron(takeover: &Takeover, sources: &Sources, preview: &Loade
     for job in preview.table.jobs.iter().filter(|job| job.timing.enabled && is_hosts(&job.origin.file)) {
         // Cron does not run the jobs of an account that is missing or has expired either.
         if let Ok(account) = account_for(job)
-            && let Err(error) = (takeover.check_startable)(job, account.as_ref())
+            && let Err(error) = check_startable(job, account.as_ref())
         {
             bail!("cron runs the job at {}, which solocron could not start: {error:#}; fix that first", job.origin);
         }
@@ -57,7 +65,7 @@ pub fn verify_daemon(takeover: &Takeover) -> Result<()> {
     let status = status::from_daemon(&daemon, &Request::Status { job: None })?;
     let in_force: BTreeSet<_> = status.jobs.into_iter().map(|status| status.job).collect();
     let sources = LastTable::load(takeover.state).context("the daemon has not recorded which table it runs")?.sources;
-    let expected = takeover.preview(&sources).table.jobs;
+    let expected = preview(&sources).table.jobs;
     if let Some(job) = expected.iter().find(|job| job.origin.crontab && !in_force.contains(&job.name)) {
         bail!(
             "the daemon has not loaded the job at {}; see `solocron status`, and restart the daemon if solocron has been upgraded",

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::checks::compare_with_cron;
+use super::checks::{self, compare_with_cron};
 use super::context::{Progress, Takeover};
 use super::plan::{self, SERVICE, TakeoverPlan, UndoPlan};
 use super::record;
@@ -42,9 +42,9 @@ impl Takeover<'_> {
         };
         ensure!(sources.system, "the running daemon was started without --system; add that, and restart it");
         let other_crons = cron::other_crons();
-        let mut preview = self.preview(&sources);
+        let mut preview = checks::preview(&sources);
         (self.report)(Progress::Preview(&mut preview));
-        let ignored_files = match compare_with_cron(self, &sources, &preview, !other_crons.is_empty()) {
+        let ignored_files = match compare_with_cron(&sources, &preview, !other_crons.is_empty()) {
             Ok(count) => count,
             Err(reason) => return Ok(Outcome::Refused(reason)),
         };
