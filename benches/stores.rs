@@ -74,13 +74,13 @@ async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
         if phase == 2 {
             connection = store.connect().await?;
         }
-        let decision = store.take(&mut connection, &request).await?;
+        let decision = store.acquire_without_renewal(&mut connection, &request).await?;
         if phase > 0 {
             times[phase as usize - 1].push(began.elapsed());
         }
         ensure!(matches!(decision, Decision::Granted { .. }), "the store answered {decision:?}");
         let exit = spec.event(Timestamp::now(), "web-1", solocron::model::EventKind::Exit(Default::default()));
-        store.give_back(&mut connection, &request, &exit).await?;
+        store.release(&mut connection, &request, &exit).await?;
     }
     Ok(times)
 }

@@ -1,6 +1,6 @@
-//! `solocron deliver`: sends one letter for the daemon, which thus needs no HTTP or TLS and waits for nobody.
+//! `solocron deliver`: sends one notification for the daemon, which thus runs no HTTP client and waits for nobody.
 //!
-//! The order comes on standard input, and the result goes to standard output, both as JSON.
+//! The request comes on standard input, and the result goes to standard output, both as JSON.
 
 use std::io;
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! `solocron history`
+//! `solocron history`: lists past events. It also has the checks of a job's name that `logs` and `why` share.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -9,15 +9,13 @@ use jiff::Timestamp;
 use super::context::{Context, TableArgs};
 use super::print;
 use super::screen::{Screen, style_of};
-use crate::history::{self, Class, Mark, Selection, TimeSpan};
+use crate::history::{self, Class, Listing, Position, Selection, TimeSpan};
 use crate::model::text::printable;
 use crate::model::{Name, unknown_job};
 use crate::state::StateDir;
 
 /// How many events are listed when nothing says how far back to go.
-const USUAL: u32 = 50;
-/// How many events are fetched at a time. History is free for others in between, however slow the reader.
-const PAGE: u32 = 5000;
+const DEFAULT_COUNT: u32 = 50;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,60 +50,60 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     };
     let mut selection = Selection::of(args.job.as_ref(), classes);
     match args.since.as_ref().map(|text| TimeSpan::parse(text, &zone, Timestamp::now())) {
-        Some(Ok(since)) => selection.from = Mark::at(since.from),
-        Some(Err(error)) => return Ok(misused(&error)),
+        Some(Ok(since)) => selection.from = Position::at(since.from),
+        Some(Err(error)) => return Ok(usage_error(&error)),
         None => {}
     }
-    let count = args.count.or(args.since.is_none().then_some(USUAL));
-    let mut left = count.unwrap_or(u32::MAX);
-    let (cut, (mut events, mut next)) = history::ask(&state, |history| {
-        let cut = count.map(|count| history.before_latest(selection, count)).transpose()?.flatten();
-        Ok((cut, history.earliest(Selection { from: cut.unwrap_or(selection.from), ..selection }, left.min(PAGE))?))
-    })?;
-    if events.is_empty() && left > 0 {
-        args.job.iter().try_for_each(|job| check_known(&Context::new(state.clone(), &args.table)?, job))?;
+    let count = args.count.or(args.since.is_none().then_some(DEFAULT_COUNT));
+    let mut listing = Listing::open(&state, selection, count)?;
+    if listing.page().is_empty() && count != Some(0) {
+        if let Some(job) = &args.job {
+            check_known(&Context::new(state.clone(), &args.table)?, job)?;
+        }
         print::to_stderr(format_args!("no such events in {}", state.root().display()));
-    } else if cut.is_some() && args.count.is_none() {
-        print::to_stderr(format_args!("these are the last {USUAL} events; -n or --since lists more"));
+    } else if listing.is_truncated() && args.count.is_none() {
+        print::to_stderr(format_args!("these are the last {DEFAULT_COUNT} events; -n or --since lists more"));
     }
     let mut screen = Screen::new();
     loop {
-        for event in &events {
-            match args.json {
-                true => print::json(&mut screen.out, event)?,
-                false => screen.line(&event.line(&zone), (event.kind.name(), style_of(Class::of(&event.kind))), 27)?,
+        for event in listing.page() {
+            if args.json {
+                print::json(&mut screen.out, event)?;
+            } else {
+                screen.line(&event.line(&zone), (event.kind.name(), style_of(Class::of(&event.kind))), 27)?;
             }
         }
-        left -= events.len() as u32;
-        if events.len() < PAGE as usize {
-            screen.out.flush()?;
-            return Ok(ExitCode::SUCCESS);
+        if !listing.next_page()? {
+            break;
         }
-        (events, next) =
-            history::ask(&state, |history| history.earliest(Selection { from: next, ..selection }, left.min(PAGE)))?;
     }
+    screen.out.flush()?;
+    Ok(ExitCode::SUCCESS)
 }
 
-/// Reports a bad argument that could not be judged while parsing.
-pub fn misused(error: &str) -> ExitCode {
+/// Reports a bad argument that clap could not check, with the exit status that clap would give.
+pub fn usage_error(error: &str) -> ExitCode {
     print::to_stderr(printable(error));
     ExitCode::from(2)
 }
 
-/// Whether the table meant is root's, of which this user sees their own jobs.
-pub fn is_roots(context: &Context) -> Result<bool> {
+/// Whether this user is talking to root's daemon, over its public socket, and has no daemon of their own.
+pub fn uses_roots_daemon(context: &Context) -> Result<bool> {
     Ok(context.daemon()?.is_some() && context.any_daemon()?.is_none())
 }
 
 /// Fails for a name that neither history nor the table has.
 pub fn check_known(context: &Context, name: &Name) -> Result<()> {
-    let known = history::ask(&context.state, |history| match history.last(Selection::of(Some(name), Class::ALL))? {
-        Some(_) => Ok(None),
-        None => history.names().map(Some),
-    })?;
+    let known =
+        history::ask(
+            &context.state,
+            |history| {
+                if history.has_name(name)? { Ok(None) } else { history.names().map(Some) }
+            },
+        )?;
     let Some(known) = known else { return Ok(()) };
     ensure!(
-        !is_roots(context)?,
+        !uses_roots_daemon(context)?,
         "your jobs run under root's daemon, whose history only root can read; use sudo, or `solocron status {name}`"
     );
     let table = context.load().table;

@@ -1,4 +1,4 @@
-//! `solocron tidy`
+//! `solocron tidy`: removes what has expired from the state folder. The daemon runs it as a child.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -17,14 +17,18 @@ pub struct Args {
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let Some(order) = args.for_daemon else {
-        return retention::tidy(&state, retention::limits(&state), Unread::Delay).map(|_| ExitCode::SUCCESS);
+    let Some(request) = args.for_daemon else {
+        retention::tidy(&state, retention::limits(&state), Unread::Delay)?;
+        return Ok(ExitCode::SUCCESS);
     };
-    let (state, retention, unread) = serde_json::from_str(&order)?;
+    let (state, retention, unread) = serde_json::from_str(&request)?;
     Ok(match retention::tidy(&state, retention, unread) {
         Ok(Tidied::Fully) => ExitCode::SUCCESS,
         Ok(Tidied::ExceptUnread) => ExitCode::from(retention::SPARED),
-        // The daemon listens to standard output alone.
-        Err(error) => write!(io::stdout(), "{error:#}").map(|()| ExitCode::FAILURE)?,
+        // The daemon reads only standard output.
+        Err(error) => {
+            write!(io::stdout(), "{error:#}")?;
+            ExitCode::FAILURE
+        }
     })
 }

@@ -1,13 +1,13 @@
-//! Forgetting: which runs never expire, and removing the rest.
+//! The queries that retention needs: which runs never expire, and deleting the rest.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::History;
+use super::database::History;
 use super::query::Selection;
-use super::row::{Class, Word, nanos};
+use super::row::{Class, Text, nanos};
 use crate::model::{Name, RunId};
 
 const RUNS_KEPT: usize = 10;
@@ -17,13 +17,14 @@ impl History {
     pub fn last_runs(&self, job: &Name) -> Result<HashSet<RunId>> {
         let mut kept = HashSet::new();
         for classes in [Class::ALL, &[Class::Start]] {
-            let (selection, mut runs) = (Selection::of(Some(job), classes), HashSet::new());
+            let selection = Selection::of(Some(job), classes);
+            let mut runs = HashSet::new();
             let mut statement = self.db.prepare_cached(&selection.sql("time, id, run", "DESC"))?;
             let mut rows = statement.query(selection.values(u32::MAX, 0))?;
             while runs.len() < RUNS_KEPT
                 && let Some(row) = rows.next()?
             {
-                runs.insert(row.get::<_, Word<RunId>>(2)?.0);
+                runs.insert(row.get::<_, Text<RunId>>(2)?.0);
             }
             kept.extend(runs);
         }
@@ -31,7 +32,7 @@ impl History {
     }
 
     /// Removes every event of these runs.
-    pub fn forget_runs(&self, runs: impl IntoIterator<Item = RunId>) -> Result<()> {
+    pub fn delete_runs(&self, runs: impl IntoIterator<Item = RunId>) -> Result<()> {
         for run in runs {
             for sql in ["DELETE FROM events WHERE run = ?", "DELETE FROM open WHERE run = ?"] {
                 self.db.prepare_cached(sql)?.execute([run.as_str()])?;
@@ -40,8 +41,9 @@ impl History {
         Ok(())
     }
 
-    /// Removes the notices before an instant, but for the last of each kind, which says how things stood then.
-    pub fn forget_notices(&self, before: Timestamp) -> Result<()> {
+    /// Deletes the notices before an instant, except the last of each kind, which gives the daemon's state at that
+    /// instant.
+    pub fn delete_notices(&self, before: Timestamp) -> Result<()> {
         let sql = "DELETE FROM notices AS old WHERE time < (
                        SELECT max(time) FROM notices WHERE milestone = old.milestone AND time < ?)";
         self.db.execute(sql, [nanos(before)])?;

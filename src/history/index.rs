@@ -1,4 +1,5 @@
-//! Feeds history from the logs. Nothing does that ahead of need: whoever has a question first reads what is new.
+//! Brings the database up to date with the logs. Nothing does that in the background: each query first indexes what is
+//! new.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,100 +8,121 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{History, Turn};
-use crate::history;
+use super::database::{self, DatabaseLock, History};
 use crate::model::{Event, Notice};
 use crate::state::log::Entry;
 use crate::state::{Cursor, StateDir};
 use crate::sys::user;
 
-/// Less of the log than this is indexed again sooner than a busy disk syncs, and is left for the next tidying to save.
-const WORTH_SAVING: u64 = 2 * super::retention::BACKLOG;
+/// How much of the log may be unindexed before tidying is due. That bounds the time that a query takes.
+pub(super) const MAX_UNINDEXED_BYTES: u64 = 128 << 10;
+/// A query saves the index only if it had to read this much. Less is faster to read again than to sync to a busy disk,
+/// and is left for the next tidying to save.
+const MIN_BYTES_TO_SAVE: u64 = 2 * MAX_UNINDEXED_BYTES;
 
-/// An event of a run that never expires, from a file of the event log that has been removed.
+/// An entry of `kept.jsonl`: an event of one of a job's last runs, copied there before its log file was removed.
 #[derive(Serialize, Deserialize)]
 #[serde(transparent)]
-pub(super) struct Kept(pub Event);
+pub(super) struct RetainedEvent(pub Event);
 
-impl Entry for Kept {
+impl Entry for RetainedEvent {
     const LOG: &str = "kept";
 }
 
+/// How far the two logs have been indexed.
 #[derive(Default, Serialize, Deserialize)]
-struct Place {
+struct Cursors {
     events: Cursor,
     notices: Cursor,
 }
 
+/// Whether what is newly indexed is written to disk.
 #[derive(Clone, Copy, PartialEq)]
-enum Saving {
+enum SaveMode {
     Always,
-    IfWorthIt,
+    IfFarBehind,
     Never,
 }
 
-/// Asks history, brought up to date. This blocks, and keeps others waiting while `question` runs, which may be more
-/// than once. It answers on a full or read-only disk too, and makes no state folder.
-pub fn ask<T>(state: &StateDir, question: impl Fn(&History) -> Result<T>) -> Result<T> {
-    answer(state, Saving::IfWorthIt, &question)
+/// Runs queries on the up-to-date history. This blocks, and keeps other processes waiting while `work` runs, which
+/// may be more than once. It works on a full or read-only disk too, and creates no state folder.
+pub fn ask<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
+    query(state, SaveMode::IfFarBehind, &work)
 }
 
 /// The same as [`ask`], but changes nothing on disk.
-pub fn peek<T>(state: &StateDir, question: impl Fn(&History) -> Result<T>) -> Result<T> {
-    answer(state, Saving::Never, &question)
+pub fn peek<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
+    query(state, SaveMode::Never, &work)
 }
 
-/// Changes history, brought up to date.
+/// Brings history up to date, changes it, and saves it.
 pub(super) fn change<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
-    stored(state, &Turn::take(state)?, Saving::Always, &work)
+    with_database_file(state, &DatabaseLock::acquire(state)?, SaveMode::Always, &work)
 }
 
-fn answer<T>(state: &StateDir, saving: Saving, question: &impl Fn(&History) -> Result<T>) -> Result<T> {
+/// Tries the file, then the file without saving, and then a database in memory.
+fn query<T>(state: &StateDir, save_mode: SaveMode, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
     state.verify()?;
     let exists = |path: PathBuf| fs::exists(&path).with_context(|| format!("cannot read {}", path.display()));
     // Files that root made in a user's folder would lock that user out of them.
-    let is_guest = user::uid() == 0 && fs::metadata(state.log_dir()).is_ok_and(|folder| folder.uid() != 0);
-    let saving = if is_guest || !exists(state.log_dir())? { Saving::Never } else { saving };
-    if (saving != Saving::Never || exists(state.join(history::FILE))?)
-        && let Ok(turn) = Turn::take(state)
-        && let Ok(answer) =
-            stored(state, &turn, saving, question).or_else(|_| stored(state, &turn, Saving::Never, question))
+    let is_other_users_folder = user::uid() == 0 && fs::metadata(state.log_dir()).is_ok_and(|folder| folder.uid() != 0);
+    let save_mode = if is_other_users_folder || !exists(state.log_dir())? { SaveMode::Never } else { save_mode };
+    if (save_mode != SaveMode::Never || exists(state.join(database::FILE))?)
+        && let Ok(lock) = DatabaseLock::acquire(state)
+        && let Ok(result) = with_database_file(state, &lock, save_mode, work)
+            .or_else(|_| with_database_file(state, &lock, SaveMode::Never, work))
     {
-        return Ok(answer);
+        return Ok(result);
     }
-    fed(state, &History::in_memory()?, Saving::Never, question)
+    index_and_run(state, &History::in_memory()?, SaveMode::Never, work)
 }
 
-fn stored<T>(state: &StateDir, turn: &Turn, saving: Saving, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
-    let attempt = || fed(state, &turn.open()?, saving, work);
-    match attempt() {
-        Err(error) if history::is_damage(&error) && saving != Saving::Never => turn.discard()?,
+/// Does the work on the file. One that is damaged is deleted and rebuilt, if saving is allowed.
+fn with_database_file<T>(
+    state: &StateDir,
+    lock: &DatabaseLock,
+    save_mode: SaveMode,
+    work: &impl Fn(&History) -> Result<T>,
+) -> Result<T> {
+    let try_once = || index_and_run(state, &lock.open()?, save_mode, work);
+    match try_once() {
+        Err(error) if database::is_damage(&error) && save_mode != SaveMode::Never => lock.delete_database()?,
         result => return result,
     }
-    attempt()
+    try_once()
 }
 
 /// Adds what is new in the logs and does the work, in one transaction.
-fn fed<T>(state: &StateDir, history: &History, saving: Saving, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
-    let place = history.place::<Place>()?;
-    let is_new = place.is_none();
-    let mut place = place.unwrap_or_default();
-    let unread = place.events.unread::<Event>(state) + place.notices.unread::<Notice>(state);
-    let save = saving == Saving::Always || saving == Saving::IfWorthIt && (is_new || unread >= WORTH_SAVING);
-    if save { history.begin() } else { history.begin_unsaved() }?;
-    if is_new {
-        read(state, &mut Cursor::default(), |Kept(event)| history.add_event(&event))?;
+fn index_and_run<T>(
+    state: &StateDir,
+    history: &History,
+    save_mode: SaveMode,
+    work: &impl Fn(&History) -> Result<T>,
+) -> Result<T> {
+    let cursors = history.cursors::<Cursors>()?;
+    let is_new = cursors.is_none();
+    let mut cursors = cursors.unwrap_or_default();
+    let unread = cursors.events.unread::<Event>(state) + cursors.notices.unread::<Notice>(state);
+    let save =
+        save_mode == SaveMode::Always || save_mode == SaveMode::IfFarBehind && (is_new || unread >= MIN_BYTES_TO_SAVE);
+    if save {
+        history.begin()?;
+    } else {
+        history.begin_unsaved()?;
     }
-    read(state, &mut place.events, |event| history.add_event(&event))?;
-    read(state, &mut place.notices, |notice| history.add_notice(&notice))?;
+    if is_new {
+        index_log(state, &mut Cursor::default(), |RetainedEvent(event)| history.add_event(&event))?;
+    }
+    index_log(state, &mut cursors.events, |event| history.add_event(&event))?;
+    index_log(state, &mut cursors.notices, |notice| history.add_notice(&notice))?;
     let result = work(history)?;
     if save {
-        history.commit(&place)?;
+        history.commit(&cursors)?;
     }
     Ok(result)
 }
 
-fn read<E: Entry>(state: &StateDir, cursor: &mut Cursor, add: impl Fn(E) -> Result<()>) -> Result<()> {
+fn index_log<E: Entry>(state: &StateDir, cursor: &mut Cursor, add: impl Fn(E) -> Result<()>) -> Result<()> {
     let mut result = Ok(());
     cursor.read(state, |entry| {
         if result.is_ok() {

@@ -1,62 +1,62 @@
-//! The questions that history answers. Each walks an index, so that its cost goes by the answer and not by the past.
+//! The queries on history. Each uses an index, so its cost depends on the size of its result, not of the database.
 
 use anyhow::Result;
 use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Params, params};
 use serde::Serialize;
 
-use super::History;
-use super::row::{self, COLUMNS, Class, Json, Word, instant, nanos};
+use super::database::History;
+use super::row::{self, COLUMNS, Class, Json, Text, from_nanos, nanos};
 use crate::model::{Blocked, Event, Milestone, Name, Notice, RunId};
 
-/// The events in the index of slots. A success is left out of it, since it always has a start.
-const SLOTTED: &str = "events INDEXED BY by_slot WHERE job = ?1 AND class != 'success'";
+/// A job's events in the index of slots. Successes are not in that index, since each has a start that is.
+const EVENTS_BY_SLOT: &str = "events INDEXED BY by_slot WHERE job = ?1 AND class != 'success'";
 
-/// A place between two events, in the order of their times.
+/// A position between two events, in the order of their times.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Mark {
+pub struct Position {
     time: i64,
     id: i64,
 }
 
-impl Mark {
+impl Position {
     /// Before the events of this instant.
     pub fn at(time: Timestamp) -> Self {
         Self { time: nanos(time), id: 0 }
     }
 }
 
-/// Which events are meant.
+/// Which events a query is about.
 #[derive(Clone, Copy)]
 pub struct Selection<'a> {
     pub job: Option<&'a Name>,
     pub classes: &'a [Class],
-    pub from: Mark,
+    pub from: Position,
     /// The last instant that is included.
     pub until: Timestamp,
 }
 
 impl<'a> Selection<'a> {
     pub fn of(job: Option<&'a Name>, classes: &'a [Class]) -> Self {
-        Self { job, classes, from: Mark::at(Timestamp::MIN), until: Timestamp::MAX }
+        Self { job, classes, from: Position::at(Timestamp::MIN), until: Timestamp::MAX }
     }
 
     pub fn between(self, from: Timestamp, until: Timestamp) -> Self {
-        Self { from: Mark::at(from), until, ..self }
+        Self { from: Position::at(from), until, ..self }
     }
 
-    /// One walk of an index for each class, which SQLite merges. The job is parameter 1.
+    /// The SELECT for [`Self::values`]. It scans an index once for each class, and SQLite merges the scans.
     pub(super) fn sql(&self, columns: &str, order: &str) -> String {
         let (index, job) = if self.job.is_some() { ("by_job", "job = ?1") } else { ("by_time", "?1 IS NULL") };
-        let walk = |class: &Class| {
+        let scan = |class: &Class| {
             format!(
                 "SELECT {columns} FROM events INDEXED BY {index} WHERE {job} AND class = '{}' \
                  AND time BETWEEN ?2 AND ?4 AND (time > ?2 OR id > ?3)",
                 class.as_str()
             )
         };
-        let walks: Vec<String> = self.classes.iter().map(walk).collect();
-        format!("{} ORDER BY time {order}, id {order} LIMIT ?5 OFFSET ?6", walks.join(" UNION ALL "))
+        let scans: Vec<String> = self.classes.iter().map(scan).collect();
+        format!("{} ORDER BY time {order}, id {order} LIMIT ?5 OFFSET ?6", scans.join(" UNION ALL "))
     }
 
     pub(super) fn values(&self, limit: u32, offset: u32) -> impl Params {
@@ -64,7 +64,7 @@ impl<'a> Selection<'a> {
     }
 }
 
-/// How a job has been doing of late. Runs of `solocron lock` under its name are left out.
+/// A job's recent record. Runs of `solocron lock` under its name are left out.
 #[derive(Debug, Default)]
 pub struct Trend {
     /// Its latest `exit` events, oldest first: up to 20, each with its duration and its count of detached processes.
@@ -86,14 +86,15 @@ impl History {
         Ok(self.db.prepare_cached(sql)?.query_map(values, row::event)?.collect::<Result<_, _>>()?)
     }
 
-    /// The first `count` events, and the mark from which the next ones follow.
-    pub fn earliest(&self, selection: Selection, count: u32) -> Result<(Vec<Event>, Mark)> {
-        let (mut statement, mut mark) = (self.db.prepare_cached(&selection.sql(COLUMNS, "ASC"))?, selection.from);
+    /// The first `count` events, and the position after them.
+    pub fn earliest(&self, selection: Selection, count: u32) -> Result<(Vec<Event>, Position)> {
+        let mut statement = self.db.prepare_cached(&selection.sql(COLUMNS, "ASC"))?;
+        let mut position = selection.from;
         let rows = statement.query_map(selection.values(count, 0), |row| {
-            mark = Mark { time: row.get(0)?, id: row.get(1)? };
+            position = Position { time: row.get(0)?, id: row.get(1)? };
             row::event(row)
         })?;
-        Ok((rows.collect::<Result<_, _>>()?, mark))
+        Ok((rows.collect::<Result<_, _>>()?, position))
     }
 
     /// The last `count` events, oldest first.
@@ -107,11 +108,11 @@ impl History {
         Ok(self.latest(selection, 1)?.pop())
     }
 
-    /// The mark that the last `count` events follow, if any come before them.
-    pub fn before_latest(&self, selection: Selection, count: u32) -> Result<Option<Mark>> {
+    /// The position just before the last `count` events. None if there are no more events than that.
+    pub fn before_latest(&self, selection: Selection, count: u32) -> Result<Option<Position>> {
         let mut statement = self.db.prepare_cached(&selection.sql("time, id", "DESC"))?;
-        let mark = |row: &rusqlite::Row| Ok(Mark { time: row.get(0)?, id: row.get(1)? });
-        Ok(statement.query_row(selection.values(1, count), mark).optional()?)
+        let position = |row: &rusqlite::Row| Ok(Position { time: row.get(0)?, id: row.get(1)? });
+        Ok(statement.query_row(selection.values(1, count), position).optional()?)
     }
 
     /// The events of one run, in the order in which they were logged.
@@ -136,17 +137,18 @@ impl History {
         self.nearest_slot(job, time, "slot <= ?2 ORDER BY slot DESC")
     }
 
-    fn nearest_slot(&self, job: &Name, time: Timestamp, rest: &str) -> Result<Option<Timestamp>> {
-        let sql = format!("SELECT slot FROM {SLOTTED} AND {rest} LIMIT 1");
-        Ok(self.db.query_row(&sql, params![job.as_str(), nanos(time)], |row| row.get(0)).optional()?.map(instant))
+    fn nearest_slot(&self, job: &Name, time: Timestamp, condition: &str) -> Result<Option<Timestamp>> {
+        let sql = format!("SELECT slot FROM {EVENTS_BY_SLOT} AND {condition} LIMIT 1");
+        Ok(self.db.query_row(&sql, params![job.as_str(), nanos(time)], |row| row.get(0)).optional()?.map(from_nanos))
     }
 
-    /// The runs that were meant for a slot. There are two when one was still queued as its daemon died.
+    /// The runs for a slot. There are two if one was still queued when its daemon died.
     pub fn runs_of_slot(&self, job: &Name, slot: Timestamp) -> Result<Vec<RunId>> {
-        let mut statement =
-            self.db.prepare(&format!("SELECT run FROM {SLOTTED} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
+        let mut statement = self
+            .db
+            .prepare(&format!("SELECT run FROM {EVENTS_BY_SLOT} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
         let runs =
-            statement.query_map(params![job.as_str(), nanos(slot)], |row| Ok(row.get::<_, Word<RunId>>(0)?.0))?;
+            statement.query_map(params![job.as_str(), nanos(slot)], |row| Ok(row.get::<_, Text<RunId>>(0)?.0))?;
         Ok(runs.collect::<Result<_, _>>()?)
     }
 
@@ -159,7 +161,12 @@ impl History {
                  UNION ALL SELECT (SELECT min(job) FROM events WHERE job > names.job) FROM names WHERE job IS NOT NULL
              ) SELECT job FROM names WHERE job IS NOT NULL",
         )?;
-        Ok(statement.query_map([], |row| Ok(row.get::<_, Word<Name>>(0)?.0))?.collect::<Result<_, _>>()?)
+        Ok(statement.query_map([], |row| Ok(row.get::<_, Text<Name>>(0)?.0))?.collect::<Result<_, _>>()?)
+    }
+
+    /// Whether a job or lock has any event.
+    pub fn has_name(&self, name: &Name) -> Result<bool> {
+        Ok(self.last(Selection::of(Some(name), Class::ALL))?.is_some())
     }
 
     /// The last notice of this kind up to an instant.
@@ -172,8 +179,8 @@ impl History {
         self.milestone(milestone, time, "time > ?2 ORDER BY time")
     }
 
-    fn milestone(&self, milestone: Milestone, time: Timestamp, rest: &str) -> Result<Option<Notice>> {
-        let sql = format!("SELECT notice FROM notices WHERE milestone = ?1 AND {rest} LIMIT 1");
+    fn milestone(&self, milestone: Milestone, time: Timestamp, condition: &str) -> Result<Option<Notice>> {
+        let sql = format!("SELECT notice FROM notices WHERE milestone = ?1 AND {condition} LIMIT 1");
         let notice = self.db.query_row(&sql, params![milestone.as_str(), nanos(time)], |row| row.get::<_, Json<_>>(0));
         Ok(notice.optional()?.map(|notice| notice.0))
     }

@@ -12,7 +12,7 @@ use crate::model::{Event, EventKind, Outcome};
 /// The columns that [`event`] reads.
 pub const COLUMNS: &str = "time, id, what, job, host, run, trigger, slot";
 
-/// The kinds of event that are looked for apart.
+/// The classes of event that a query can select.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Class {
@@ -50,12 +50,12 @@ impl Class {
     }
 }
 
-/// Instants outside the years 1678 to 2261 become the nearest that fits.
+/// A time as it is stored. One outside the years 1678 to 2261 becomes the nearest that fits.
 pub fn nanos(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
-pub fn instant(nanos: i64) -> Timestamp {
+pub fn from_nanos(nanos: i64) -> Timestamp {
     Timestamp::from_nanosecond(nanos.into()).unwrap_or_default()
 }
 
@@ -68,10 +68,10 @@ impl<T: DeserializeOwned> FromSql for Json<T> {
     }
 }
 
-/// A column that holds what would be a string in JSON.
-pub struct Word<T>(pub T);
+/// A column of plain text, parsed as a JSON string would be: a name, a run's id or a trigger.
+pub struct Text<T>(pub T);
 
-impl<T: DeserializeOwned> FromSql for Word<T> {
+impl<T: DeserializeOwned> FromSql for Text<T> {
     fn column_result(value: ValueRef) -> FromSqlResult<Self> {
         T::deserialize(StrDeserializer::<value::Error>::new(value.as_str()?)).map(Self).map_err(FromSqlError::other)
     }
@@ -79,12 +79,12 @@ impl<T: DeserializeOwned> FromSql for Word<T> {
 
 pub fn event(row: &Row) -> rusqlite::Result<Event> {
     Ok(Event {
-        time: instant(row.get(0)?),
+        time: from_nanos(row.get(0)?),
         kind: row.get::<_, Json<_>>(2)?.0,
-        job: row.get::<_, Word<_>>(3)?.0,
+        job: row.get::<_, Text<_>>(3)?.0,
         host: row.get(4)?,
-        run: row.get::<_, Word<_>>(5)?.0,
-        trigger: row.get::<_, Word<_>>(6)?.0,
-        slot: row.get::<_, Option<i64>>(7)?.map(instant),
+        run: row.get::<_, Text<_>>(5)?.0,
+        trigger: row.get::<_, Text<_>>(6)?.0,
+        slot: row.get::<_, Option<i64>>(7)?.map(from_nanos),
     })
 }

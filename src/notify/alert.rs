@@ -9,6 +9,7 @@ use crate::model::text::printable;
 use crate::model::{Event, EventKind, Name};
 use crate::units::format_age;
 
+/// What an alert is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Trouble {
@@ -25,8 +26,8 @@ pub enum Trouble {
 }
 
 impl Trouble {
-    /// Whether the command is kept from starting, so that a crontab's owner gets no output to learn it from.
-    pub(super) fn is_silent(self) -> bool {
+    /// Whether the command never starts. Then there is no output to mail, so a crontab's `MAILTO` gets the alert.
+    pub(super) fn prevents_start(self) -> bool {
         matches!(self, Self::SpawnFailed | Self::LockError | Self::Blocked | Self::TableRejected)
     }
 }
@@ -51,8 +52,9 @@ pub struct Alert {
     /// The table file at fault, for an alert that is about no job.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<PathBuf>,
-    /// When the trouble began, and how often it has shown since.
+    /// When the incident began.
     pub since: Timestamp,
+    /// How often there has been trouble since then.
     pub count: u64,
     pub detail: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,7 +62,7 @@ pub struct Alert {
 }
 
 impl Alert {
-    /// As `backup failed on web-1`.
+    /// For example, `backup failed on web-1`.
     pub fn headline(&self) -> String {
         let file = || self.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default();
         let subject = self.job.as_ref().map_or_else(file, Name::to_string);
@@ -78,14 +80,14 @@ impl Alert {
             (_, Trouble::Blocked) => "keeps being skipped",
             (_, Trouble::TableRejected) => "has errors",
         };
-        let again = if self.state == AlertState::Reminder { "reminder: " } else { "" };
-        printable(&format!("{again}{subject} {verb} on {}", self.host)).into_owned()
+        let prefix = if self.state == AlertState::Reminder { "reminder: " } else { "" };
+        printable(&format!("{prefix}{subject} {verb} on {}", self.host)).into_owned()
     }
 
-    /// The whole alert for people: the headline with its facts, and on a second line what to do.
+    /// The whole alert for people: the headline with its details, and on a second line what to do.
     pub fn text(&self) -> String {
         let age = format_age(self.since, self.time);
-        let tally = match (self.state, &self.job) {
+        let duration_note = match (self.state, &self.job) {
             (AlertState::Recovered, _) => format!(" (after {age} of trouble)"),
             (AlertState::Reminder, None) => format!(" (for {age})"),
             (AlertState::Reminder, Some(_)) => format!(" ({} times in {age})", self.count),
@@ -100,6 +102,6 @@ impl Alert {
             Some(Event { job, .. }) => format!("\nSee `solocron why {job}`."),
             None => "\nWhat is at fault is not in force. See `solocron check`.".into(),
         };
-        format!("{}{detail}{tally}{advice}", self.headline())
+        format!("{}{detail}{duration_note}{advice}", self.headline())
     }
 }

@@ -1,12 +1,12 @@
-//! Mail, as the sendmail interface takes it and as cron words it.
+//! Formats mail and the arguments for sendmail.
 
 use std::fmt::Write;
 use std::path::PathBuf;
 
 use nix::unistd::{AccessFlags, access};
 
-/// With its name, a header's line stays within the 998 bytes that mail allows.
-const LONGEST_VALUE: usize = 900;
+/// The longest header value. With the header's name, the line stays within the 998 bytes that mail allows.
+const MAX_HEADER_VALUE_BYTES: usize = 900;
 
 /// The first sendmail on this process's `PATH` or in the usual places.
 pub fn sendmail() -> Option<PathBuf> {
@@ -16,7 +16,7 @@ pub fn sendmail() -> Option<PathBuf> {
     files.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
 }
 
-/// Whether an exit status of sendmail blames the mail itself: its usage, data, user or host, as in sysexits.h.
+/// Whether an exit status of sendmail means that a retry cannot help: EX_USAGE, EX_DATAERR or EX_NOUSER of sysexits.h.
 pub fn is_refusal(code: i32) -> bool {
     matches!(code, 64 | 65 | 67)
 }
@@ -26,38 +26,47 @@ pub(super) struct Mail<'a> {
     pub to: &'a str,
     pub from: Option<&'a str>,
     /// The sender where there is no `from`.
-    pub signature: String,
+    pub default_from: String,
     pub subject: String,
     pub content_type: Option<&'a str>,
     pub headers: Vec<(&'static str, String)>,
 }
 
 impl Mail<'_> {
-    /// Only options that every sendmail takes, busybox's too. None if there is nobody to send to.
+    /// sendmail's arguments, with only options that every sendmail takes, busybox's too. None if there is no recipient.
     pub fn arguments(&self) -> Option<Vec<String>> {
         let recipients: Vec<&str> = addresses(self.to).collect();
-        let sender = self.from.and_then(|from| addresses(from).next()).map(|sender| ["-f", sender]);
-        let options = ["-i", "-oem"].into_iter().chain(sender.into_iter().flatten());
-        (!recipients.is_empty()).then(|| options.chain(recipients).map(str::to_owned).collect())
+        if recipients.is_empty() {
+            return None;
+        }
+        let mut arguments = vec!["-i", "-oem"];
+        if let Some(sender) = self.from.and_then(|from| addresses(from).next()) {
+            arguments.extend(["-f", sender]);
+        }
+        arguments.extend(recipients);
+        Some(arguments.into_iter().map(str::to_owned).collect())
     }
 
+    /// The whole message, with its headers.
     pub fn with_body(&self, body: &[u8]) -> Vec<u8> {
         let content_type = self.content_type.unwrap_or("text/plain; charset=UTF-8");
-        let (encoding, body) = match is_composite(content_type) {
-            true => ("8bit", body.to_vec()),
-            false => ("quoted-printable", quoted_printable_lines(body).into_bytes()),
+        let (encoding, body) = if is_composite(content_type) {
+            ("8bit", body.to_vec())
+        } else {
+            ("quoted-printable", quoted_printable_lines(body).into_bytes())
         };
-        let own = [
-            ("From", one_line(self.from.unwrap_or(&self.signature))),
-            ("To", folded(self.to)),
-            ("Subject", encoded(&one_line(&self.subject))),
+        let standard = [
+            ("From", one_line(self.from.unwrap_or(&self.default_from))),
+            ("To", fold_addresses(self.to)),
+            ("Subject", encode_header(&one_line(&self.subject))),
             ("MIME-Version", "1.0".into()),
             ("Content-Type", one_line(content_type)),
             ("Content-Transfer-Encoding", encoding.into()),
             ("Auto-Submitted", "auto-generated".into()),
         ];
-        let more = self.headers.iter().map(|(name, value)| (*name, encoded(&one_line(value))));
-        let head: String = own.into_iter().chain(more).map(|(name, value)| format!("{name}: {value}\n")).collect();
+        let extra = self.headers.iter().map(|(name, value)| (*name, encode_header(&one_line(value))));
+        let head: String =
+            standard.into_iter().chain(extra).map(|(name, value)| format!("{name}: {value}\n")).collect();
         [head.as_bytes(), b"\n", &body].concat()
     }
 }
@@ -77,26 +86,37 @@ fn quoted_printable_lines(body: &[u8]) -> String {
 
 /// The bare addresses in `a, Name <b>` or `a b`, leaving out any that sendmail would take for an option.
 fn addresses(list: &str) -> impl Iterator<Item = &str> {
-    let mut quoted = false;
-    let entries = list.split(move |c| {
-        quoted ^= c == '"';
-        !quoted && matches!(c, ',' | ';')
-    });
-    let bare = entries.map(|entry| entry.rsplit_once('<').map_or(entry, |(_, rest)| rest.trim().trim_end_matches('>')));
+    let mut entries = Vec::new();
+    let mut start = 0;
+    let mut is_quoted = false;
+    for (index, c) in list.char_indices() {
+        match c {
+            '"' => is_quoted = !is_quoted,
+            ',' | ';' if !is_quoted => {
+                entries.push(&list[start..index]);
+                start = index + 1;
+            }
+            _ => {}
+        }
+    }
+    entries.push(&list[start..]);
+    let bare = entries
+        .into_iter()
+        .map(|entry| entry.rsplit_once('<').map_or(entry, |(_, rest)| rest.trim().trim_end_matches('>')));
     bare.flat_map(str::split_whitespace).filter(|address| !address.starts_with('-'))
 }
 
 /// A header's value, cut to fit one line.
 fn one_line(text: &str) -> String {
-    text[..text.floor_char_boundary(LONGEST_VALUE)].replace(char::is_control, " ")
+    text[..text.floor_char_boundary(MAX_HEADER_VALUE_BYTES)].replace(char::is_control, " ")
 }
 
 /// A list of addresses on as many lines as it needs. Cutting it short would leave half an address.
-fn folded(list: &str) -> String {
+fn fold_addresses(list: &str) -> String {
     let mut lines = vec![String::new()];
     for entry in list.split_inclusive([',', ';', ' ']).map(one_line) {
         match lines.last_mut() {
-            Some(line) if line.len() + entry.len() <= LONGEST_VALUE => line.push_str(&entry),
+            Some(line) if line.len() + entry.len() <= MAX_HEADER_VALUE_BYTES => line.push_str(&entry),
             _ => lines.push(entry),
         }
     }
@@ -106,7 +126,7 @@ fn folded(list: &str) -> String {
 }
 
 /// Text as RFC 2047 words, unless it is plain ASCII.
-fn encoded(text: &str) -> String {
+fn encode_header(text: &str) -> String {
     if text.is_ascii() {
         return text.into();
     }
@@ -119,7 +139,11 @@ fn encoded(text: &str) -> String {
         match c {
             ' ' => word.push('_'),
             _ if c.is_ascii_alphanumeric() => word.push(c),
-            _ => c.to_string().bytes().for_each(|byte| _ = write!(word, "={byte:02X}")),
+            _ => {
+                for byte in c.to_string().bytes() {
+                    let _ = write!(word, "={byte:02X}");
+                }
+            }
         }
     }
     words.iter().map(|word| format!("=?UTF-8?Q?{word}?=")).collect::<Vec<_>>().join("\n ")

@@ -12,10 +12,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::outbox::{Loss, Outbox};
+use super::address::{Address, Channel, has_addresses};
+use super::mail;
+use super::notification::{Failure, Message, Notification};
+use super::outbox::{Dropped, Outbox};
 use super::payload::DeliveryRequest;
 use super::policy::Policy;
-use super::{Address, Channel, Failure, Message, Notification, is_wanted, mail};
 use crate::model::{Command, Event, EventKind, Job, Level, Name, Notice, Notify, Origin, Problem, RunId, Table};
 use crate::state::{Cursor, Follower, StateDir};
 use crate::sys::clock::uptime;
@@ -30,7 +32,7 @@ const EVENTS_PER_SAVE: usize = 2000;
 /// A command that fails may have done its work all the same, so it is not repeated for a whole day as a webhook is.
 const MAX_COMMAND_TRIES: u32 = 6;
 
-/// The parameters are owned types for loading, and references for saving.
+/// The contents of `alerts.json`. The type parameters are owned types for loading, and references for saving.
 #[derive(Serialize, Deserialize)]
 struct Saved<C, P, N> {
     version: u32,
@@ -87,7 +89,9 @@ impl Notifier {
                 notifier.is_active = true;
                 notifier.saved_cursor = Some(cursor);
                 notifier.policy = policy;
-                outbox.into_iter().for_each(|notification| notifier.outbox.add(notification));
+                for notification in outbox {
+                    notifier.outbox.add(notification);
+                }
             }
             Ok(None) => {}
             _ => {
@@ -101,26 +105,27 @@ impl Notifier {
         notifier
     }
 
-    /// Follows the table in force and its problems. `log` is the follower whose events go to [`Self::add_event`].
+    /// Takes note of the table in force and its problems. `log` is the follower whose events go to [`Self::add_event`].
     pub fn update(&mut self, table: &Arc<Table>, problems: &[Problem], log: &Follower) {
         if !Arc::ptr_eq(table, &self.table) {
             self.change_table(table, problems, log);
         }
         if self.is_active {
-            let notifications = self.policy.table(table, problems, hostname(), Timestamp::now());
+            let notifications = self.policy.check_files(table, problems, hostname(), Timestamp::now());
             self.enqueue(notifications);
         }
     }
 
     fn change_table(&mut self, table: &Arc<Table>, problems: &[Problem], log: &Follower) {
         let previous = std::mem::replace(&mut self.table, table.clone());
-        self.policy.reloaded(&previous, table, problems);
+        self.policy.on_reload(&previous, table, problems);
         self.save_at = Some(Duration::ZERO);
-        let has_targets =
-            table.jobs.iter().any(|job| is_wanted(job)) || self.policy.has_lost_jobs() || is_wanted(&table.defaults);
+        let has_targets = table.jobs.iter().any(|job| has_addresses(job))
+            || self.policy.has_removed_jobs()
+            || has_addresses(&table.defaults);
         if has_targets && !self.is_active {
             self.is_active = true;
-            // Nobody wants to hear of what happened before they asked.
+            // Events from before the first address was configured cause no notifications.
             let from =
                 if previous.jobs.is_empty() { self.daemon_started } else { Timestamp::now() - Duration::from_secs(1) };
             log.replay(None, |event| {
@@ -149,11 +154,13 @@ impl Notifier {
         if self.unsaved_events >= EVENTS_PER_SAVE {
             self.save_soon();
         }
-        let Some(job) = table.job(&event.job).cloned().or(job_at_start).filter(|job| is_wanted(job)) else { return };
+        let Some(job) = table.job(&event.job).cloned().or(job_at_start).filter(|job| has_addresses(job)) else {
+            return;
+        };
         if matches!(event.kind, EventKind::Start { .. }) {
             self.running.insert(event.run, job.clone());
         }
-        let notifications = self.policy.event(&job, event);
+        let notifications = self.policy.on_event(&job, event);
         self.enqueue(notifications);
     }
 
@@ -162,7 +169,7 @@ impl Notifier {
         let was_empty = self.outbox.is_empty();
         let has_sendmail = std::cell::LazyCell::new(|| mail::sendmail().is_some());
         let mut has_dropped_mail = false;
-        let due = self.outbox.take(Timestamp::now(), uptime(), |notification| {
+        let due = self.outbox.take_due(Timestamp::now(), uptime(), |notification| {
             // Like cron, a host with no mail system drops a crontab's mail.
             if notification.channel == Channel::Mailto && !*has_sendmail {
                 has_dropped_mail = true;
@@ -176,7 +183,7 @@ impl Notifier {
             let message = "there is no sendmail, so crontab jobs' output is not mailed; `solocron logs` shows it";
             self.notice(Level::Info, None, message.into());
         }
-        for Loss { notification, cause } in self.outbox.losses() {
+        for Dropped { notification, cause } in self.outbox.take_dropped() {
             let address = route(&self.table, &notification).map(|(_, address)| address);
             let message = format!("gave up sending {}: {cause}", describe(&notification, address.as_ref()));
             self.notice(Level::Error, notification.owner.as_ref(), message);
@@ -196,7 +203,7 @@ impl Notifier {
     pub fn finish_delivery(&mut self, Delivery { notification, request }: Delivery, result: Result<(), Failure>) {
         let max_tries =
             if matches!(request.address, Address::Notify(Notify::Command(_))) { MAX_COMMAND_TRIES } else { u32::MAX };
-        let is_first_failure = self.outbox.settle(&notification, result.clone(), max_tries, uptime());
+        let is_first_failure = self.outbox.finish(&notification, result.clone(), max_tries, uptime());
         if is_first_failure && let Err(Failure { cause, .. }) = result {
             let message =
                 format!("cannot send {}, and will try again: {cause}", describe(&notification, Some(&request.address)));
@@ -207,7 +214,7 @@ impl Notifier {
 
     /// The uptime at which a retry or a save is next due.
     pub fn next_wake(&self) -> Option<Duration> {
-        self.outbox.wake(uptime()).into_iter().chain(self.save_at).min()
+        self.outbox.next_retry(uptime()).into_iter().chain(self.save_at).min()
     }
 
     pub fn save_if_due(&mut self, log: &Follower) {
@@ -229,7 +236,7 @@ impl Notifier {
 
     /// Makes every retry due now.
     pub fn retry_now(&mut self) {
-        self.outbox.hurry();
+        self.outbox.retry_now();
     }
 
     pub fn is_sending(&self) -> bool {

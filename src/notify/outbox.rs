@@ -1,47 +1,85 @@
-//! The letters that have not been delivered: which goes next, when it is tried again, and when it is given up.
+//! The notifications that have not been delivered: which goes next, when it is tried again, and when it is given up.
 //!
-//! Each of a job's addresses is a lane, whose letters go one at a time and in order. Lanes do not wait for each other.
+//! Each of a job's addresses has a queue, whose notifications are sent one at a time and in order. Queues do not wait
+//! for each other.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Channel, Failure, Message, Notification};
+use super::address::Channel;
+use super::notification::{Failure, Message, Notification};
 use crate::model::Name;
 
-const MOST_LETTERS: usize = 10_000;
-const MOST_IN_LANE: usize = 100;
-/// A monitor that comes back needs the latest news, and would refuse a flood.
-const MOST_FAILED_PINGS: usize = 4;
-/// Deliveries under way: to one destination, of pings, and in all. Neither of the first two can use up the third.
-const AT_ONCE: (usize, usize, usize) = (8, 24, 48);
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(600);
+const MAX_NOTIFICATIONS: usize = 10_000;
+const MAX_PER_QUEUE: usize = 100;
+/// How many pings wait for a monitor that is down. When it is back it needs only the latest, and would refuse a flood.
+const MAX_FAILED_PINGS: usize = 4;
+/// The most deliveries in progress at once. The next two limits are lower, so that neither one slow destination nor
+/// pings can hold up everything else.
+const MAX_SENDING: usize = 48;
+const MAX_SENDING_PER_DESTINATION: usize = 8;
+const MAX_SENDING_PINGS: usize = 24;
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(600);
 
-type Key = (Option<Name>, Channel);
+/// A notification's owner and channel.
+type QueueKey = (Option<Name>, Channel);
 
 #[derive(Default)]
 pub struct Outbox {
-    lanes: BTreeMap<Key, Lane>,
+    queues: BTreeMap<QueueKey, Queue>,
     size: usize,
-    losses: Vec<Loss>,
+    dropped: Vec<Dropped>,
 }
 
 #[derive(Default)]
-struct Lane {
+struct Queue {
     notifications: VecDeque<Notification>,
-    /// The destination of the first letter, while it is under way.
+    /// The destination of the first notification, while that is being sent.
     sending: Option<u64>,
-    /// How often the first letter has failed, and the latest cause.
-    failed: Option<(u32, String)>,
+    /// Set if the first notification has failed.
+    failed: Option<FailedTries>,
     /// The uptime before which it is not tried again.
-    due: Duration,
+    retry_at: Duration,
 }
 
-/// A letter that will never be delivered.
+struct FailedTries {
+    count: u32,
+    /// The cause of the latest.
+    cause: String,
+}
+
+/// Counts the deliveries in progress, to keep them within the limits.
+#[derive(Default)]
+struct Load {
+    total: usize,
+    pings: usize,
+    by_destination: HashMap<u64, usize>,
+}
+
+impl Load {
+    fn add(&mut self, channel: Channel, destination: u64) {
+        self.total += 1;
+        if channel == Channel::Ping {
+            self.pings += 1;
+        }
+        *self.by_destination.entry(destination).or_default() += 1;
+    }
+
+    fn has_room_for(&self, channel: Channel) -> bool {
+        self.total < MAX_SENDING && (channel != Channel::Ping || self.pings < MAX_SENDING_PINGS)
+    }
+
+    fn has_room_at(&self, destination: u64) -> bool {
+        self.by_destination.get(&destination).is_none_or(|count| *count < MAX_SENDING_PER_DESTINATION)
+    }
+}
+
+/// A notification that will never be delivered.
 #[derive(Debug)]
-pub struct Loss {
+pub struct Dropped {
     pub notification: Notification,
     pub cause: String,
 }
@@ -56,125 +94,131 @@ impl Outbox {
     }
 
     pub fn is_sending(&self) -> bool {
-        self.lanes.values().any(|lane| lane.sending.is_some())
+        self.queues.values().any(|queue| queue.sending.is_some())
     }
 
     pub fn notifications(&self) -> impl Iterator<Item = &Notification> {
-        self.lanes.values().flat_map(|lane| &lane.notifications)
+        self.queues.values().flat_map(|queue| &queue.notifications)
     }
 
     /// What has been given up since the last call.
-    pub fn losses(&mut self) -> Vec<Loss> {
-        std::mem::take(&mut self.losses)
+    pub fn take_dropped(&mut self) -> Vec<Dropped> {
+        std::mem::take(&mut self.dropped)
     }
 
-    /// Where there is no room, an old letter of the same lane makes way. A lane always takes its first letter, so a
-    /// flood elsewhere never costs a job its alert.
+    /// Queues a notification. If a limit is reached, the oldest in the same queue are dropped, except one that is being
+    /// sent. An empty queue always accepts one, so a flood from other jobs never costs a job its alert.
     pub fn add(&mut self, notification: Notification) {
-        let lane = self.lanes.entry((notification.owner.clone(), notification.channel)).or_default();
-        let is_stale = notification.channel == Channel::Ping && lane.failed.is_some();
-        let most = if is_stale { MOST_FAILED_PINGS } else { MOST_IN_LANE };
-        let oldest = usize::from(lane.sending.is_some());
-        while (lane.notifications.len() >= most || self.size >= MOST_LETTERS)
-            && let Some(notification) = lane.notifications.remove(oldest)
+        let queue = self.queues.entry((notification.owner.clone(), notification.channel)).or_default();
+        let is_monitor_down = notification.channel == Channel::Ping && queue.failed.is_some();
+        let max_length = if is_monitor_down { MAX_FAILED_PINGS } else { MAX_PER_QUEUE };
+        let oldest_unsent = usize::from(queue.sending.is_some());
+        while (queue.notifications.len() >= max_length || self.size >= MAX_NOTIFICATIONS)
+            && let Some(notification) = queue.notifications.remove(oldest_unsent)
         {
             self.size -= 1;
-            self.losses.extend((!is_stale).then(|| Loss { notification, cause: "too many are waiting".into() }));
+            if !is_monitor_down {
+                self.dropped.push(Dropped { notification, cause: "too many are waiting".into() });
+            }
         }
-        lane.notifications.push_back(notification);
+        queue.notifications.push_back(notification);
         self.size += 1;
     }
 
-    /// The letters to send now, each to be answered with [`Self::settle`]. `route` gives a letter's destination and
-    /// what is needed to send it, or None where nobody wants it any more.
-    pub fn take<T>(
+    /// The notifications to send now. The result of each must be passed to [`Self::finish`].
+    ///
+    /// `route` gives a notification's destination and whatever the caller needs to send it. If it gives None, the
+    /// notification has no address any more and is discarded.
+    pub fn take_due<T>(
         &mut self,
-        wall: Timestamp,
+        now: Timestamp,
         uptime: Duration,
         mut route: impl FnMut(&Notification) -> Option<(u64, T)>,
     ) -> Vec<(Notification, T)> {
-        let (mut by_destination, mut pings, mut all) = (HashMap::<u64, usize>::new(), 0, 0);
-        for ((_, channel), lane) in &self.lanes {
-            if let Some(destination) = lane.sending {
-                *by_destination.entry(destination).or_default() += 1;
-                (pings, all) = (pings + usize::from(*channel == Channel::Ping), all + 1);
+        let mut load = Load::default();
+        for ((_, channel), queue) in &self.queues {
+            if let Some(destination) = queue.sending {
+                load.add(*channel, destination);
             }
         }
-        let is_ready = |lane: &&mut Lane| lane.sending.is_none() && lane.due <= uptime;
-        let mut ready: Vec<&mut Lane> = self.lanes.values_mut().filter(is_ready).collect();
-        // Fresh letters go before retries, and otherwise the oldest first, so that no lane starves.
-        ready.sort_by_key(|lane| {
-            (lane.failed.is_some(), lane.notifications.front().map(|notification| notification.message.time()))
+        let is_ready = |queue: &&mut Queue| queue.sending.is_none() && queue.retry_at <= uptime;
+        let mut ready: Vec<&mut Queue> = self.queues.values_mut().filter(is_ready).collect();
+        // First tries go before retries, and otherwise the oldest first, so that no queue starves.
+        ready.sort_by_key(|queue| {
+            (queue.failed.is_some(), queue.notifications.front().map(|notification| notification.message.time()))
         });
         let mut taken = Vec::new();
-        for lane in ready {
-            while let Some(notification) = lane.notifications.front() {
-                let is_ping = notification.channel == Channel::Ping;
-                if all >= AT_ONCE.2 || is_ping && pings >= AT_ONCE.1 {
+        for queue in ready {
+            while let Some(notification) = queue.notifications.front() {
+                if !load.has_room_for(notification.channel) {
                     break;
                 }
-                if has_expired(notification, lane.failed.is_some(), wall) {
-                    let cause = lane.failed.as_ref().map_or("it is too old", |(_, cause)| cause).to_owned();
-                    self.losses.push(Loss { notification: notification.clone(), cause });
-                } else if let Some((destination, means)) = route(notification) {
-                    let load = by_destination.entry(destination).or_default();
-                    if *load < AT_ONCE.0 {
-                        (*load, pings, all) = (*load + 1, pings + usize::from(is_ping), all + 1);
-                        lane.sending = Some(destination);
-                        taken.push((notification.clone(), means));
+                if has_expired(notification, queue.failed.is_some(), now) {
+                    let cause = queue.failed.as_ref().map_or("it is too old", |failed| &failed.cause).to_owned();
+                    self.dropped.push(Dropped { notification: notification.clone(), cause });
+                } else if let Some((destination, routed)) = route(notification) {
+                    if load.has_room_at(destination) {
+                        load.add(notification.channel, destination);
+                        queue.sending = Some(destination);
+                        taken.push((notification.clone(), routed));
                     }
                     break;
                 }
-                lane.notifications.pop_front();
+                queue.notifications.pop_front();
                 self.size -= 1;
             }
         }
-        self.lanes.retain(|_, lane| !lane.notifications.is_empty());
+        self.queues.retain(|_, queue| !queue.notifications.is_empty());
         taken
     }
 
-    /// Takes in the result of a delivery, of which there may be `most_tries`. Says whether it is the first to have
-    /// failed for now.
-    pub fn settle(
+    /// Records the result of a delivery, which is given up after `max_tries`. Returns true if this was its first
+    /// failure and it will be tried again.
+    pub fn finish(
         &mut self,
         sent: &Notification,
         result: Result<(), Failure>,
-        most_tries: u32,
+        max_tries: u32,
         uptime: Duration,
     ) -> bool {
         let key = (sent.owner.clone(), sent.channel);
-        let Some(lane) = self.lanes.get_mut(&key) else { return false };
-        let tries = lane.failed.take().map_or(0, |(tries, _)| tries) + 1;
-        lane.sending = None;
+        let Some(queue) = self.queues.get_mut(&key) else { return false };
+        let tries = queue.failed.take().map_or(0, |failed| failed.count) + 1;
+        queue.sending = None;
         match result {
-            Err(Failure { cause, is_final: false }) if tries < most_tries => {
-                lane.due = uptime + FIRST_RETRY.saturating_mul(2_u32.saturating_pow(tries - 1)).min(LONGEST_RETRY);
-                lane.failed = Some((tries, cause));
+            Err(Failure { cause, is_permanent: false }) if tries < max_tries => {
+                queue.retry_at =
+                    uptime + FIRST_RETRY_DELAY.saturating_mul(2_u32.saturating_pow(tries - 1)).min(MAX_RETRY_DELAY);
+                queue.failed = Some(FailedTries { count: tries, cause });
                 return tries == 1;
             }
-            Err(Failure { cause, .. }) => self.losses.push(Loss { notification: sent.clone(), cause }),
+            Err(Failure { cause, .. }) => self.dropped.push(Dropped { notification: sent.clone(), cause }),
             Ok(()) => {}
         }
-        lane.notifications.pop_front();
+        queue.notifications.pop_front();
         self.size -= 1;
-        if lane.notifications.is_empty() {
-            self.lanes.remove(&key);
+        if queue.notifications.is_empty() {
+            self.queues.remove(&key);
         }
         false
     }
 
-    /// The uptime of the next retry. What is due already waits for a delivery to end, not for a timer.
-    pub fn wake(&self, uptime: Duration) -> Option<Duration> {
-        self.lanes.values().map(|lane| lane.due).filter(|due| *due > uptime).min()
+    /// The uptime of the next retry. One that is due already is waiting for another delivery to end, and needs no
+    /// timer.
+    pub fn next_retry(&self, uptime: Duration) -> Option<Duration> {
+        self.queues.values().map(|queue| queue.retry_at).filter(|retry_at| *retry_at > uptime).min()
     }
 
     /// Makes every retry due.
-    pub fn hurry(&mut self) {
-        self.lanes.values_mut().for_each(|lane| lane.due = Duration::ZERO);
+    pub fn retry_now(&mut self) {
+        for queue in self.queues.values_mut() {
+            queue.retry_at = Duration::ZERO;
+        }
     }
 }
 
-/// A late ping would tell the monitor that the job is running now. Any other letter gets one try, however old it is.
+/// A late ping would make the monitor think that the job is running now. Any other notification gets one try, however
+/// old it is.
 fn has_expired(notification: &Notification, has_failed: bool, now: Timestamp) -> bool {
     let age = now.duration_since(notification.message.time());
     match notification.message {

@@ -1,98 +1,34 @@
-//! Who is told what: one alert when trouble begins, ever rarer reminders while it lasts, and word of its end.
+//! Decides which notifications an event or an error in the table calls for, and to which addresses they go.
 //!
-//! All of it is driven by events, so it needs no timer.
+//! All of it is driven by events, reminders too, so it needs no timer.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::address::{Channel, has_addresses};
 use super::alert::{Alert, AlertState, Trouble};
-use super::{Channel, Message, Notification};
+use super::incident::IncidentTracker;
+use super::notification::{Message, Notification};
 use crate::model::{Blocked, Event, EventKind, Job, Name, Notify, Outcome, Problem, Reason, Table, Trigger};
 use crate::units::count;
 
-/// The hours before each reminder; the last repeats. It is under a day so that a daily job tells of every failure.
-const REMINDERS: [i64; 3] = [1, 4, 22];
-/// Trouble that returns this soon is flapping, and is over only once it has stayed away this long.
-const STEADY: SignedDuration = SignedDuration::from_hours(1);
-
+/// The jobs and table files that are in trouble or lately were. It is saved in `alerts.json`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
-    jobs: BTreeMap<Name, Watch>,
-    files: BTreeMap<PathBuf, Watch>,
-    /// Jobs that left the table while their file had an error. Their addresses are still told of it.
+    jobs: BTreeMap<Name, IncidentTracker>,
+    files: BTreeMap<PathBuf, IncidentTracker>,
+    /// Jobs that left the table while their file had an error. Their addresses are still notified of that error.
     #[serde(skip)]
-    lost: Vec<Arc<Job>>,
-}
-
-/// How one job or file is doing.
-#[derive(Debug, Default, Serialize, Deserialize)]
-struct Watch {
-    blocked: Option<Box<Blocked>>,
-    episode: Option<Episode>,
-    recovered: Option<Timestamp>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Episode {
-    since: Timestamp,
-    count: u64,
-    latest: (Timestamp, Trouble),
-    /// The kinds of trouble that have had their alert.
-    told: BTreeSet<Trouble>,
-    told_at: Timestamp,
-    reminders: usize,
-    flapping: bool,
-}
-
-impl Watch {
-    fn trouble(&mut self, trouble: Trouble, time: Timestamp) -> Option<(AlertState, Episode)> {
-        let flapping = self.recovered.take().is_some_and(|recovered| time.duration_since(recovered) < STEADY);
-        let (told, latest) = (BTreeSet::new(), (time, trouble));
-        let fresh = Episode { since: time, count: 0, latest, told, told_at: time, reminders: 0, flapping };
-        let episode = self.episode.get_or_insert(fresh);
-        (episode.count, episode.latest) = (episode.count + 1, latest);
-        let gap = SignedDuration::from_hours(REMINDERS[episode.reminders.min(REMINDERS.len() - 1)]);
-        // The distance counts either way, or a clock that was once years ahead would silence the job for years.
-        let stage = if episode.told.insert(trouble) {
-            AlertState::New
-        } else if time.duration_since(episode.told_at).abs() >= gap {
-            episode.reminders += 1;
-            AlertState::Reminder
-        } else {
-            return None;
-        };
-        episode.told_at = time;
-        Some((stage, episode.clone()))
-    }
-
-    fn well(&mut self, time: Timestamp) -> Option<(AlertState, Episode)> {
-        self.recovered.take_if(|recovered| time.duration_since(*recovered).abs() >= STEADY);
-        let is_over =
-            |episode: &mut Episode| !episode.flapping || time.duration_since(episode.latest.0).abs() >= STEADY;
-        let episode = self.episode.take_if(is_over)?;
-        self.recovered = Some(time);
-        Some((AlertState::Recovered, episode))
-    }
-
-    fn is_blank(&self) -> bool {
-        self.blocked.is_none() && self.episode.is_none() && self.recovered.is_none()
-    }
-}
-
-impl Episode {
-    fn alert(&self, state: AlertState, time: Timestamp, host: &str, detail: String) -> Alert {
-        let Self { since, count, latest: (_, trouble), .. } = *self;
-        Alert { time, state, trouble, host: host.into(), job: None, file: None, since, count, detail, event: None }
-    }
+    removed_jobs: Vec<Arc<Job>>,
 }
 
 impl Policy {
-    /// The letters that one of a job's events calls for.
-    pub fn event(&mut self, job: &Arc<Job>, event: &Event) -> Vec<Notification> {
+    /// The notifications that one of a job's events calls for.
+    pub fn on_event(&mut self, job: &Arc<Job>, event: &Event) -> Vec<Notification> {
         if !event.is_about_job() {
             return Vec::new();
         }
@@ -103,115 +39,138 @@ impl Policy {
         if is_mailed(job, event) {
             notifications.push(notification(job, Channel::Mailto, Message::Output(Box::new(event.clone()))));
         }
-        if let Some((alert, silent)) = self.judge(job, event) {
-            let channels = Channel::all(&job.alerts.notify)
-                .chain((silent && job.alerts.mail.is_some()).then_some(Channel::Mailto));
-            notifications
-                .extend(channels.map(|channel| notification(job, channel, Message::Alert(Box::new(alert.clone())))));
+        if let Some((alert, is_for_mailto)) = self.alert_for(job, event) {
+            let message = Message::Alert(Box::new(alert));
+            for channel in Channel::all(&job.alerts.notify) {
+                notifications.push(notification(job, channel, message.clone()));
+            }
+            if is_for_mailto && job.alerts.mail.is_some() {
+                notifications.push(notification(job, Channel::Mailto, message));
+            }
         }
         notifications
     }
 
-    /// The alert, and whether it is about trouble that leaves no output.
-    fn judge(&mut self, job: &Job, event: &Event) -> Option<(Alert, bool)> {
-        let mut watch = self.jobs.remove(&job.name).unwrap_or_default();
-        let was_blocked = watch.blocked.as_ref().is_some_and(|blocked| blocked.needs_attention());
-        let skips = Blocked::follow(&mut watch.blocked, event).filter(|series| series.needs_attention());
+    /// The alert that an event calls for, and whether it also goes to `MAILTO`. That gets only alerts about a command
+    /// that never started, since otherwise it gets the output.
+    fn alert_for(&mut self, job: &Job, event: &Event) -> Option<(Alert, bool)> {
+        let mut tracker = self.jobs.remove(&job.name).unwrap_or_default();
+        let was_blocked = tracker.blocked.as_ref().is_some_and(|blocked| blocked.needs_attention());
+        let skips = Blocked::follow(&mut tracker.blocked, event).filter(|series| series.needs_attention());
         let skips = skips.map(|series| series.skips);
-        let heeds =
-            |trouble: &Trouble| !job.alerts.notify.is_empty() || job.alerts.mail.is_some() && trouble.is_silent();
-        let is_well = match &event.kind {
+        let has_recipient =
+            |trouble: &Trouble| !job.alerts.notify.is_empty() || job.alerts.mail.is_some() && trouble.prevents_start();
+        let is_success = match &event.kind {
             EventKind::Exit(exit) => exit.outcome == Outcome::Success,
-            // The lock is in use again, by another host.
-            EventKind::Skip(_) => was_blocked && watch.blocked.is_none() && job.store.lock_store.is_some(),
+            // A series of skips has ended without a start here: another host is running the job.
+            EventKind::Skip(_) => was_blocked && tracker.blocked.is_none() && job.store.lock_store.is_some(),
             _ => false,
         };
-        let news = match trouble_in(event, skips.is_some()).filter(heeds) {
-            Some(trouble) => watch.trouble(trouble, event.time),
-            None if is_well => watch.well(event.time),
+        let due_alert = match trouble_in(event, skips.is_some()).filter(has_recipient) {
+            Some(trouble) => tracker.on_trouble(trouble, event.time),
+            None if is_success => tracker.on_success(event.time),
             None => None,
         };
-        if !watch.is_blank() {
-            self.jobs.insert(job.name.clone(), watch);
+        if !tracker.is_empty() {
+            self.jobs.insert(job.name.clone(), tracker);
         }
-        let (stage, episode) = news?;
+        let (state, incident) = due_alert?;
         let mut detail = event.detail(&job.timing.timezone);
         if let Some(skips @ 2..) = skips {
             detail = format!("{} in a row; {detail}", count(skips, "skip"));
         } else if matches!(event.kind, EventKind::Missed { .. }) && job.store.lock_store.is_some() {
             detail += "; other hosts may have stepped in";
         }
-        let alert = episode.alert(stage, event.time, &event.host, detail);
-        let silent = match stage {
-            AlertState::Recovered => episode.told.iter().any(|trouble| trouble.is_silent()),
-            _ => alert.trouble.is_silent(),
+        let alert = incident.alert(state, event.time, &event.host, detail);
+        let is_for_mailto = match state {
+            AlertState::Recovered => incident.has_prevented_start(),
+            _ => alert.trouble.prevents_start(),
         };
-        Some((Alert { job: Some(job.name.clone()), event: Some(event.clone()), ..alert }, silent))
+        Some((Alert { job: Some(job.name.clone()), event: Some(event.clone()), ..alert }, is_for_mailto))
     }
 
-    /// The letters that the present state of the table's files calls for.
-    pub fn table(&mut self, table: &Table, problems: &[Problem], host: &str, now: Timestamp) -> Vec<Notification> {
-        let mut errors: BTreeMap<&Path, Vec<&Problem>> = BTreeMap::new();
-        for problem in problems.iter().filter(|problem| problem.is_error()) {
-            errors.entry(&problem.file).or_default().push(problem);
-        }
-        // A name that is not UTF-8 could not be saved.
-        let mut errors: BTreeMap<PathBuf, _> =
-            errors.into_iter().map(|(file, found)| (file.to_string_lossy().into_owned().into(), found)).collect();
+    /// The notifications about table files that have errors, or no longer have them.
+    pub fn check_files(
+        &mut self,
+        table: &Table,
+        problems: &[Problem],
+        host: &str,
+        now: Timestamp,
+    ) -> Vec<Notification> {
+        let errors = errors_by_file(problems);
         for file in errors.keys() {
             self.files.entry(file.clone()).or_default();
         }
         let mut notifications = Vec::new();
-        self.files.retain(|file, watch| {
-            let found = errors.remove(file).unwrap_or_default();
-            let news = if found.is_empty() { watch.well(now) } else { watch.trouble(Trouble::TableRejected, now) };
-            if let Some((stage, episode)) = news {
-                let detail = match &found[..] {
+        for (file, tracker) in &mut self.files {
+            let found = errors.get(file).map_or(&[][..], Vec::as_slice);
+            let due_alert = if found.is_empty() {
+                tracker.on_success(now)
+            } else {
+                tracker.on_trouble(Trouble::TableRejected, now)
+            };
+            if let Some((state, incident)) = due_alert {
+                let detail = match found {
                     [] => String::new(),
                     [only] => only.to_string(),
                     [first, rest @ ..] => format!("{first} (and {} more)", rest.len()),
                 };
-                let alert = Alert { file: Some(file.clone()), count: 1, ..episode.alert(stage, now, host, detail) };
-                notifications.extend(about_file(table, &self.lost, file, &Message::Alert(Box::new(alert))));
+                let alert = Alert { file: Some(file.clone()), count: 1, ..incident.alert(state, now, host, detail) };
+                let message = Message::Alert(Box::new(alert));
+                notifications.extend(file_notifications(table, &self.removed_jobs, file, &message));
             }
-            !watch.is_blank()
-        });
+        }
+        self.files.retain(|_, tracker| !tracker.is_empty());
         notifications
     }
 
-    /// Forgets the jobs that have left the table, but for the addresses of those that an error may have cost.
-    pub fn reloaded(&mut self, before: &Table, table: &Table, problems: &[Problem]) {
+    /// Forgets the jobs that have left the table. Those whose file has an error are kept in `removed_jobs`.
+    pub fn on_reload(&mut self, previous: &Table, table: &Table, problems: &[Problem]) {
         self.jobs.retain(|name, _| table.job(name).is_some());
-        let broken: HashSet<&Path> =
+        let files_with_errors: HashSet<&Path> =
             problems.iter().filter(|problem| problem.is_error()).map(|problem| &*problem.file).collect();
-        let is_lost =
-            |job: &Job| broken.contains(&*job.origin.file) && table.job(&job.name).is_none() && super::is_wanted(job);
-        let newly: Vec<_> = before.jobs.iter().filter(|job| is_lost(job)).collect();
-        let renewed: HashSet<_> = newly.iter().map(|job| &job.origin.file).collect();
-        self.lost.retain(|job| is_lost(job) && !renewed.contains(&job.origin.file));
-        self.lost.extend(newly.into_iter().cloned());
+        let is_removed_by_error = |job: &Job| {
+            files_with_errors.contains(&*job.origin.file) && table.job(&job.name).is_none() && has_addresses(job)
+        };
+        let newly_removed: Vec<_> = previous.jobs.iter().filter(|job| is_removed_by_error(job)).collect();
+        let their_files: HashSet<_> = newly_removed.iter().map(|job| &job.origin.file).collect();
+        self.removed_jobs.retain(|job| is_removed_by_error(job) && !their_files.contains(&job.origin.file));
+        self.removed_jobs.extend(newly_removed.into_iter().cloned());
     }
 
-    pub fn has_lost_jobs(&self) -> bool {
-        !self.lost.is_empty()
+    pub fn has_removed_jobs(&self) -> bool {
+        !self.removed_jobs.is_empty()
     }
+}
+
+fn errors_by_file(problems: &[Problem]) -> BTreeMap<PathBuf, Vec<&Problem>> {
+    let mut errors: BTreeMap<&Path, Vec<&Problem>> = BTreeMap::new();
+    for problem in problems.iter().filter(|problem| problem.is_error()) {
+        errors.entry(&problem.file).or_default().push(problem);
+    }
+    // A path that is not UTF-8 could not be saved as JSON.
+    errors.into_iter().map(|(file, found)| (file.to_string_lossy().into_owned().into(), found)).collect()
 }
 
 fn notification(job: &Arc<Job>, channel: Channel, message: Message) -> Notification {
     Notification { owner: Some(job.name.clone()), channel, message, job: Some(job.clone()) }
 }
 
-/// A letter for each different address among `[defaults]` and the jobs of a file.
-fn about_file(table: &Table, lost: &[Arc<Job>], file: &Path, message: &Message) -> Vec<Notification> {
+/// A notification for each distinct address among `[defaults]` and the jobs of a file.
+fn file_notifications(table: &Table, removed_jobs: &[Arc<Job>], file: &Path, message: &Message) -> Vec<Notification> {
     let to_defaults = |channel| Notification { owner: None, channel, message: message.clone(), job: None };
     let mut notifications: Vec<Notification> = Channel::all(&table.defaults.alerts.notify).map(to_defaults).collect();
     let identity = |entry: &Notify| serde_json::to_vec(entry).ok();
     let mut seen: HashSet<_> = table.defaults.alerts.notify.iter().map(identity).collect();
-    for job in table.jobs.iter().chain(lost).filter(|job| *job.origin.file == *file) {
+    for job in table.jobs.iter().chain(removed_jobs).filter(|job| *job.origin.file == *file) {
         let mailto = job.alerts.mail.as_ref().map(|mail| (Channel::Mailto, Notify::Mail(mail.to.clone())));
         let addresses = Channel::all(&job.alerts.notify).zip(job.alerts.notify.iter().cloned()).chain(mailto);
-        let unseen = addresses.filter(|(_, entry)| seen.insert(identity(entry)));
-        notifications.extend(unseen.map(|(channel, _)| notification(job, channel, message.clone())));
+        for (channel, entry) in addresses {
+            let is_new = seen.insert(identity(&entry));
+            if is_new {
+                notifications.push(notification(job, channel, message.clone()));
+            }
+        }
     }
     notifications
 }
@@ -234,8 +193,8 @@ fn trouble_in(event: &Event, is_blocked: bool) -> Option<Trouble> {
     }
 }
 
-/// A skip sends nothing, so that the monitor misses the success. With a store even a lock error sends nothing, since
-/// another host may be running the slot.
+/// A skip sends no ping, so that the monitor notices the missing success. A lock error is pinged as a failure, unless
+/// the job has a store: then another host may be running the slot.
 fn is_pinged(job: &Job, event: &Event) -> bool {
     match &event.kind {
         EventKind::Start { attempt, .. } => *attempt == 1,
@@ -245,10 +204,10 @@ fn is_pinged(job: &Job, event: &Event) -> bool {
     }
 }
 
-/// Whoever starts a run by hand sees its output.
+/// Whether a run's output is mailed. That of a manual run is not, since whoever started it has seen it.
 fn is_mailed(job: &Job, event: &Event) -> bool {
     let (Some(mail), EventKind::Exit(exit)) = (&job.alerts.mail, &event.kind) else { return false };
     let may_have_printed = exit.output_bytes > 0 || exit.attempt > 1;
-    let is_wanted = !mail.only_on_failure || exit.outcome != Outcome::Success;
-    event.trigger != Trigger::Manual && event.kind.is_final() && may_have_printed && is_wanted
+    let is_asked_for = !mail.only_on_failure || exit.outcome != Outcome::Success;
+    event.trigger != Trigger::Manual && event.kind.is_final() && may_have_printed && is_asked_for
 }

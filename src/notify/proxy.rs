@@ -1,26 +1,26 @@
-//! Chooses the proxy for a URL from this process's variables, by curl's rules.
+//! Chooses the proxy for a URL from this process's environment, by curl's rules.
 //!
-//! Neither ureq's nor hyper's own choice is used: they rank the variables differently, and take one that they cannot
-//! read for none, which sends the request direct.
+//! The choice is not left to ureq or hyper. They rank the variables differently, and ignore one that they cannot parse,
+//! which would send the request without the proxy.
 
 use hyper_util::client::proxy::matcher::Matcher;
 use ureq::http::Uri;
 use ureq::{Proxy, ProxyProtocol};
 use url::Url;
 
-use super::Failure;
+use super::notification::Failure;
 
 /// The first that is set applies. curl ignores `HTTP_PROXY`, because a request can set it for a CGI program. Here it
 /// comes last, and so applies only where curl would use no proxy.
-const FOR_HTTP: [&str; 4] = ["http_proxy", "all_proxy", "ALL_PROXY", "HTTP_PROXY"];
-const FOR_HTTPS: [&str; 4] = ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"];
-const EXCEPTIONS: [&str; 2] = ["no_proxy", "NO_PROXY"];
+const HTTP_VARIABLES: [&str; 4] = ["http_proxy", "all_proxy", "ALL_PROXY", "HTTP_PROXY"];
+const HTTPS_VARIABLES: [&str; 4] = ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"];
+const NO_PROXY_VARIABLES: [&str; 2] = ["no_proxy", "NO_PROXY"];
 
 /// The proxy for a URL and the variable that names it, or None for a direct request.
 pub fn for_url(url: &Url) -> Result<Option<(Proxy, &'static str)>, Failure> {
-    let names = if url.scheme() == "https" { &FOR_HTTPS } else { &FOR_HTTP };
+    let names = if url.scheme() == "https" { &HTTPS_VARIABLES } else { &HTTP_VARIABLES };
     let Some((name, value)) = first_set(names) else { return Ok(None) };
-    if first_set(&EXCEPTIONS).is_some_and(|(_, list)| is_exempt(url, &list)) {
+    if first_set(&NO_PROXY_VARIABLES).is_some_and(|(_, list)| is_exempt(url, &list)) {
         return Ok(None);
     }
     // The value may hold a password, so the error does not show it.
@@ -57,7 +57,8 @@ fn parse(text: &str) -> Option<Proxy> {
     // Without a scheme, ureq cannot read a value that ends in a slash.
     let text = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
     let parsed = Proxy::new(&text).ok()?;
-    // ureq takes a port that is no number for none. It may be the start of a password with a slash in it.
+    // ureq ignores a port that is not a number. Here that is an error: it may be the start of a password that has a
+    // slash.
     let after_host = parsed.uri().authority()?.as_str().rsplit('@').next()?.strip_prefix(parsed.host())?;
     // ureq's defaults differ from curl's in the port of an HTTP proxy, and in the version of `socks://`.
     let protocol = if parsed.uri().scheme_str() == Some("socks") { ProxyProtocol::Socks4 } else { parsed.protocol() };

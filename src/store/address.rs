@@ -1,4 +1,4 @@
-//! A store's URL, and what may be said of it.
+//! Parses a store's URL, and describes it without its credentials.
 
 use std::fmt;
 
@@ -7,11 +7,11 @@ use url::Url;
 
 use super::libpq;
 use super::parameters::Parameters;
-use super::tls::{Mode, Tls};
+use super::security::{Security, TlsMode};
 use crate::model::Secret;
 use crate::table::secrets;
 
-const ESCAPE: &str = "in a user name or password, write @ / ? # and % as %40 %2F %3F %23 and %25";
+const ESCAPE_HINT: &str = "in a user name or password, write @ / ? # and % as %40 %2F %3F %23 and %25";
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -20,56 +20,68 @@ pub enum Kind {
     Postgres,
 }
 
-/// Its `Display` has no credentials.
+/// The URL schemes of each kind. The table's `lock_store` key accepts the same ones.
+const SCHEMES: [(&str, Kind); 7] = [
+    ("redis", Kind::Redis),
+    ("rediss", Kind::Redis),
+    ("redis+unix", Kind::Redis),
+    ("mysql", Kind::MySql),
+    ("mariadb", Kind::MySql),
+    ("postgres", Kind::Postgres),
+    ("postgresql", Kind::Postgres),
+];
+
+/// A checked URL of a store. Its `Display` has no credentials.
 pub struct Address {
     pub kind: Kind,
-    /// With its parameters about security as the kind's driver spells them.
+    /// The URL, with its security parameters rewritten to the names that the driver takes.
     pub url: Url,
+    /// Whether to load the host's certificate authorities: the server is to be verified, and there is no `ssl-ca`.
+    pub trusts_host_authorities: bool,
 }
 
 impl Address {
     pub fn of(secret: &Secret) -> Result<Self> {
         let text = secrets::reveal(secret).context("cannot get the store's URL")?;
         let text = text.trim();
-        let filled = with_localhost(text);
-        let url = Url::parse(filled.as_deref().unwrap_or(text));
-        let mut url = url.map_err(|error| anyhow!("the store's URL cannot be read ({error}); {ESCAPE}"))?;
-        let kind = match url.scheme() {
-            "redis" | "rediss" | "redis+unix" => Kind::Redis,
-            "mysql" | "mariadb" => Kind::MySql,
-            "postgres" | "postgresql" => Kind::Postgres,
-            _ => {
-                bail!("the store's URL is of no known kind; start it with redis://, rediss://, mysql:// or postgres://")
-            }
+        let with_default_host = with_localhost(text);
+        let url = Url::parse(with_default_host.as_deref().unwrap_or(text));
+        let mut url = url.map_err(|error| anyhow!("the store's URL cannot be read ({error}); {ESCAPE_HINT}"))?;
+        let Some(&(_, kind)) = SCHEMES.iter().find(|(scheme, _)| *scheme == url.scheme()) else {
+            bail!("the store's URL is of no known kind; start it with redis://, rediss://, mysql:// or postgres://")
         };
-        // A password with one of those characters would be taken for the host, and so be looked up and logged.
-        ensure!(!url[url::Position::BeforePath..].contains('@'), "the store's URL has an @ after its host; {ESCAPE}");
+        // If a password has an unescaped / ? or #, its start is parsed as the host, and would be looked up and logged.
+        ensure!(
+            !url[url::Position::BeforePath..].contains('@'),
+            "the store's URL has an @ after its host; {ESCAPE_HINT}"
+        );
         ensure!(
             url.fragment().is_none_or(|fragment| fragment == "insecure"),
             "the store's URL has a #, and what follows it would be ignored; write it as %23"
         );
 
         let given = Parameters::of(&url);
-        let (mut tls, mut parameters) = Tls::from_parameters(&given)?;
+        let (mut security, mut parameters) = Security::from_parameters(&given)?;
         let mode = match kind {
-            Kind::Redis => redis_mode(&url, &tls)?,
-            Kind::MySql => tls.mode(),
+            Kind::Redis => redis_mode(&url, &security)?,
+            Kind::MySql => security.mode(),
             Kind::Postgres => {
-                libpq::add_security(&mut tls, &given)?;
-                let host = url.host_str().filter(|host| filled.is_none() && !host.is_empty());
-                let is_socket = libpq::add_place(&mut parameters, host, url.port())?;
+                libpq::add_security(&mut security, &given)?;
+                let host = url.host_str().filter(|host| with_default_host.is_none() && !host.is_empty());
+                let is_socket = libpq::add_host(&mut parameters, host, url.port())?;
                 // PostgreSQL has no TLS on a Unix socket, and libpq asks for none there, whatever the mode.
-                if is_socket { Mode::Disabled } else { tls.mode() }
+                if is_socket { TlsMode::Disabled } else { security.mode() }
             }
         };
-        if mode != Mode::Disabled {
-            tls.add_files_to(&mut parameters)?;
+        if mode != TlsMode::Disabled {
+            security.add_files_to(&mut parameters)?;
         }
         if let Some(name) = mode_name(kind, mode) {
             parameters.set("sslmode", name);
         }
         url.query_pairs_mut().clear().extend_pairs(parameters.0);
-        Ok(Self { kind, url })
+        let trusts_host_authorities = mode == TlsMode::Verified && security.ca_file.is_none();
+        Ok(Self { kind, url, trusts_host_authorities })
     }
 
     pub fn parameter(&self, name: &str) -> Option<String> {
@@ -81,40 +93,40 @@ impl Address {
 fn with_localhost(text: &str) -> Option<String> {
     let (scheme, rest) = text.split_once("://")?;
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    let (login, place) = authority.rsplit_once('@')?;
+    let (login, location) = authority.rsplit_once('@')?;
     let lacks_host = match scheme {
-        "postgres" | "postgresql" => place.is_empty() || place.starts_with(':'),
-        _ => place.is_empty() && path.starts_with('/'),
+        "postgres" | "postgresql" => location.is_empty() || location.starts_with(':'),
+        _ => location.is_empty() && path.starts_with('/'),
     };
-    lacks_host.then(|| format!("{scheme}://{login}@localhost{place}{path}"))
+    lacks_host.then(|| format!("{scheme}://{login}@localhost{location}{path}"))
 }
 
 /// Redis's driver takes the mode from the scheme and `#insecure`, so the parameters must ask for no more than that.
-fn redis_mode(url: &Url, tls: &Tls) -> Result<Mode> {
+fn redis_mode(url: &Url, security: &Security) -> Result<TlsMode> {
     if url.scheme() != "rediss" {
         ensure!(
-            tls.mode() < Mode::Required,
+            security.mode() < TlsMode::Required,
             "the store's URL has a parameter that asks for TLS, and a scheme without it; start it with rediss://"
         );
-        return Ok(Mode::Disabled);
+        return Ok(TlsMode::Disabled);
     }
     if url.fragment().is_none() {
-        return Ok(Mode::Verified);
+        return Ok(TlsMode::Verified);
     }
     ensure!(
-        !tls.demands_verification(),
+        !security.demands_verification(),
         "the store's URL has both #insecure and a parameter that asks for verification; remove one"
     );
-    Ok(Mode::Required)
+    Ok(TlsMode::Required)
 }
 
 /// A mode as the SQL drivers' `sslmode`.
-fn mode_name(kind: Kind, mode: Mode) -> Option<&'static str> {
+fn mode_name(kind: Kind, mode: TlsMode) -> Option<&'static str> {
     let (mysql, postgres) = match mode {
-        Mode::Disabled => ("disabled", "disable"),
-        Mode::Preferred => ("preferred", "prefer"),
-        Mode::Required => ("required", "require"),
-        Mode::Verified => ("verify_identity", "verify-full"),
+        TlsMode::Disabled => ("disabled", "disable"),
+        TlsMode::Preferred => ("preferred", "prefer"),
+        TlsMode::Required => ("required", "require"),
+        TlsMode::Verified => ("verify_identity", "verify-full"),
     };
     match kind {
         Kind::Redis => None,
@@ -130,12 +142,12 @@ impl fmt::Display for Address {
             Kind::MySql => "MySQL",
             Kind::Postgres => "PostgreSQL",
         };
-        let place = match self.parameter("socket").or_else(|| self.parameter("host")) {
-            Some(place) => place,
+        let location = match self.parameter("socket").or_else(|| self.parameter("host")) {
+            Some(location) => location,
             None if self.url.scheme() == "redis+unix" => self.url.path().to_owned(),
             None => self.url[url::Position::BeforeHost..url::Position::AfterPort].to_owned(),
         };
-        write!(f, "{kind} at {}", if place.is_empty() { "its default address" } else { &place })
+        write!(f, "{kind} at {}", if location.is_empty() { "its default address" } else { &location })
     }
 }
 
@@ -143,7 +155,7 @@ impl fmt::Display for Address {
 mod tests {
     use super::*;
 
-    fn said_of(url: &str) -> String {
+    fn label_or_error(url: &str) -> String {
         Address::of(&Secret::Text(url.into())).map_or_else(|error| format!("{error:#}"), |address| address.to_string())
     }
 
@@ -155,16 +167,45 @@ mod tests {
             ("mariadb://app:hun@ter2@[::1]/app", "MySQL at [::1]"),
             ("postgresql://app:hunter2@/app?host=/run/postgresql", "PostgreSQL at /run/postgresql"),
         ] {
-            assert_eq!(said_of(url), label);
+            assert_eq!(label_or_error(url), label);
+        }
+    }
+
+    #[test]
+    fn the_table_accepts_the_same_schemes() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("solocron.toml");
+        std::fs::write(&path, "[jobs.report]\ncommand = 'true'\nlock_store = 'unknown://db'\n").unwrap();
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        let loaded = crate::loader::load(&crate::model::Sources { config: Some(path), ..Default::default() });
+        // The error for an unknown scheme lists those that the table accepts.
+        let errors: Vec<String> = loaded.problems.iter().map(ToString::to_string).collect();
+        let (_, listed) = errors.iter().find_map(|error| error.split_once("start it with ")).expect("no such error");
+        assert_eq!(listed, SCHEMES.map(|(scheme, _)| format!("{scheme}://")).join(", "));
+    }
+
+    #[test]
+    fn the_hosts_authorities_are_loaded_only_to_verify_a_server_with_no_ssl_ca() {
+        for (url, is_loaded) in [
+            ("rediss://db", true),
+            ("mysql://db/app?sslmode=verify_identity", true),
+            ("redis://db", false),
+            ("rediss://db#insecure", false),
+            ("rediss://db?ssl-ca=/dev/null", false),
+            ("mysql://db/app", false),
+            ("mysql://db/app?sslmode=required", false),
+            ("postgres://db/app?sslmode=verify-full&sslrootcert=/dev/null", false),
+        ] {
+            assert_eq!(Address::of(&Secret::Text(url.into())).unwrap().trusts_host_authorities, is_loaded, "{url}");
         }
     }
 
     #[test]
     fn a_password_that_is_not_escaped_is_refused_and_not_shown() {
         for password in ["4711/hunter", "4711#hunter", "4711?hunter", "hunter/4711", "x@hunter/4711", "hunter@/4711"] {
-            let said = said_of(&format!("mysql://app:{password}@db/app"));
-            assert!(said.contains("%40") && !said.contains("hunter") && !said.contains("4711"), "{said}");
+            let message = label_or_error(&format!("mysql://app:{password}@db/app"));
+            assert!(message.contains("%40") && !message.contains("hunter") && !message.contains("4711"), "{message}");
         }
-        assert!(!said_of("hunter:2@db").contains("hunter"));
+        assert!(!label_or_error("hunter:2@db").contains("hunter"));
     }
 }

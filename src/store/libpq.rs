@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use anyhow::{Result, ensure};
 
 use super::parameters::Parameters;
-use super::tls::{Mode, Tls};
+use super::security::{Security, TlsMode};
 
 /// Where the distributions' libpq looks for a socket. The driver would also try /tmp, where any user can put one.
 const SOCKET_FOLDER: &str = "/var/run/postgresql";
@@ -26,18 +26,18 @@ const SECURITY_VARIABLES: [(&str, &str); 11] = [
     ("PGSSLMAXPROTOCOLVERSION", "ssl_max_protocol_version"),
 ];
 
-/// libpq takes an empty variable for none.
+/// An empty variable counts as not set, as it does for libpq.
 fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())
 }
 
-/// Adds the server's place to the parameters where the URL leaves it open. Returns whether that is a Unix socket.
-pub fn add_place(parameters: &mut Parameters, url_host: Option<&str>, url_port: Option<u16>) -> Result<bool> {
+/// Adds the server's host to the parameters if the URL has none. Returns whether the server is at a Unix socket.
+pub fn add_host(parameters: &mut Parameters, url_host: Option<&str>, url_port: Option<u16>) -> Result<bool> {
     ensure!(
         parameters.get("service").is_none() && variable("PGSERVICE").is_none(),
         "solocron does not read pg_service.conf; remove `service` or PGSERVICE, and put its settings in the store's URL"
     );
-    // The driver would pass over a value that it cannot read in either of these variables, and connect elsewhere.
+    // The driver ignores a PGPORT or PGHOSTADDR that it cannot parse, and would connect to another server.
     if let (None, None, Some(port)) = (url_port, parameters.get("port"), variable("PGPORT")) {
         ensure!(port.parse::<u16>().is_ok(), "PGPORT is not a port number; give one, or put it in the store's URL");
     }
@@ -61,30 +61,33 @@ pub fn add_place(parameters: &mut Parameters, url_host: Option<&str>, url_port: 
     Ok(is_folder)
 }
 
-/// Adds what the environment asks for and the URL's parameters leave open.
-pub fn add_security(tls: &mut Tls, in_url: &Parameters) -> Result<()> {
+/// Adds the security settings from the environment that the URL does not override.
+pub fn add_security(security: &mut Security, in_url: &Parameters) -> Result<()> {
     for (name, parameter) in SECURITY_VARIABLES {
         if let Some(value) = variable(name).filter(|_| !in_url.has_any_spelling_of(parameter)) {
-            tls.add(parameter, &value, &format!("the variable {name}"))?;
+            security.add(parameter, &value, &format!("the variable {name}"))?;
         }
     }
     // A client's certificate and key are checked as a pair, of which the URL may have only one.
     for (name, parameter, other) in [("PGSSLCERT", "sslcert", "sslkey"), ("PGSSLKEY", "sslkey", "sslcert")] {
         let is_missing = in_url.has_any_spelling_of(other) && !in_url.has_any_spelling_of(parameter);
         if let Some(file) = variable(name).filter(|_| is_missing) {
-            tls.add(parameter, &file, &format!("the variable {name}"))?;
+            security.add(parameter, &file, &format!("the variable {name}"))?;
         }
     }
-    if tls.ca_file.is_some() {
+    if security.ca_file.is_some() {
         return Ok(());
     }
-    // Where TLS is optional, libpq goes on without it when an authority from the environment does not match.
-    let needs_tls = tls.mode() >= Mode::Required;
+    // An authority from the environment is used only if TLS is required. Where TLS is optional, libpq connects without
+    // it when that authority does not match.
+    let needs_tls = security.mode() >= TlsMode::Required;
     let default_file = std::env::home_dir().map(|home| home.join(".postgresql/root.crt"));
     match (variable("PGSSLROOTCERT"), default_file) {
-        (Some(file), _) if needs_tls || file == "system" => tls.add("sslrootcert", &file, "the variable PGSSLROOTCERT"),
+        (Some(file), _) if needs_tls || file == "system" => {
+            security.add("sslrootcert", &file, "the variable PGSSLROOTCERT")
+        }
         (None, Some(file)) if needs_tls && file.exists() => {
-            tls.add("sslrootcert", &file.to_string_lossy(), "~/.postgresql/root.crt")
+            security.add("sslrootcert", &file.to_string_lossy(), "~/.postgresql/root.crt")
         }
         _ => Ok(()),
     }

@@ -11,8 +11,9 @@ use crate::model::{Holder, Pause, RunId, Trigger};
 
 const VERSION: u32 = 1;
 const DAY: i64 = 86_400;
-const CLAIMS_KEPT: usize = 1000;
-const CLAIMANTS_KEPT: usize = 16;
+/// How many slots are listed with their host. Older ones are covered by [`Claims::floor`].
+const MAX_CLAIMS: usize = 1000;
+const MAX_CLAIMANTS: usize = 16;
 
 pub trait Record: Clone + Default + PartialEq + Serialize + DeserializeOwned {
     /// The middle part of the record's name.
@@ -21,7 +22,8 @@ pub trait Record: Clone + Default + PartialEq + Serialize + DeserializeOwned {
     /// The second until which the record is of use, if it is written now.
     fn needed_until(&self, now: Timestamp) -> i64;
 
-    /// Whole days, so that most writes leave an index alone.
+    /// The second after which the record may be deleted. It is rounded up to whole days, so that most writes leave the
+    /// store's index of these times unchanged.
     fn keep_until(&self, now: Timestamp) -> i64 {
         (self.needed_until(now) / DAY + 2) * DAY
     }
@@ -30,7 +32,7 @@ pub trait Record: Clone + Default + PartialEq + Serialize + DeserializeOwned {
         if bytes.is_empty() {
             return Ok(Self::default());
         }
-        let Versioned { version, record: Nothing {} } = serde_json::from_slice(bytes)?;
+        let Versioned { version, record: Ignored {} } = serde_json::from_slice(bytes)?;
         ensure!(version <= VERSION, "it was written by a later version of solocron; upgrade this host");
         Ok(serde_json::from_slice(bytes)?)
     }
@@ -47,18 +49,20 @@ struct Versioned<R> {
     record: R,
 }
 
+/// Stands in for the record while only its version is read.
 #[derive(Deserialize)]
-struct Nothing {}
+struct Ignored {}
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LockRecord {
-    /// That of the latest acquisition.
+    /// The fencing token of the latest acquisition.
     pub fence: u64,
-    pub lease: Option<Tenancy>,
+    pub lease: Option<LeaseRecord>,
 }
 
+/// Who has a lock, and until when.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Tenancy {
+pub struct LeaseRecord {
     pub run: RunId,
     pub trigger: Trigger,
     pub expires: Timestamp,
@@ -76,12 +80,13 @@ impl Record for LockRecord {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JobRecord {
-    /// That of the job's latest run, which under `overlap = "allow"` has no lock to keep it.
+    /// The fencing token of the job's latest run. Under `overlap = "allow"` there is no lock record to keep it in.
     pub fence: u64,
     pub claims: Claims,
-    /// The latest pause, kept after it has ended: the slots in it are not owed.
+    /// The latest pause. It is kept after it has ended, so that the slots in it are not caught up on.
     pub pause: Option<Pause>,
-    /// An `exit` event. It is left unparsed, so that no change to events can stand in the way of a lock.
+    /// The latest `exit` event. It is left unparsed, so that an event in another release's format cannot make the
+    /// record unreadable and so block the job.
     pub last_exit: Option<serde_json::Value>,
 }
 
@@ -95,23 +100,33 @@ impl Record for JobRecord {
     }
 }
 
-/// The slots that have started, in seconds. A single high-water mark would let one fast clock swallow the slots of
-/// the other hosts.
+/// The slots that have started, in seconds since 1970. Each is listed: with only the latest one kept, a host whose
+/// clock is fast would make the other hosts' slots count as claimed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "PackedClaims", into = "PackedClaims")]
 pub struct Claims {
     /// Every slot up to this one counts as claimed.
     floor: i64,
+    /// The host that claimed each slot after `floor`.
     hosts: BTreeMap<i64, String>,
-    /// The latest runs to claim. By this a run whose answer was lost knows its own claim.
+    /// The latest runs to claim a slot. A run that retries after a lost answer finds itself here, and so knows that the
+    /// claim is its own.
     claimants: Vec<RunId>,
 }
 
+/// Another run's claim on a slot.
+#[derive(Debug, PartialEq)]
+pub struct Claim<'a> {
+    /// None for a slot so old that its host is no longer listed.
+    pub host: Option<&'a str>,
+}
+
 impl Claims {
-    /// Whether a slot is claimed by another run than this, and if known on which host.
-    pub fn other_cron(&self, slot: i64, run: RunId) -> Option<Option<&str>> {
+    /// The claim on a slot, unless there is none or `run` made it.
+    pub fn by_another_run(&self, slot: i64, run: RunId) -> Option<Claim<'_>> {
         let host = self.hosts.get(&slot).map(String::as_str);
-        ((host.is_some() || slot <= self.floor) && !self.claimants.contains(&run)).then_some(host)
+        let is_claimed = host.is_some() || slot <= self.floor;
+        (is_claimed && !self.claimants.contains(&run)).then_some(Claim { host })
     }
 
     pub fn add(&mut self, slot: i64, host: &str, run: RunId) {
@@ -119,18 +134,19 @@ impl Claims {
             return;
         }
         self.hosts.insert(slot, host.to_owned());
-        if self.hosts.len() > CLAIMS_KEPT {
+        if self.hosts.len() > MAX_CLAIMS {
             self.floor = self.hosts.pop_first().map_or(self.floor, |(oldest, _)| oldest);
         }
         self.claimants.push(run);
-        self.claimants.drain(..self.claimants.len().saturating_sub(CLAIMANTS_KEPT));
+        self.claimants.drain(..self.claimants.len().saturating_sub(MAX_CLAIMANTS));
     }
 
     pub fn latest(&self) -> Option<i64> {
         self.hosts.keys().next_back().copied()
     }
 
-    /// Drops the claims after a second, which would otherwise stop the job until a wrong clock's date came round.
+    /// Drops the claims on slots later than `second`. Made under a wrong clock, they would stop the job until that
+    /// date.
     pub fn forget_after(&mut self, second: i64) {
         self.hosts.retain(|slot, _| *slot <= second);
         if self.floor > second {
@@ -139,7 +155,8 @@ impl Claims {
     }
 }
 
-/// For each host its first slot and then the steps from each to the next, which takes a few bytes a claim.
+/// [`Claims`] as stored. Each host has its first slot and then the differences from each to the next, which takes a few
+/// bytes a claim.
 #[derive(Serialize, Deserialize)]
 struct PackedClaims {
     floor: i64,
@@ -152,7 +169,8 @@ impl From<Claims> for PackedClaims {
         let mut by_host = BTreeMap::<String, (i64, Vec<i64>)>::new();
         for (slot, host) in hosts {
             let (last, steps) = by_host.entry(host).or_default();
-            steps.push(slot - std::mem::replace(last, slot));
+            steps.push(slot - *last);
+            *last = slot;
         }
         Self { floor, steps: by_host.into_iter().map(|(host, (_, steps))| (host, steps)).collect(), claimants }
     }
@@ -179,18 +197,18 @@ mod tests {
     #[test]
     fn claims_stay_small_and_none_is_ever_forgotten() {
         let mut random = fastrand::Rng::with_seed(5);
-        let (mut record, stranger) = (JobRecord::default(), RunId::random(&mut random));
+        let (mut record, other_run) = (JobRecord::default(), RunId::random(&mut random));
         let mut slots: Vec<i64> = (0..3000).map(|n| 1_800_000_000 + n * 60).collect();
         slots.chunks_mut(200).for_each(|nearby| random.shuffle(nearby));
         for (n, slot) in slots.iter().enumerate() {
-            assert_eq!(record.claims.other_cron(*slot, stranger), None, "a later claim swallowed this slot");
+            assert_eq!(record.claims.by_another_run(*slot, other_run), None, "a later claim swallowed this slot");
             record.claims.add(*slot, &format!("web-{}", n % 5), RunId::random(&mut random));
         }
         let bytes = record.encode().unwrap();
         assert!(bytes.len() < 6000, "{} bytes", bytes.len());
         let claims = JobRecord::decode(&bytes).unwrap().claims;
         assert_eq!(claims, record.claims);
-        assert!(slots.iter().all(|slot| claims.other_cron(*slot, stranger).is_some()));
-        assert_eq!(claims.other_cron(slots[2999], stranger), Some(Some("web-4")));
+        assert!(slots.iter().all(|slot| claims.by_another_run(*slot, other_run).is_some()));
+        assert_eq!(claims.by_another_run(slots[2999], other_run), Some(Claim { host: Some("web-4") }));
     }
 }

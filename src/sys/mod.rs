@@ -9,6 +9,7 @@ pub mod proc;
 pub mod signal;
 pub mod spawn;
 pub mod thread;
+pub mod tls;
 pub mod user;
 
 use std::hash::Hasher;
@@ -61,12 +62,6 @@ pub fn use_builtin_name_services() {
             unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
         }
     }
-}
-
-/// Names the cryptography for every TLS client in this process. Left to guess, rustls panics if it has two.
-pub fn choose_tls_provider() {
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is small and links statically")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
 /// Keeps short-lived threads from each growing a heap of their own.

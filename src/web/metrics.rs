@@ -10,12 +10,12 @@ use jiff::Timestamp;
 
 use crate::model::{Event, EventKind, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger};
 
-const DURATIONS: [f64; 8] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
-const DELAYS: [f64; 8] = [0.005, 0.025, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0];
+const DURATION_BUCKETS: [f64; 8] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
+const LATENESS_BUCKETS: [f64; 8] = [0.005, 0.025, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0];
 
 #[derive(Clone, Default)]
 struct Histogram {
-    /// For each bound, the values up to it.
+    /// For each bound, how many values were at most that.
     buckets: [u64; 8],
     count: u64,
     sum: f64,
@@ -23,8 +23,13 @@ struct Histogram {
 
 impl Histogram {
     fn observe(&mut self, bounds: [f64; 8], value: f64) {
-        self.buckets.iter_mut().zip(bounds).for_each(|(bucket, bound)| *bucket += u64::from(value <= bound));
-        (self.count, self.sum) = (self.count + 1, self.sum + value);
+        for (bucket, bound) in self.buckets.iter_mut().zip(bounds) {
+            if value <= bound {
+                *bucket += 1;
+            }
+        }
+        self.count += 1;
+        self.sum += value;
     }
 }
 
@@ -37,7 +42,7 @@ pub struct Counters {
     retries: u64,
     duration: Histogram,
     lateness: Histogram,
-    /// This one reaches back through restarts, once history has been asked.
+    /// Unlike the counters, this covers earlier daemons too, once `has_asked_history` is set.
     last_success: Option<Timestamp>,
     pub has_asked_history: bool,
 }
@@ -48,31 +53,39 @@ impl Counters {
         match (&event.kind, event.slot) {
             (EventKind::Start { attempt: 1, .. }, Some(slot)) if event.trigger == Trigger::Schedule => {
                 let late = event.time.duration_since(slot).as_secs_f64() - jitter.as_secs_f64();
-                self.lateness.observe(DELAYS, late.max(0.0));
+                self.lateness.observe(LATENESS_BUCKETS, late.max(0.0));
             }
             (EventKind::Start { .. } | EventKind::Queue { .. }, _) => {}
             (EventKind::Skip(skip), _) => self.skips[skip.reason as usize] += 1,
             (EventKind::Missed { count, .. }, _) => self.missed += count,
             (EventKind::Exit(exit), _) => {
-                *if event.kind.is_final() { &mut self.runs[exit.outcome as usize] } else { &mut self.retries } += 1;
-                if !matches!(exit.outcome, Outcome::SpawnFailed | Outcome::Lost) {
-                    self.duration.observe(DURATIONS, exit.duration_ms as f64 / 1000.0);
+                if event.kind.is_final() {
+                    self.runs[exit.outcome as usize] += 1;
+                } else {
+                    self.retries += 1;
                 }
-                self.last_success = self.last_success.max((exit.outcome == Outcome::Success).then_some(event.time));
+                if !matches!(exit.outcome, Outcome::SpawnFailed | Outcome::Lost) {
+                    self.duration.observe(DURATION_BUCKETS, exit.duration_ms as f64 / 1000.0);
+                }
+                if exit.outcome == Outcome::Success {
+                    self.last_success = self.last_success.max(Some(event.time));
+                }
             }
         }
     }
 }
 
-/// Takes in when history says that jobs last succeeded.
-pub fn recall(counters: &mut HashMap<Name, Counters>, successes: &[(Name, Option<Timestamp>)]) {
+/// Adds the times of the jobs' last successes, as found in history.
+pub fn add_last_successes(counters: &mut HashMap<Name, Counters>, successes: &[(Name, Option<Timestamp>)]) {
     for (name, time) in successes {
         let counters = counters.entry(name.clone()).or_default();
-        (counters.last_success, counters.has_asked_history) = (counters.last_success.max(*time), true);
+        counters.last_success = counters.last_success.max(*time);
+        counters.has_asked_history = true;
     }
 }
 
-struct Exposition<'a> {
+/// Writes metrics in Prometheus' text format.
+struct MetricsWriter<'a> {
     text: String,
     jobs: Vec<(&'a JobStatus, &'a Counters)>,
 }
@@ -81,33 +94,34 @@ fn seconds(time: Timestamp) -> f64 {
     time.as_millisecond() as f64 / 1000.0
 }
 
-impl Exposition<'_> {
-    fn head(&mut self, name: &str, kind: &str, help: &str) -> fmt::Result {
+impl MetricsWriter<'_> {
+    fn header(&mut self, name: &str, kind: &str, help: &str) -> fmt::Result {
         writeln!(self.text, "# HELP solocron_{name} {help}\n# TYPE solocron_{name} {kind}")
     }
 
     fn gauge(&mut self, name: &str, help: &str, value: f64) -> fmt::Result {
-        self.head(name, "gauge", help)?;
+        self.header(name, "gauge", help)?;
         writeln!(self.text, "solocron_{name} {value}")
     }
 
     fn by_job(&mut self, name: &str, help: &str, value: impl Fn(&JobStatus, &Counters) -> Option<f64>) -> fmt::Result {
-        self.head(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
+        self.header(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
         for (job, value) in self.jobs.iter().filter_map(|(job, counters)| Some((&job.job, value(job, counters)?))) {
             writeln!(self.text, "solocron_{name}{{job_name=\"{job}\"}} {value}")?;
         }
         Ok(())
     }
 
-    /// Zeros are written too: `increase` does not see the step by which a series appears.
-    fn by_kind(
+    /// A counter for each job and each value of a label. Zeros are written too, since Prometheus' `increase` would miss
+    /// the first increment of a series that had not existed.
+    fn by_label(
         &mut self,
         name: &str,
         help: &str,
         (label, kinds): (&str, &[impl fmt::Display]),
         counts: fn(&Counters) -> &[u64],
     ) -> fmt::Result {
-        self.head(name, "counter", help)?;
+        self.header(name, "counter", help)?;
         for (JobStatus { job, .. }, counters) in &self.jobs {
             for (kind, count) in kinds.iter().zip(counts(counters)) {
                 writeln!(self.text, "solocron_{name}{{job_name=\"{job}\",{label}=\"{kind}\"}} {count}")?;
@@ -116,10 +130,19 @@ impl Exposition<'_> {
         Ok(())
     }
 
-    fn histogram(&mut self, name: &str, help: &str, bounds: [f64; 8], of: fn(&Counters) -> &Histogram) -> fmt::Result {
-        self.head(name, "histogram", help)?;
-        for (JobStatus { job, .. }, counters) in self.jobs.iter().filter(|(_, counters)| of(counters).count > 0) {
-            let (Histogram { buckets, count, sum }, text) = (of(counters), &mut self.text);
+    fn histogram(
+        &mut self,
+        name: &str,
+        help: &str,
+        bounds: [f64; 8],
+        histogram_of: fn(&Counters) -> &Histogram,
+    ) -> fmt::Result {
+        self.header(name, "histogram", help)?;
+        for (JobStatus { job, .. }, counters) in
+            self.jobs.iter().filter(|(_, counters)| histogram_of(counters).count > 0)
+        {
+            let Histogram { buckets, count, sum } = histogram_of(counters);
+            let text = &mut self.text;
             for (bound, bucket) in bounds.iter().zip(buckets) {
                 writeln!(text, "solocron_{name}_bucket{{job_name=\"{job}\",le=\"{bound}\"}} {bucket}")?;
             }
@@ -132,26 +155,30 @@ impl Exposition<'_> {
 }
 
 pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<String, fmt::Error> {
-    let (none, daemon) = (Counters::default(), &status.daemon);
+    let none = Counters::default();
+    let daemon = &status.daemon;
     let jobs = status.jobs.iter().map(|job| (job, counters.get(&job.job).unwrap_or(&none))).collect();
-    let mut out = Exposition { text: String::new(), jobs };
+    let mut out = MetricsWriter { text: String::new(), jobs };
     let errors = daemon.problems.iter().filter(|problem| problem.is_error()).count();
     out.gauge("healthy", "1 while the daemon can do all of its work.", daemon.is_healthy().into())?;
     out.gauge("start_time_seconds", "When the daemon started.", daemon.since.map_or(0.0, seconds))?;
     out.gauge("table_errors", "Errors in the table as it is now saved.", errors as f64)?;
 
-    out.by_kind("runs_total", "Runs that have ended, by their last attempt.", ("outcome", Outcome::ALL), |job| {
+    out.by_label("runs_total", "Runs that have ended, by their last attempt.", ("outcome", Outcome::ALL), |job| {
         &job.runs
     })?;
-    out.by_kind("skips_total", "Runs that did not start.", ("reason", Reason::ALL), |job| &job.skips)?;
+    out.by_label("skips_total", "Runs that did not start.", ("reason", Reason::ALL), |job| &job.skips)?;
     out.by_job("missed_total", "Slots that passed while the daemon or the machine was down.", |_, job| {
         Some(job.missed as f64)
     })?;
     out.by_job("retries_total", "Attempts that failed and were to be tried again.", |_, job| Some(job.retries as f64))?;
-    out.histogram("run_duration_seconds", "How long attempts took.", DURATIONS, |job| &job.duration)?;
-    out.histogram("start_lateness_seconds", "How long after their slot and jitter runs started.", DELAYS, |job| {
-        &job.lateness
-    })?;
+    out.histogram("run_duration_seconds", "How long attempts took.", DURATION_BUCKETS, |job| &job.duration)?;
+    out.histogram(
+        "start_lateness_seconds",
+        "How long after their slot and jitter runs started.",
+        LATENESS_BUCKETS,
+        |job| &job.lateness,
+    )?;
 
     out.by_job("last_success_timestamp_seconds", "When the job last succeeded on this host.", |_, job| {
         job.last_success.map(seconds)
@@ -161,7 +188,7 @@ pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<Str
         Some((exit.outcome != Outcome::Success).into())
     })?;
     out.by_job("next_run_timestamp_seconds", "When the job is due next.", |job, _| job.next.map(seconds))?;
-    out.by_job("running", "Runs that are going now.", |job, _| Some(job.running.len() as f64))?;
+    out.by_job("running", "Runs that are running now.", |job, _| Some(job.running.len() as f64))?;
     out.by_job("running_since_timestamp_seconds", "When the oldest of them started.", |job, _| {
         job.running.first().map(|run| seconds(run.since))
     })?;

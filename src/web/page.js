@@ -33,7 +33,7 @@ const toMinute = format({ hour: "2-digit", minute: "2-digit", hourCycle: "h23" }
 const toDay = format({ month: "short", day: "numeric" });
 const toDate = format({ weekday: "short", month: "short", day: "numeric", timeZoneName: "short" });
 
-// Rewriting text would drop a selection in it, and have a screen reader say it again. So text that grows is added to.
+// Text that only grows is appended to. Replacing it would drop a selection in it, and make a screen reader repeat it.
 function say(element, text) {
   const old = element.textContent;
   if (old === text) return;
@@ -137,7 +137,7 @@ function drawRow(row, job) {
   sync(track, marksOf(job), "button", (button, mark) => drawMark(button, mark, job));
 }
 
-// Round local times, as many as there is room to name.
+// The ticks of the time axis: round local times, as many as there is room to label.
 function ticks() {
   const steps = [1, 5, 15, 30, 60, 300, 600, 900, 1800, 3600, 10800, 21600, 43200, 86400, 172800, 432000, 1296000, 5184000];
   const step = steps.find(step => step / view.span * $("axis").clientWidth >= 72) || steps.at(-1);
@@ -207,7 +207,7 @@ function drawRun({ job, run, answer, holder, output }) {
   const text = output ? output.head + gap + output.tail : printed ? "Its output is not kept." : "It has printed nothing.";
   say($("title"), `${job} · run ${run}`);
   say($("story"), answer.explanation.join(" "));
-  // Colours and cursor movements mean nothing here.
+  // Removes the terminal's escape sequences for colours and cursor movement.
   say(pre, text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, ""));
   pre.hidden = !answer.events.some(event => event.event === "start");
   if (atEnd) pre.scrollTop = pre.scrollHeight;
@@ -247,7 +247,7 @@ async function refresh() {
     errors = [`The daemon does not answer${data ? `, so this is as of ${toSecond(ms(data.now))}` : ""}: ${error.message}`];
   }
   sync($("errors"), errors.map(key => ({ key })), "p", (line, { key }) => say(line, key));
-  // A tab that nobody looks at leaves the daemon asleep.
+  // A hidden tab sends no requests, so that it does not wake the daemon.
   if (!document.hidden) timer = setTimeout(refresh, view.span > 21600 && !run ? 5 * REFRESH : REFRESH);
 }
 

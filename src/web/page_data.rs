@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
-use super::View;
-use crate::history::why::{self, Subject};
+use crate::history::why::{self, JobInfo};
 use crate::history::{self, Class, Density, History, Selection};
 use crate::model::{Event, EventKind, Health, JobStatus, Outcome, RunId, Status, Table};
 use crate::schedule::Zone;
@@ -17,13 +16,24 @@ use crate::state::output::{Piece, Reader};
 use crate::sys::hostname;
 
 /// How many jobs the page shows at a time.
-const ROWS: usize = 50;
-/// A job with more events than this in view is drawn by how many fall in each of `PARTS` parts.
-const MOST_EVENTS: u32 = 600;
-const PARTS: u32 = 120;
+const JOBS_PER_PAGE: usize = 50;
+/// For a job with more events than this in view, only their number in each of `DENSITY_PARTS` intervals is sent.
+const MAX_EVENTS_PER_JOB: u32 = 600;
+const DENSITY_PARTS: u32 = 120;
 /// How much of the beginning of a run's output is shown, and of its end.
-const SHOWN: usize = 128 << 10;
+const SHOWN_OUTPUT_BYTES: usize = 128 << 10;
 
+/// The part of the timeline that the page asks for.
+pub struct TimelineQuery {
+    pub from: Timestamp,
+    pub until: Timestamp,
+    /// Only jobs whose name, in lower case, contains this.
+    pub filter: String,
+    /// How many of those jobs to skip, for paging.
+    pub skip: usize,
+}
+
+/// One job in the timeline.
 #[derive(Serialize)]
 struct Row<'a> {
     #[serde(flatten)]
@@ -33,16 +43,16 @@ struct Row<'a> {
     density: Vec<Density>,
 }
 
-/// `status` has every job that the view's filter matches. All are counted, and one page of them is drawn.
-pub fn timeline(state: &StateDir, status: Status, view: &View) -> Result<String> {
-    let shown = || status.jobs.iter().skip(view.skip).take(ROWS);
-    let rows: Vec<Row> = history::ask(state, |history| shown().map(|job| row(history, job, view)).collect())?;
+/// The timeline as JSON. `status` has every job that the filter matches. All are counted, and one page of them is sent.
+pub fn timeline(state: &StateDir, status: Status, query: &TimelineQuery) -> Result<String> {
+    let shown = || status.jobs.iter().skip(query.skip).take(JOBS_PER_PAGE);
+    let rows: Vec<Row> = history::ask(state, |history| shown().map(|job| row(history, job, query)).collect())?;
     let in_trouble = status.jobs.iter().filter(|job| is_in_trouble(job)).count();
     let errors = status.daemon.problems.iter().filter(|problem| problem.is_error()).map(ToString::to_string);
     let errors: Vec<String> = status.daemon.faults.iter().cloned().chain(errors).take(10).collect();
     let page = json!({
         "host": hostname(), "since": status.daemon.since, "errors": errors, "now": Timestamp::now(),
-        "from": view.from, "until": view.until, "parts": PARTS, "rows": ROWS, "jobs": rows,
+        "from": query.from, "until": query.until, "parts": DENSITY_PARTS, "rows": JOBS_PER_PAGE, "jobs": rows,
         "total": status.jobs.len(), "in_trouble": in_trouble,
     });
     Ok(page.to_string())
@@ -54,40 +64,43 @@ fn is_in_trouble(job: &JobStatus) -> bool {
     job.blocked.is_some() || job.running.is_empty() && job.last_exit.as_ref().is_some_and(has_failed)
 }
 
-fn row<'a>(history: &History, status: &'a JobStatus, view: &View) -> Result<Row<'a>> {
-    let (job, View { from, until, .. }) = (&status.job, view);
+fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> Result<Row<'a>> {
+    let job = &status.job;
+    let TimelineQuery { from, until, .. } = query;
     let in_trouble = is_in_trouble(status);
     let in_view = Selection::of(Some(job), Class::ALL).between(*from, *until);
-    if history.before_latest(in_view, MOST_EVENTS)?.is_some() {
+    if history.before_latest(in_view, MAX_EVENTS_PER_JOB)?.is_some() {
         return Ok(Row {
             status,
             in_trouble,
             events: Vec::new(),
-            density: history.density(job, *from, *until, PARTS)?,
+            density: history.density(job, *from, *until, DENSITY_PARTS)?,
         });
     }
-    let mut events = history.latest(in_view, MOST_EVENTS)?;
-    // What reaches into the view is logged after it: a run when it ends, and missed slots when they are noticed.
+    let mut events = history.latest(in_view, MAX_EVENTS_PER_JOB)?;
+    // Something that began within the view may be logged after it: a run when it ends, and missed slots when they are
+    // noticed. So the next event of each kind is sent too.
     for classes in [Class::EXITS, &[Class::Skipped], &[Class::Start]] {
         events.extend(history.earliest(Selection::of(Some(job), classes).between(*until, Timestamp::MAX), 1)?.0);
     }
     Ok(Row { status, in_trouble, events, density: Vec::new() })
 }
 
+/// One run as JSON: its explanation, the run that held its lock, and its output. None if history does not have it.
 pub fn run(state: &StateDir, table: &Table, daemon: Health, run: RunId) -> Result<Option<String>> {
     let found = history::ask(state, |history| {
         let Some(Event { job: name, .. }) = history.run(run)?.pop() else { return Ok(None) };
         let zone = table.job(&name).map_or_else(|| Zone::host().unwrap_or_default(), |job| job.timing.timezone.clone());
-        let subject = Subject {
+        let info = JobInfo {
             name,
             zone,
-            plan: None,
+            timing: None,
             status: None,
             daemon: daemon.clone(),
             horizon: None,
             now: Timestamp::now(),
         };
-        Ok(Some((why::explain_run(history, &subject, run)?, subject.name)))
+        Ok(Some((why::explain_run(history, &info, run)?, info.name)))
     })?;
     let Some((answer, job)) = found else { return Ok(None) };
     let holder = answer.events.iter().rev().find_map(|event| match &event.kind {
@@ -95,7 +108,7 @@ pub fn run(state: &StateDir, table: &Table, daemon: Health, run: RunId) -> Resul
         EventKind::Skip(skip) => skip.holder.as_ref().filter(|holder| holder.host.as_deref() == Some(hostname()))?.run,
         _ => None,
     });
-    let output = Reader::open(state, run).ok().map(ends).transpose()?;
+    let output = Reader::open(state, run).ok().map(head_and_tail).transpose()?;
     Ok(Some(json!({ "job": job, "run": run, "answer": answer, "holder": holder, "output": output }).to_string()))
 }
 
@@ -106,16 +119,23 @@ struct Output {
     tail: String,
 }
 
-fn ends(mut reader: Reader) -> Result<Output> {
-    let (mut head, mut tail, mut omitted_bytes) = (Vec::new(), VecDeque::new(), 0);
+fn head_and_tail(mut reader: Reader) -> Result<Output> {
+    let mut head = Vec::new();
+    let mut tail = VecDeque::new();
+    let mut omitted_bytes = 0;
     while let Some(piece) = reader.read()? {
         match piece {
-            Piece::Bytes(bytes) if omitted_bytes == 0 && head.len() < SHOWN => head.extend(bytes),
+            Piece::Bytes(bytes) if omitted_bytes == 0 && head.len() < SHOWN_OUTPUT_BYTES => head.extend(bytes),
             Piece::Bytes(bytes) => {
                 tail.extend(bytes);
-                omitted_bytes += tail.drain(..tail.len().saturating_sub(SHOWN)).len() as u64;
+                let excess = tail.len().saturating_sub(SHOWN_OUTPUT_BYTES);
+                tail.drain(..excess);
+                omitted_bytes += excess as u64;
             }
-            Piece::Gap(bytes) => omitted_bytes += bytes + std::mem::take(&mut tail).len() as u64,
+            Piece::Gap(bytes) => {
+                omitted_bytes += bytes + tail.len() as u64;
+                tail.clear();
+            }
         }
     }
     if omitted_bytes == 0 {

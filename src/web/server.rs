@@ -1,4 +1,4 @@
-//! Accepts connections, of which no number and no slowness can cost more than a fixed amount.
+//! Accepts HTTP connections. Their number, duration and size are limited, so that clients cannot exhaust the daemon.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -11,14 +11,14 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::respond;
+use super::routes::respond;
 use super::site::Site;
 use super::token::Token;
 
-const MOST_CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 /// A connection carries one request, and has this long for all of it.
-const LIFETIME: Duration = Duration::from_secs(30);
-const LARGEST_REQUEST: usize = 64 << 10;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REQUEST_BYTES: usize = 64 << 10;
 
 pub async fn serve(listener: TcpListener, site: Rc<Site>, token: Rc<Token>) {
     let mut connections: VecDeque<JoinHandle<()>> = VecDeque::new();
@@ -29,18 +29,22 @@ pub async fn serve(listener: TcpListener, site: Rc<Site>, token: Rc<Token>) {
             continue;
         };
         connections.retain(|connection| !connection.is_finished());
-        // The oldest gives way, so that clients that say nothing cannot keep a health check out.
-        if connections.len() >= MOST_CONNECTIONS {
-            connections.pop_front().inspect(JoinHandle::abort);
+        // The oldest is closed, so that idle clients cannot keep a health check out.
+        if connections.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
         }
-        let (site, token) = (site.clone(), token.clone());
+        let site = site.clone();
+        let token = token.clone();
         connections.push_back(spawn_local(async move {
             let service = service_fn(|request| async { Ok::<_, Infallible>(respond(&site, &token, request).await) });
             let mut http = http1::Builder::new();
-            http.keep_alive(false).half_close(true).max_buf_size(LARGEST_REQUEST);
-            let _ = tokio::time::timeout(LIFETIME, http.serve_connection(TokioIo::new(socket), service)).await;
+            http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+            let _ =
+                tokio::time::timeout(CONNECTION_TIMEOUT, http.serve_connection(TokioIo::new(socket), service)).await;
         }));
-        // Lets the connection that gave way close, and the scheduler have its turn.
+        // Lets an aborted connection close, and the scheduler run.
         tokio::task::yield_now().await;
     }
 }

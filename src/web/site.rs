@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
 use super::metrics::{self, Counters};
-use super::{View, page_data};
+use super::page_data::{self, TimelineQuery};
 use crate::history::{self, Class, History, Selection};
 use crate::model::{Event, Health, Job, Name, RunId, Status, Table};
 use crate::state::StateDir;
@@ -34,7 +34,8 @@ pub struct Site {
     daemon: Box<dyn DaemonView>,
     /// Only the table's jobs are counted, so that names given to `solocron lock` cannot add series without end.
     counters: RefCell<HashMap<Name, Counters>>,
-    /// Each lets one request at a time have a thread. The page has its own, since anyone may ask for metrics.
+    /// Each permit lets one request at a time use a thread. The page has its own, so that requests for metrics, which
+    /// need no token, cannot block it.
     metrics_permit: Arc<Semaphore>,
     page_permit: Arc<Semaphore>,
 }
@@ -63,14 +64,16 @@ impl Site {
 
     pub(super) async fn metrics(&self) -> Result<String> {
         let (text, last_successes) = with_permit(&self.metrics_permit, || {
-            let (mut status, state, table) = (self.daemon.status(&|_| true), self.state.clone(), self.daemon.table());
+            let mut status = self.daemon.status(&|_| true);
+            let state = self.state.clone();
+            let table = self.daemon.table();
             self.counters.borrow_mut().retain(|name, _| table.job(name).is_some());
             let mut counters = self.counters.borrow().clone();
             move || {
                 let is_new = |name: &&Name| !counters.get(name).is_some_and(|counters| counters.has_asked_history);
                 let new: Vec<&Name> = status.jobs.iter().map(|job| &job.job).filter(is_new).collect();
                 let last_successes = last_successes(&state, &new);
-                metrics::recall(&mut counters, &last_successes);
+                metrics::add_last_successes(&mut counters, &last_successes);
                 // A pause of the whole fleet is known only to the store. All else is counted for this host alone.
                 let with_fleet = status::add_fleet_state(&table.jobs, status.clone());
                 for (job, in_fleet) in status.jobs.iter_mut().zip(with_fleet.jobs) {
@@ -80,18 +83,20 @@ impl Site {
             }
         })
         .await?;
-        metrics::recall(&mut self.counters.borrow_mut(), &last_successes);
+        metrics::add_last_successes(&mut self.counters.borrow_mut(), &last_successes);
         Ok(text)
     }
 
     /// The jobs and their runs, as JSON for the page.
-    pub(super) async fn timeline(&self, view: View) -> Result<String> {
+    pub(super) async fn timeline(&self, query: TimelineQuery) -> Result<String> {
         with_permit(&self.page_permit, || {
-            let (table, state) = (self.daemon.table(), self.state.clone());
-            let matches = |job: &Job| view.filter.is_empty() || job.name.as_str().to_lowercase().contains(&view.filter);
+            let table = self.daemon.table();
+            let state = self.state.clone();
+            let matches =
+                |job: &Job| query.filter.is_empty() || job.name.as_str().to_lowercase().contains(&query.filter);
             let jobs: Vec<Arc<Job>> = table.jobs.iter().filter(|job| matches(job)).cloned().collect();
             let status = self.daemon.status(&matches);
-            move || page_data::timeline(&state, status::add_fleet_state(&jobs, status), &view)
+            move || page_data::timeline(&state, status::add_fleet_state(&jobs, status), &query)
         })
         .await
     }
@@ -99,7 +104,9 @@ impl Site {
     /// One run, as JSON for the page. None for a run that history does not have.
     pub(super) async fn run(&self, run: RunId) -> Result<Option<String>> {
         with_permit(&self.page_permit, || {
-            let (state, table, health) = (self.state.clone(), self.daemon.table(), self.daemon.health());
+            let state = self.state.clone();
+            let table = self.daemon.table();
+            let health = self.daemon.health();
             move || page_data::run(&state, &table, health, run)
         })
         .await
@@ -136,7 +143,8 @@ fn last_successes(state: &StateDir, jobs: &[&Name]) -> Vec<(Name, Option<Timesta
     found
 }
 
-fn last_success(history: &History, job: &Name) -> Result<Option<jiff::Timestamp>> {
+/// Runs of `solocron lock` under the job's name do not count.
+fn last_success(history: &History, job: &Name) -> Result<Option<Timestamp>> {
     let successes = Selection::of(Some(job), &[Class::Success]);
     let last = match history.last(successes)? {
         Some(event) if !event.is_about_job() => history.latest(successes, 1000)?.into_iter().rfind(Event::is_about_job),

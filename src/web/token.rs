@@ -18,7 +18,8 @@ pub fn random() -> io::Result<String> {
 }
 
 impl Token {
-    /// The saved token, or a new one. One that a full disk keeps from being saved still serves until the daemon ends.
+    /// The saved token, or a new one. If a full disk keeps a new one from being saved, it is valid until the daemon
+    /// ends.
     pub fn of(state: &StateDir) -> io::Result<Self> {
         let saved = fs::read_to_string(state.join(FILE)).unwrap_or_default().trim().to_owned();
         if saved.len() >= 32 && saved.bytes().all(|byte| byte.is_ascii_hexdigit()) {
@@ -30,7 +31,7 @@ impl Token {
         Ok(Self(token))
     }
 
-    /// Takes the same time wherever the first difference is.
+    /// Compares in constant time, so that timing does not reveal how much of a guess is right.
     pub fn matches(&self, given: &str) -> bool {
         let differences =
             self.0.bytes().zip(given.bytes()).fold(0, |sum, (ours, theirs)| std::hint::black_box(sum | ours ^ theirs));

@@ -44,12 +44,12 @@ fn busy() -> EventKind {
     EventKind::skip(Reason::Busy, None)
 }
 
-/// The letters for a series of events, one a minute, with the policy saved and read back between any two.
+/// The notifications for a series of events, one a minute, with the policy saved and read back between any two.
 fn notifications(job: &Arc<Job>, series: impl IntoIterator<Item = EventKind>) -> Vec<(i64, Notification)> {
     let (mut policy, mut notifications) = (Policy::default(), Vec::new());
     for (minute, kind) in (0..).zip(series) {
         notifications.extend(
-            policy.event(job, &event(job, minute, kind)).into_iter().map(|notification| (minute, notification)),
+            policy.on_event(job, &event(job, minute, kind)).into_iter().map(|notification| (minute, notification)),
         );
         policy = serde_json::from_value(serde_json::to_value(&policy).unwrap()).unwrap();
     }
@@ -108,7 +108,7 @@ fn a_lock_command_and_a_refused_manual_run_tell_nobody() {
     for (trigger, kind) in
         [(Trigger::Lock, exit(Outcome::Failure)), (Trigger::Manual, EventKind::lock_error("x".into()))]
     {
-        assert!(Policy::default().event(&job, &Event { trigger, ..event(&job, 0, kind) }).is_empty());
+        assert!(Policy::default().on_event(&job, &Event { trigger, ..event(&job, 0, kind) }).is_empty());
     }
 }
 
@@ -143,7 +143,7 @@ fn a_bad_file_is_told_to_the_defaults_and_once_to_each_address_of_its_own_jobs()
     let table = Table { jobs, defaults: notifying("x").settings.clone(), ..Table::default() };
     let (mut policy, problems) = (Policy::default(), [Problem::error(Path::new("/table"), "bad")]);
     let mut owners = |problems: &[Problem], minute| -> Vec<Option<String>> {
-        let notifications = policy.table(&table, problems, "web-1", at(minute));
+        let notifications = policy.check_files(&table, problems, "web-1", at(minute));
         notifications.iter().map(|notification| notification.owner.as_ref().map(Name::to_string)).collect()
     };
     assert_eq!(owners(&problems, 0), [None, Some("b".into())]);
@@ -161,13 +161,13 @@ fn a_waiting_letter_follows_its_address_through_a_reordering_and_a_correction() 
 }
 
 fn notification(job: &Arc<Job>, minute: i64) -> Notification {
-    Policy::default().event(job, &event(job, minute, exit(Outcome::Failure))).remove(0)
+    Policy::default().on_event(job, &event(job, minute, exit(Outcome::Failure))).remove(0)
 }
 
 fn take(outbox: &mut Outbox, second: u64) -> Vec<Notification> {
     let wall = at(0) + Duration::from_secs(second);
     outbox
-        .take(wall, Duration::from_secs(second), |_| Some((0, ())))
+        .take_due(wall, Duration::from_secs(second), |_| Some((0, ())))
         .into_iter()
         .map(|(notification, ())| notification)
         .collect()
@@ -179,25 +179,25 @@ fn a_letter_is_retried_ever_more_slowly_and_given_up_after_a_day() {
     outbox.add(notification(&notifying("a"), 0));
     while let [notification] = &take(&mut outbox, now.as_secs())[..] {
         tries.push(now.as_secs());
-        outbox.settle(notification, Err(Failure::temporary("down")), u32::MAX, now);
+        outbox.finish(notification, Err(Failure::temporary("down")), u32::MAX, now);
         assert!(take(&mut outbox, now.as_secs()).is_empty());
-        now = outbox.wake(now).unwrap();
+        now = outbox.next_retry(now).unwrap();
     }
     assert_eq!(tries[..5], [0, 1, 3, 7, 15]);
     assert!((85_800..=86_400).contains(tries.last().unwrap()));
-    assert_eq!(outbox.losses()[0].cause, "down");
-    assert!(outbox.is_empty() && outbox.wake(now).is_none());
+    assert_eq!(outbox.take_dropped()[0].cause, "down");
+    assert!(outbox.is_empty() && outbox.next_retry(now).is_none());
 }
 
 #[test]
 fn a_lane_keeps_its_order_and_its_newest_letters() {
     let (mut outbox, job) = (Outbox::default(), notifying("a"));
     (0..150).for_each(|minute| outbox.add(notification(&job, minute)));
-    assert_eq!(outbox.losses().len(), 50);
+    assert_eq!(outbox.take_dropped().len(), 50);
     for minute in 50..150 {
-        let [sent] = &take(&mut outbox, 0)[..] else { panic!("a lane sends one letter at a time") };
+        let [sent] = &take(&mut outbox, 0)[..] else { panic!("a queue sends one notification at a time") };
         assert_eq!(sent.message, notification(&job, minute).message);
-        outbox.settle(sent, Ok(()), 1, Duration::ZERO);
+        outbox.finish(sent, Ok(()), 1, Duration::ZERO);
     }
     assert!(outbox.is_empty());
 }
@@ -211,7 +211,7 @@ fn a_flood_of_pings_is_bounded_and_leaves_room_for_an_alert() {
     outbox.add(notification(&notifying("z"), 1));
     assert!(outbox.notifications().count() <= 10_201);
     let mut destinations = 0..;
-    let taken = outbox.take(at(1), Duration::ZERO, |_| Some((destinations.next()?, ())));
+    let taken = outbox.take_due(at(1), Duration::ZERO, |_| Some((destinations.next()?, ())));
     let pings = taken.iter().filter(|(notification, ())| notification.channel == Channel::Ping).count();
     assert_eq!((pings, taken.len()), (24, 25));
 }

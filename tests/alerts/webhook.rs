@@ -90,7 +90,7 @@ fn an_alert_is_retried_through_a_crash_and_its_url_is_written_nowhere() {
     sandbox.run(&["run", "sync"]).expect(3);
     first.await_output("cannot send an alert to the webhook, and will try again: it answered 503");
     eventually("a retry", || server.requests().len() > 1);
-    eventually("the letter to be saved", || sandbox.read("state/alerts.json").contains(r#""outbox":[{"#));
+    eventually("the notification to be saved", || sandbox.read("state/alerts.json").contains(r#""outbox":[{"#));
     first.kill();
     eventually("its last delivery to end", || sandbox.processes().is_empty());
     server.answer(200);

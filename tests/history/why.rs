@@ -90,7 +90,7 @@ fn a_live_daemons_busy_running_paused_and_stopped_slots_are_explained() {
     assert_eq!(ask(&sandbox, "tick", slot(&start)).0, "running");
     let (cause, text) = ask(&sandbox, "tick", slot(&skip));
     assert_eq!(cause, "busy");
-    for part in [&format!("pid {}", start["pid"]), start["run"].as_str().unwrap(), "still going", "times in a row"] {
+    for part in [&format!("pid {}", start["pid"]), start["run"].as_str().unwrap(), "still running", "times in a row"] {
         assert!(text.contains(part), "{part}: {text}");
     }
     assert_eq!(sandbox.run(&["why", "tick", "--json"]).json()[0]["cause"], "busy");

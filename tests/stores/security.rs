@@ -96,6 +96,28 @@ fn other_drivers_ways_to_ask_for_verification_get_it(kind: Kind) {
     check(&server, &url, &[(&asked, "", Some("give the name that its certificate has"))]);
 }
 
+on_each_store!(the_hosts_authorities_are_trusted_unless_the_url_names_one: redis Redis, mariadb MariaDb, mysql MySql, postgres Postgres);
+
+fn the_hosts_authorities_are_trusted_unless_the_url_names_one(kind: Kind) {
+    let mut server = Server::start(kind);
+    let sql_url = bare_url(&server);
+    let redis_address = server.enable_tls();
+    let redis_url = server.url_at(redis_address).replace("redis:", "rediss:");
+    let verify = kind.pick("ssl-cert={dir}/cert.pem&ssl-key={dir}/key.pem", "ssl=true", "sslmode=verify-full");
+    let [right_ca, wrong_ca] = ["ca", "other"].map(|name| format!("{verify}&ssl-ca={{dir}}/{name}.pem"));
+    let unparsable = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+    server.folder.write("mixed.pem", &format!("{unparsable}{}", server.folder.read("ca.pem")));
+    let cases = [
+        (verify, "SSL_CERT_FILE={dir}/ca.pem", WORKS),
+        (verify, "SSL_CERT_FILE={dir}/mixed.pem", WORKS),
+        (verify, "SSL_CERT_FILE={dir}/other.pem", UNTRUSTED),
+        (verify, "SSL_CERT_FILE={dir}/absent", UNTRUSTED),
+        (&right_ca, "SSL_CERT_FILE={dir}/other.pem", WORKS),
+        (&wrong_ca, "SSL_CERT_FILE={dir}/ca.pem", UNTRUSTED),
+    ];
+    check(&server, kind.pick(&redis_url, &sql_url, &sql_url), &cases);
+}
+
 on_each_store!(libpqs_variables_about_security_are_honoured_or_refused: postgres Postgres);
 
 fn libpqs_variables_about_security_are_honoured_or_refused(kind: Kind) {

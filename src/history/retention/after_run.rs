@@ -3,29 +3,39 @@
 use jiff::Timestamp;
 
 use super::due::{TidyRecord, limits};
+use super::events::Unread;
 use super::log_files;
-use super::tidy::{Unread, tidy};
+use super::tidy::tidy;
 use crate::state::StateDir;
 
-/// Called after a run that no daemon started. Nearly always, this reads one small file and the length of another.
+/// Tidies if that is due. Nearly always, this only reads one small file and the length of another.
 pub fn after_run(state: &StateDir) {
-    let now = Timestamp::now();
-    let note = TidyRecord::load(state).or_else(|| {
-        TidyRecord::current(state, || limits(state))
-            .inspect(|note| drop(state.root().exists().then(|| note.save(state))))
-    });
-    let grown = |note: &TidyRecord| {
-        let logged = log_files::logged_on(state, now);
-        logged.checked_sub(note.logged).unwrap_or(logged)
-    };
-    // Half of the growth, so that where a daemon is at work it gets there first.
-    if note.is_none_or(|note| note.is_due(grown(&note) / 2, 0)) {
+    if is_due(state) {
         after_output(state);
     }
 }
 
-/// Called after a run that no daemon started, and whose output is kept.
+fn is_due(state: &StateDir) -> bool {
+    let now = Timestamp::now();
+    let Some(record) = TidyRecord::load(state).or_else(|| create_record(state)) else { return true };
+    let logged = log_files::logged_on(state, now);
+    // A log that has become shorter is a new file.
+    let growth = logged.checked_sub(record.logged).unwrap_or(logged);
+    // Only half of the growth counts, so that if a daemon is running, it tidies first.
+    record.is_due(growth / 2, 0)
+}
+
+/// The first record of a new folder, which is saved if the folder exists. None if the folder is not new.
+fn create_record(state: &StateDir) -> Option<TidyRecord> {
+    let record = TidyRecord::current(state, || limits(state))?;
+    if state.root().exists() {
+        let _ = record.save(state);
+    }
+    Some(record)
+}
+
+/// Tidies in any case, for a run whose output is kept and may be large.
 pub fn after_output(state: &StateDir) {
-    // The command's own status and output are all that its caller is to see.
+    // Errors are ignored, since the caller is to see only the command's own status and output.
     let _ = tidy(state, limits(state), Unread::Delay);
 }

@@ -6,13 +6,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{log_files, space};
+use crate::history::index::MAX_UNINDEXED_BYTES;
 use crate::model::{Event, Retention};
 use crate::state::{LastTable, StateDir, log};
 
-/// The most of the log that waits to be indexed, which bounds the time that a question takes.
-pub const BACKLOG: u64 = 128 << 10;
-
-/// What the last tidying left, in `tidy.json`.
+/// The contents of `tidy.json`: when the last tidying was, and how things stood then.
 #[derive(Serialize, Deserialize)]
 pub struct TidyRecord {
     pub version: u32,
@@ -31,20 +29,22 @@ impl TidyRecord {
     const VERSION: u32 = 1;
 
     pub fn load(state: &StateDir) -> Option<Self> {
-        state.load::<Self>(Self::FILE).ok().flatten().filter(|note| note.version == Self::VERSION)
+        state.load::<Self>(Self::FILE).ok().flatten().filter(|record| record.version == Self::VERSION)
     }
 
     pub fn new(state: &StateDir, retention: Retention, horizon: Option<Timestamp>) -> Self {
-        let (time, limit) = (Timestamp::now(), space::limit(state, retention));
+        let time = Timestamp::now();
+        let limit = space::limit(state, retention);
         Self { version: Self::VERSION, time, retention, limit, logged: log_files::logged_on(state, time), horizon }
     }
 
-    /// The note, or one for a folder so new that nothing in it can have expired. None calls for tidying.
+    /// The saved record, or a fresh one for a folder so new that nothing in it can have expired. None means that
+    /// tidying is due.
     pub fn current(state: &StateDir, retention: impl Fn() -> Retention) -> Option<Self> {
         Self::load(state).or_else(|| {
-            let note = Self { logged: 0, ..Self::new(state, retention(), None) };
-            let is_new = log::files::<Event>(state).keys().all(|name| *name == log_files::name::<Event>(note.time));
-            is_new.then_some(note)
+            let record = Self { logged: 0, ..Self::new(state, retention(), None) };
+            let is_new = log::files::<Event>(state).keys().all(|name| *name == log_files::name::<Event>(record.time));
+            is_new.then_some(record)
         })
     }
 
@@ -52,11 +52,11 @@ impl TidyRecord {
         state.save(Self::FILE, self)
     }
 
-    /// Whether it is time again, once the event log has grown by `logged` bytes and output by `printed`.
+    /// Whether tidying is due, given that since then the event log has grown by `logged` bytes and output by `printed`.
     pub fn is_due(&self, logged: u64, printed: u64) -> bool {
         let interval = (self.retention.keep_history / 10).clamp(Duration::from_secs(1), Duration::from_secs(3600));
-        // An event takes about three times its length, with its place in the database.
-        logged >= BACKLOG
+        // With its row in the database, an event takes about three times its length in the log.
+        logged >= MAX_UNINDEXED_BYTES
             || logged * 3 + printed >= space::headroom(self.limit) / 2
             || Timestamp::now().duration_since(self.time).unsigned_abs() >= interval
     }

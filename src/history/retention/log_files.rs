@@ -1,7 +1,8 @@
-//! The files of the two logs, as things to remove.
+//! Lists, measures and rotates the files of the event log and the daemon's log.
 //!
-//! Writers take no lock, so a file is never cut or rewritten. A day's file that has grown large is closed instead, by
-//! a rename to `LOG.DATE.TIME.jsonl`, and writers begin a new one. Only closed files and past days are removed.
+//! Writers take no lock, so a file is never truncated or rewritten. A day's file that has grown large is closed
+//! instead, by a rename to `LOG.DATE.TIME.jsonl`, and writers begin a new one. Only closed files and past days are
+//! removed.
 
 use std::fs;
 use std::path::PathBuf;
@@ -12,20 +13,21 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use super::space;
-use crate::history::index::Kept;
+use crate::history::index::RetainedEvent;
 use crate::model::{Event, Notice};
 use crate::state::log::{self, Entry};
 use crate::state::{Cursor, StateDir};
 
-/// The files in which readers save how far they have got.
-const READERS: [&str; 2] = ["ledger.json", "alerts.json"];
+/// The state files in which the daemon saves how far it has read the logs.
+const CURSOR_FILES: [&str; 2] = ["ledger.json", "alerts.json"];
 
 pub struct LogFile {
     pub path: PathBuf,
     pub size: u64,
     /// Everything in it is from before this instant.
     pub end: Timestamp,
-    /// The daemon's ledger or its alerts would lose something with it.
+    /// A saved cursor has not reached its end, so the daemon's ledger or alerts would miss something if it were
+    /// removed.
     pub unread: bool,
 }
 
@@ -39,11 +41,11 @@ pub fn logged_on(state: &StateDir, time: Timestamp) -> u64 {
     fs::metadata(state.log_dir().join(name::<Event>(time))).map_or(0, |file| file.len())
 }
 
-/// Closes those of today's files that are longer than `longest`.
-pub fn close_long(state: &StateDir, longest: u64) {
+/// Closes those of today's files that are longer than `max_bytes`.
+pub fn rotate_large(state: &StateDir, max_bytes: u64) {
     let now = Timestamp::now();
     for path in [name::<Event>(now), name::<Notice>(now)].map(|name| state.log_dir().join(name)) {
-        if path.metadata().is_ok_and(|file| file.len() > longest) {
+        if path.metadata().is_ok_and(|file| file.len() > max_bytes) {
             let _ = fs::rename(&path, path.with_extension(format!("{}.jsonl", now.strftime("%H%M%S%6f"))));
         }
     }
@@ -51,38 +53,39 @@ pub fn close_long(state: &StateDir, longest: u64) {
 
 /// The room that the logs take.
 pub fn size(state: &StateDir) -> u64 {
-    let logs = [log::files::<Event>(state), log::files::<Notice>(state), log::files::<Kept>(state)];
-    logs.iter().flatten().map(|(_, file)| space::taken(file)).sum()
+    let logs = [log::files::<Event>(state), log::files::<Notice>(state), log::files::<RetainedEvent>(state)];
+    logs.iter().flatten().map(|(_, file)| space::disk_size(file)).sum()
 }
 
 /// The files that are no longer written to, in the order of their ends. After a clock error some end in the future.
 pub fn closed(state: &StateDir) -> Vec<LogFile> {
     #[derive(Deserialize)]
-    struct Reader {
+    struct SavedCursors {
         cursor: Option<Cursor>,
         notices: Option<Cursor>,
     }
-    let readers = READERS.iter().filter_map(|file| state.load::<Reader>(file).ok().flatten());
-    let (events, notices): (Vec<_>, Vec<_>) = readers.map(|reader| (reader.cursor, reader.notices)).unzip();
-    let mut files: Vec<_> = of::<Event>(state, &events).chain(of::<Notice>(state, &notices)).collect();
+    let saved = CURSOR_FILES.iter().filter_map(|file| state.load::<SavedCursors>(file).ok().flatten());
+    let (events, notices): (Vec<_>, Vec<_>) = saved.map(|saved| (saved.cursor, saved.notices)).unzip();
+    let mut files: Vec<_> = list::<Event>(state, &events).chain(list::<Notice>(state, &notices)).collect();
     let now = Timestamp::now();
     files.retain(|file| !file.path.ends_with(name::<Event>(now)) && !file.path.ends_with(name::<Notice>(now)));
     files.sort_by_key(|file| file.end);
     files
 }
 
-fn of<E: Entry>(state: &StateDir, cursors: &[Option<Cursor>]) -> impl Iterator<Item = LogFile> {
+fn list<E: Entry>(state: &StateDir, cursors: &[Option<Cursor>]) -> impl Iterator<Item = LogFile> {
     log::files::<E>(state).into_iter().filter_map(move |(name, file)| {
         Some(LogFile {
             end: end_of(&name)?,
-            size: space::taken(&file),
+            size: space::disk_size(&file),
             unread: cursors.iter().flatten().any(|cursor| cursor.offset_in(&file) < file.len()),
             path: state.log_dir().join(name),
         })
     })
 }
 
-/// Goes by the name, which unlike a file's times survives a backup. None for a name that solocron did not give.
+/// The [`LogFile::end`] that a file's name gives. Unlike its modification time, the name survives a backup. None for a
+/// name that solocron did not give.
 fn end_of(name: &str) -> Option<Timestamp> {
     let (date, time) = match name.split('.').collect::<Vec<_>>()[..] {
         [_, date, _] => (date, Time::MAX),

@@ -1,19 +1,21 @@
-//! Redis. The records are the fields of one hash with no TTL, which the `volatile-*` policies never evict.
+//! The Redis back end. The records are the fields of one hash with no TTL, which the `volatile-*` policies never evict.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, ClientTlsConfig, InfoDict, IntoConnectionInfo, TlsCertificates, cmd};
 
-use super::address::Address;
-use super::connection::{Change, NativeLock, Reading};
+use super::interface::{Change, NativeLock, ReadResult};
+use crate::store::address::Address;
+use crate::sys::tls;
 
 const RECORDS: &str = "solocron:{locks}";
-/// The records' names, scored by how long they are kept.
+/// A sorted set of the records' names, each scored by the second after which it may be deleted.
 const KEEP_UNTIL: &str = "solocron:{locks}:keep_until";
 
-/// Takes the deadline, then a name, old value, new value and score for each change.
-const SWAP: &str = "
+/// The compare-and-swap, which also deletes a few expired records. Its arguments are the deadline, and then a name, old
+/// value, new value and score for each change.
+const COMPARE_AND_SWAP: &str = "
 local now = redis.call('TIME')
 if now[1] * 1000000 + now[2] >= tonumber(ARGV[1]) then return 0 end
 for i = 2, #ARGV, 4 do
@@ -29,13 +31,13 @@ for _, name in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now[1], 'LIMI
 end
 return 1";
 
-/// Returns nothing, or the PTTL of someone else's key.
-const HOLD: &str = "
+/// Takes or renews a native lock. Returns nothing, or the PTTL of the key if someone else has it.
+const HOLD_NATIVE: &str = "
 local owner = redis.call('GET', KEYS[1])
 if owner and owner ~= ARGV[1] then return redis.call('PTTL', KEYS[1]) end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])";
 
-const LET_GO: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
+const RELEASE_NATIVE: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
 
 pub struct Redis(MultiplexedConnection);
 
@@ -48,9 +50,11 @@ impl Redis {
             "rediss" => Client::build_with_tls(info, certificates(address)?)?,
             _ => Client::open(info)?,
         };
-        let patient = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        client.get_multiplexed_async_connection_with_config(&patient).await.map(Self).map_err(|error| {
-            // A server that does not know the command to log in quotes its arguments.
+        // The caller sets the timeouts.
+        let no_timeouts = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        client.get_multiplexed_async_connection_with_config(&no_timeouts).await.map(Self).map_err(|error| {
+            // A server that lacks AUTH or SELECT quotes the command's arguments, which may be the password. Redis has
+            // no error code for this, so the text is matched.
             match error.to_string() {
                 text if text.contains("unknown command") => {
                     anyhow!("it does not know how to log in or select a database")
@@ -60,49 +64,49 @@ impl Redis {
         })
     }
 
-    pub async fn read(&mut self, names: &[String]) -> Result<Reading> {
+    pub async fn read(&mut self, names: &[String]) -> Result<ReadResult> {
         let mut batch = redis::pipe();
         batch.cmd("INFO").cmd("TIME").cmd("HMGET").arg(RECORDS).arg(names);
         let (info, (second, micros), values): (InfoDict, (i64, i32), Vec<Option<Vec<u8>>>) =
             batch.query_async(&mut self.0).await?;
         let field = |name: &str| info.get::<String>(name).unwrap_or_default();
         ensure!(field("role") != "slave", "it is a replica; give the address of the primary");
-        let up: i64 =
+        let uptime: i64 =
             info.get("uptime_in_seconds").context("its INFO gives no uptime, so a restart would go unseen")?;
         let policy = field("maxmemory_policy");
-        let hazard = (policy.starts_with("allkeys") && field("maxmemory") != "0").then(|| {
+        let eviction_warning = (policy.starts_with("allkeys") && field("maxmemory") != "0").then(|| {
             format!(
                 "may evict any key (maxmemory-policy {policy}), and a job whose lock is evicted can run twice; use noeviction or a volatile-* policy"
             )
         });
-        Ok(Reading {
+        Ok(ReadResult {
             now: Timestamp::new(second, micros * 1000)?,
             values: values.into_iter().map(Option::unwrap_or_default).collect(),
-            // The uptime is a difference of whole seconds.
-            remembers_from: Some(Timestamp::from_second(second - up + 1)?),
-            forgetful: field("aof_enabled") == "0",
-            hazard,
+            // The uptime is a difference of whole seconds, so this is the latest that the start can have been.
+            restarted_at: Some(Timestamp::from_second(second - uptime + 1)?),
+            is_volatile: field("aof_enabled") == "0",
+            eviction_warning,
         })
     }
 
-    pub async fn swap(&mut self, changes: &[Change], deadline: Timestamp) -> Result<bool> {
+    pub async fn compare_and_swap(&mut self, changes: &[Change], deadline: Timestamp) -> Result<bool> {
         let mut call = cmd("EVAL");
-        call.arg(SWAP).arg(2).arg(RECORDS).arg(KEEP_UNTIL).arg(deadline.as_microsecond());
+        call.arg(COMPARE_AND_SWAP).arg(2).arg(RECORDS).arg(KEEP_UNTIL).arg(deadline.as_microsecond());
         for change in changes {
             call.arg(&change.name).arg(&change.old).arg(&change.new).arg(change.keep_until);
         }
         Ok(call.query_async(&mut self.0).await?)
     }
 
-    pub async fn hold(&mut self, lock: NativeLock<'_>) -> Result<Option<String>> {
-        let left: Option<i64> =
-            on_native(HOLD, lock).arg(lock.lease.as_millis() as u64).query_async(&mut self.0).await?;
-        let lasting = |left| if left < 0 { ", with no expiry" } else { "" };
-        Ok(left.map(|left| format!("the client that set the Redis key `{}`{}", lock.key, lasting(left))))
+    pub async fn hold_native(&mut self, lock: NativeLock<'_>) -> Result<Option<String>> {
+        let ttl: Option<i64> =
+            native_script(HOLD_NATIVE, lock).arg(lock.lease.as_millis() as u64).query_async(&mut self.0).await?;
+        let expiry_note = |ttl| if ttl < 0 { ", with no expiry" } else { "" };
+        Ok(ttl.map(|ttl| format!("the client that set the Redis key `{}`{}", lock.key, expiry_note(ttl))))
     }
 
-    pub async fn let_go(&mut self, lock: NativeLock<'_>) -> Result<()> {
-        Ok(on_native(LET_GO, lock).exec_async(&mut self.0).await?)
+    pub async fn release_native(&mut self, lock: NativeLock<'_>) -> Result<()> {
+        Ok(native_script(RELEASE_NATIVE, lock).exec_async(&mut self.0).await?)
     }
 
     pub async fn has_no_expiry(&mut self, key: &str) -> Result<bool> {
@@ -110,9 +114,9 @@ impl Redis {
     }
 }
 
-fn on_native(script: &str, lock: NativeLock) -> redis::Cmd {
+fn native_script(script: &str, lock: NativeLock) -> redis::Cmd {
     let mut call = cmd("EVAL");
-    call.arg(script).arg(1).arg(lock.key).arg(format!("solocron:{}", lock.run));
+    call.arg(script).arg(1).arg(lock.key).arg(lock.owner_tag());
     call
 }
 
@@ -122,7 +126,20 @@ fn certificates(address: &Address) -> Result<TlsCertificates> {
         let read = |path| std::fs::read(path).map_err(|error| anyhow!("cannot read the file in its {name}: {error}"));
         address.parameter(name).map(read).transpose()
     };
-    let (certificate, key) = (file("ssl-cert")?, file("ssl-key")?);
+    let certificate = file("ssl-cert")?;
+    let key = file("ssl-key")?;
     let client_tls = certificate.zip(key).map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
-    Ok(TlsCertificates { client_tls, root_cert: file("ssl-ca")? })
+    let root_cert = if address.trusts_host_authorities { host_and_bundled_authorities() } else { file("ssl-ca")? };
+    Ok(TlsCertificates { client_tls, root_cert })
+}
+
+/// This driver uses the authorities that it is given instead of the bundled ones, so those are passed as well. None
+/// leaves it with the bundled ones.
+fn host_and_bundled_authorities() -> Option<Vec<u8>> {
+    let mut authorities = tls::host_authorities();
+    if authorities.is_empty() {
+        return None;
+    }
+    authorities.extend_from_slice(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
+    Some(tls::to_pem(&authorities))
 }

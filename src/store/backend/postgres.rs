@@ -1,23 +1,24 @@
-//! PostgreSQL. The native lock is an advisory lock in an open transaction: that conflicts with a script's session
-//! lock on the same key, and unlike one it is sound through PgBouncer.
+//! The PostgreSQL back end. The native lock is an advisory lock in an open transaction. That conflicts with a script's
+//! session lock on the same key, and unlike a session lock it works through PgBouncer.
 
 use anyhow::Result;
 use sqlx::error::DatabaseError;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, FromRow, PgConnection, Row as _, raw_sql};
-use url::Url;
 
-use super::connection::{Change, NativeLock};
+use super::interface::{Change, NativeLock};
 use super::sql::{Dialect, Row};
+use crate::store::address::Address;
+use crate::sys::tls;
 
 impl Dialect for PgConnection {
-    const CREATE: &str = "CREATE TABLE solocron_locks (name bytea PRIMARY KEY, value bytea NOT NULL, \
+    const CREATE_TABLE: &str = "CREATE TABLE solocron_locks (name bytea PRIMARY KEY, value bytea NOT NULL, \
         keep_until bigint NOT NULL, UNIQUE (keep_until, name))";
     const CLOCK: &str = "(extract(epoch FROM statement_timestamp()) * 1000000)::bigint";
     const IS_REPLICA: &str = "pg_is_in_recovery()::int::bigint";
-    const NO_ROWS: &str = "(SELECT NULL::bytea AS name, NULL::bytea AS value) absent";
-    const IF_NEW: &str = "ON CONFLICT DO NOTHING";
-    const NO_TABLE: &str = "42P01";
+    const EMPTY_TABLE: &str = "(SELECT NULL::bytea AS name, NULL::bytea AS value) absent";
+    const KEEP_EXISTING_ROW: &str = "ON CONFLICT DO NOTHING";
+    const NO_TABLE_CODE: &str = "42P01";
 
     fn bytes(hex: String) -> String {
         format!("decode('{hex}', 'hex')")
@@ -27,68 +28,75 @@ impl Dialect for PgConnection {
         error.code().is_some_and(|code| code == "42501")
     }
 
-    fn update(changes: &[Change], timely: &str) -> String {
+    fn update(changes: &[Change], in_time: &str) -> String {
         let row = |change: &Change| {
             let [name, old, new] = [change.name.as_bytes(), &change.old, &change.new].map(Self::literal);
             format!("({name}, {old}, {new}, {})", change.keep_until)
         };
-        // FOR UPDATE looks again at a row that it had to wait for, so the count is of rows that stay as they are.
+        // FOR UPDATE checks a row again after waiting for it, so the count is of rows that are unchanged and now
+        // locked.
         format!(
             "WITH change (name, value, new_value, keep_until) AS (VALUES {}), \
              same AS (SELECT name FROM solocron_locks r JOIN change USING (name, value) ORDER BY name FOR UPDATE OF r) \
              UPDATE solocron_locks r SET value = change.new_value, keep_until = change.keep_until FROM change \
-             WHERE r.name = change.name AND (SELECT count(*) FROM same) = {} AND {timely}",
+             WHERE r.name = change.name AND (SELECT count(*) FROM same) = {} AND {in_time}",
             changes.iter().map(row).collect::<Vec<_>>().join(", "),
             changes.len()
         )
     }
 
-    async fn open(url: &Url) -> Result<Self> {
+    async fn open(address: &Address) -> Result<Self> {
         // PgBouncer refuses a client that sets extra_float_digits.
-        let mut options = PgConnectOptions::from_url(url)?.extra_float_digits(None).disable_statement_logging();
+        let mut options =
+            PgConnectOptions::from_url(&address.url)?.extra_float_digits(None).disable_statement_logging();
         if options.get_application_name().is_none() {
             options = options.application_name("solocron");
+        }
+        if address.trusts_host_authorities {
+            options = options.ssl_root_cert_from_pem(tls::to_pem(&tls::host_authorities()));
         }
         Ok(options.connect().await?)
     }
 
-    async fn rows(&mut self, sql: String) -> sqlx::Result<Vec<Row>> {
+    async fn fetch_rows(&mut self, sql: String) -> sqlx::Result<Vec<Row>> {
         raw_sql(AssertSqlSafe(sql)).fetch_all(self).await?.iter().map(Row::from_row).collect()
     }
 
-    async fn run(&mut self, sql: String) -> sqlx::Result<u64> {
+    async fn execute(&mut self, sql: String) -> sqlx::Result<u64> {
         Ok(raw_sql(AssertSqlSafe(sql)).execute(self).await?.rows_affected())
     }
 
-    async fn begin_native(&mut self, lock: NativeLock<'_>) -> Result<()> {
+    async fn prepare_native(&mut self, lock: NativeLock<'_>) -> Result<()> {
         // Under READ COMMITTED an idle transaction keeps no snapshot, and so does not hold back vacuum.
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = {}; \
              SET LOCAL application_name = {}",
             lock.lease.as_millis().min(i32::MAX as u128),
-            badge(lock)
+            application_name(lock)
         );
-        self.run(begin).await?;
+        self.execute(begin).await?;
         Ok(())
     }
 
-    async fn end_twin(&mut self, lock: NativeLock<'_>) -> Result<bool> {
-        // A transaction otherwise sees the sessions as they were when it first looked.
-        self.run("SELECT pg_stat_clear_snapshot()".into()).await?;
+    async fn end_old_session(&mut self, lock: NativeLock<'_>) -> Result<bool> {
+        // Without this, a transaction keeps seeing `pg_stat_activity` as it was when it first read it.
+        self.execute("SELECT pg_stat_clear_snapshot()".into()).await?;
         let end = format!(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
              WHERE application_name = {} AND usename = session_user AND pid <> pg_backend_pid()",
-            badge(lock)
+            application_name(lock)
         );
-        Ok(self.run(end).await? > 0)
+        Ok(self.execute(end).await? > 0)
     }
 
     async fn try_native(&mut self, lock: NativeLock<'_>) -> Result<bool> {
-        Ok(self.run(format!("SELECT 1 WHERE pg_try_advisory_xact_lock({})", key(lock).join(", "))).await? > 0)
+        Ok(self.execute(format!("SELECT 1 WHERE pg_try_advisory_xact_lock({})", advisory_key(lock).join(", "))).await?
+            > 0)
     }
 
     async fn native_holder(&mut self, lock: NativeLock<'_>) -> Result<String> {
-        let parts = key(lock);
+        // `pg_locks` shows a key as two 32-bit halves, and in `objsubid` how many arguments it was given as.
+        let parts = advisory_key(lock);
         let (high, low) = match &parts[..] {
             [high, low] => (format!("{high}::bigint"), low),
             _ => (format!("{}::bigint >> 32", parts[0]), &parts[0]),
@@ -104,15 +112,15 @@ impl Dialect for PgConnection {
         Ok(format!("{who}, with the advisory lock `{}`", lock.key))
     }
 
-    fn end_native(_: NativeLock<'_>) -> String {
+    fn release_native_sql(_: NativeLock<'_>) -> String {
         "COMMIT".into()
     }
 }
 
 /// The arguments that a script gives `pg_advisory_lock`: a number, two numbers, or `hashtext` of a name.
-fn key(lock: NativeLock) -> Vec<String> {
-    let small = |text: &str| text.trim().parse::<i32>().ok();
-    let pair = lock.key.split_once(',').and_then(|(high, low)| small(high).zip(small(low)));
+fn advisory_key(lock: NativeLock) -> Vec<String> {
+    let parse_i32 = |text: &str| text.trim().parse::<i32>().ok();
+    let pair = lock.key.split_once(',').and_then(|(high, low)| parse_i32(high).zip(parse_i32(low)));
     match (lock.key.trim().parse::<i64>(), pair) {
         (Ok(number), _) => vec![format!("('{number}'::bigint)")],
         (_, Some(pair)) => <[i32; 2]>::from(pair).map(|number| format!("('{number}'::int)")).into(),
@@ -121,6 +129,6 @@ fn key(lock: NativeLock) -> Vec<String> {
 }
 
 /// The application name by which a run knows its own sessions.
-fn badge(lock: NativeLock) -> String {
-    format!("'solocron:{}'", lock.run)
+fn application_name(lock: NativeLock) -> String {
+    format!("'{}'", lock.owner_tag())
 }

@@ -1,4 +1,4 @@
-//! Times as people type them when they ask about the past.
+//! Parses times as people type them when they ask about the past.
 
 use jiff::civil::{Date, DateTime, Time};
 use jiff::tz::AmbiguousOffset;
@@ -10,7 +10,7 @@ use crate::units::parse_duration;
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
 
-/// The stretch of time that was meant: `03:00` is a minute, and `yesterday` a day.
+/// The span of time that was meant: `03:00` is a minute, and `yesterday` a day.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimeSpan {
     pub from: Timestamp,
@@ -22,9 +22,9 @@ pub struct TimeSpan {
 /// What a change of the zone's offset did to the time that was typed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shift {
-    /// The clocks jumped over it, and the moment is the end of that jump.
+    /// The clocks jumped over this local time, and the span starts at the end of that jump.
     Gap(DateTime),
-    /// It came twice. The moment is the first time, and this is the second.
+    /// The local time came twice. The span starts at the first time, and this is the second.
     Fold(Timestamp),
 }
 
@@ -37,12 +37,12 @@ impl TimeSpan {
         Self::lasting(from, SECOND)
     }
 
-    /// A time of day or a weekday alone is the last one that has come. Without an offset, a time is in `zone`.
+    /// A time of day or a weekday alone means its latest occurrence. A time with no offset is in `zone`.
     pub fn parse(typed: &str, zone: &Zone, now: Timestamp) -> Result<Self, String> {
         let text = typed.replace(',', " ").split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
-        // Keeps all arithmetic on a moment far from the ends of time.
-        let plausible = |moment: &Self| (-86_400..7_258_118_400).contains(&moment.from.as_second());
-        Self::absolute(&text, now).or_else(|| Self::civil(&text, zone, now)).filter(plausible).ok_or_else(|| {
+        // From 1970 to 2200, so that no arithmetic on a span can overflow.
+        let plausible = |span: &Self| (-86_400..7_258_118_400).contains(&span.from.as_second());
+        Self::parse_absolute(&text, now).or_else(|| Self::parse_civil(&text, zone, now)).filter(plausible).ok_or_else(|| {
             format!(
                 "{typed:?} is not a time that can be read in only one way; write it as \"03:00\", \"yesterday 03:00\", \
                  \"2027-01-15 03:00\", \"2027-01-15T03:00:00+01:00\" or \"2h ago\""
@@ -50,63 +50,70 @@ impl TimeSpan {
         })
     }
 
-    fn absolute(text: &str, now: Timestamp) -> Option<Self> {
-        let whole = |time: Timestamp| Timestamp::from_second(time.as_second()).ok();
+    /// The forms that need no zone: `@SECONDS`, a time with an offset, `now`, and `2h ago`.
+    fn parse_absolute(text: &str, now: Timestamp) -> Option<Self> {
+        let whole_second = |time: Timestamp| Timestamp::from_second(time.as_second()).ok();
         if let Some(seconds) = text.strip_prefix('@') {
             return Timestamp::from_second(seconds.parse().ok()?).ok().map(Self::second);
         }
-        let tight = text.replace(" +", "+").replace(" -", "-").replace(" utc", "z").replace(" z", "z");
-        if let Ok(time) = tight.parse::<Timestamp>() {
-            let has_seconds = tight.split(['+', 'z']).next()?.rsplit('-').any(|part| part.matches(':').count() == 2);
-            return Some(Self::lasting(whole(time)?, if has_seconds { SECOND } else { MINUTE }));
+        let compact = text.replace(" +", "+").replace(" -", "-").replace(" utc", "z").replace(" z", "z");
+        if let Ok(time) = compact.parse::<Timestamp>() {
+            let has_seconds = compact.split(['+', 'z']).next()?.rsplit('-').any(|part| part.matches(':').count() == 2);
+            return Some(Self::lasting(whole_second(time)?, if has_seconds { SECOND } else { MINUTE }));
         }
-        // `1:30:00` is a duration too.
+        // `1:30:00` would parse as a duration, but is meant as a time of day.
         let ago = if text == "now" { "0s" } else { text.strip_suffix(" ago").unwrap_or(text) };
         let ago = parse_duration(ago).ok().filter(|_| !text.contains(':'))?;
-        whole(now.checked_sub(ago).ok()?).map(Self::second)
+        whole_second(now.checked_sub(ago).ok()?).map(Self::second)
     }
 
-    fn civil(text: &str, zone: &Zone, now: Timestamp) -> Option<Self> {
+    /// A date, a weekday and a time of day, each at most once and in any order.
+    fn parse_civil(text: &str, zone: &Zone, now: Timestamp) -> Option<Self> {
         let mut text = text.replace(" am", "am").replace(" pm", "pm");
         if text.as_bytes().get(10) == Some(&b't') && text.starts_with(|first: char| first.is_ascii_digit()) {
             text.replace_range(10..11, " ");
         }
         let today = zone.rules().to_datetime(now).date();
-        let (mut date, mut weekday, mut time) = (None, None, None);
+        let mut date = None;
+        let mut weekday = None;
+        let mut time = None;
         for word in text.split(' ').filter(|word| !["at", "on", "last"].contains(word)) {
-            let is_second = match (day(word, today), last_weekday(word, today)) {
-                (Some(day), _) => date.replace(day).is_some(),
-                (_, Some(day)) => weekday.replace(day).is_some(),
-                _ => time.replace(time_of_day(word)?).is_some(),
+            let is_repeated = if let Some(day) = parse_date(word, today) {
+                date.replace(day).is_some()
+            } else if let Some(day) = last_weekday(word, today) {
+                weekday.replace(day).is_some()
+            } else {
+                time.replace(time_of_day(word)?).is_some()
             };
-            if is_second {
+            if is_repeated {
                 return None;
             }
         }
         if text.starts_with("last ") && weekday == Some(today) {
             weekday = today.checked_sub(7.days()).ok();
         }
-        let on = |date: Date| match time {
-            Some((time, length)) => Self::placed(date.to_datetime(time), length, zone),
+        let span_on = |date: Date| match time {
+            Some((time, length)) => Self::in_zone(date.to_datetime(time), length, zone),
             None => {
-                let start = |date: Date| Some(Self::placed(date.to_datetime(Time::MIN), SECOND, zone)?.from);
+                let start = |date: Date| Some(Self::in_zone(date.to_datetime(Time::MIN), SECOND, zone)?.from);
                 Some(Self { from: start(date)?, until: start(date.tomorrow().ok()?)?, shift: None })
             }
         };
-        let last_of = |date: Date, period: i64| {
-            on(date).filter(|moment| moment.from <= now).or_else(|| on(date.checked_sub(period.days()).ok()?))
+        let latest_occurrence = |date: Date, period: i64| {
+            span_on(date).filter(|span| span.from <= now).or_else(|| span_on(date.checked_sub(period.days()).ok()?))
         };
         match (date, weekday) {
-            (Some(date), _) if weekday.is_none_or(|day| day.weekday() == date.weekday()) => on(date),
-            (None, Some(day)) => last_of(day, 7),
-            (None, None) if time.is_some() => last_of(today, 1),
+            (Some(date), _) if weekday.is_none_or(|day| day.weekday() == date.weekday()) => span_on(date),
+            (None, Some(day)) => latest_occurrence(day, 7),
+            (None, None) if time.is_some() => latest_occurrence(today, 1),
             _ => None,
         }
     }
 
-    fn placed(time: DateTime, length: SignedDuration, zone: &Zone) -> Option<Self> {
+    fn in_zone(time: DateTime, length: SignedDuration, zone: &Zone) -> Option<Self> {
         let found = zone.rules().to_ambiguous_timestamp(time);
-        let (earlier, later) = (found.earlier().ok()?, found.later().ok()?);
+        let earlier = found.earlier().ok()?;
+        let later = found.later().ok()?;
         let (from, shift) = match found.offset() {
             AmbiguousOffset::Unambiguous { .. } => (earlier, None),
             AmbiguousOffset::Fold { .. } => (earlier, Some(Shift::Fold(later))),
@@ -118,7 +125,7 @@ impl TimeSpan {
     }
 }
 
-fn day(word: &str, today: Date) -> Option<Date> {
+fn parse_date(word: &str, today: Date) -> Option<Date> {
     match word {
         "today" => Some(today),
         "yesterday" => today.yesterday().ok(),
@@ -152,8 +159,8 @@ mod tests {
     /// As typed on Friday 15 January 2027, at 10:00 in Berlin.
     fn read(text: &str) -> Result<(String, i64), String> {
         let (zone, now) = (Zone::named("Europe/Berlin").unwrap(), "2027-01-15T09:00:00Z".parse().unwrap());
-        let moment = TimeSpan::parse(text, &zone, now)?;
-        Ok((zone.wall_time(moment.from), moment.until.duration_since(moment.from).as_secs()))
+        let span = TimeSpan::parse(text, &zone, now)?;
+        Ok((zone.wall_time(span.from), span.until.duration_since(span.from).as_secs()))
     }
 
     #[test]

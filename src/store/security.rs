@@ -1,8 +1,8 @@
-//! What a store's URL asks for by way of security.
+//! The security parameters of a store's URL.
 //!
-//! The URL is often an application's, written for another driver. Our drivers ignore a parameter that they do not
-//! know, which for one about security would weaken the connection in silence. So each such parameter is either
-//! translated here or refused. No error shows a parameter's value, which may be a secret.
+//! The URL is often an application's, written for another driver. Our drivers ignore a parameter that they do not know,
+//! which for a security parameter would silently weaken the connection. So each one is either translated here or
+//! refused. No error shows a parameter's value, which may be a secret.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ const SECURITY_WORDS: [&str; 15] = [
 
 /// How well a connection is protected, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mode {
+pub enum TlsMode {
     Disabled,
     /// Encrypted if the server offers it.
     Preferred,
@@ -43,19 +43,19 @@ pub enum Mode {
     Verified,
 }
 
-/// The sum of the parameters about security. Where they disagree, the strictest holds.
+/// The combined security parameters. Where they disagree, the strictest wins.
 #[derive(Default)]
-pub struct Tls {
+pub struct Security {
     /// The strictest mode that a parameter names.
-    named_mode: Option<Mode>,
+    named_mode: Option<TlsMode>,
     /// There is an `ssl=true`, which does not say whether to verify.
-    is_switched_on: bool,
-    pub ca_file: Option<File>,
-    cert_file: Option<File>,
-    key_file: Option<File>,
+    has_ssl_true: bool,
+    pub ca_file: Option<PemFile>,
+    cert_file: Option<PemFile>,
+    key_file: Option<PemFile>,
 }
 
-pub struct File {
+pub struct PemFile {
     path: String,
     /// The parameter or variable that names it.
     source: String,
@@ -67,18 +67,23 @@ fn is_about_security(name: &str) -> bool {
 }
 
 /// Whether a driver honours a parameter as it stands, whatever words are in its name or value.
-fn is_for_the_driver(name: &str) -> bool {
+fn is_passed_through(name: &str) -> bool {
     matches!(name, "password" | "pass" | "options" | "tls-sni-servername") || name.starts_with("options[")
 }
 
-impl Tls {
-    /// Takes in the parameters that are about security, and returns the others.
+impl Security {
+    /// Parses the security parameters, and returns the others unchanged.
     pub fn from_parameters(parameters: &Parameters) -> Result<(Self, Parameters)> {
-        let (mut tls, mut others) = (Self::default(), Parameters::default());
+        let mut security = Self::default();
+        let mut others = Parameters::default();
         for (name, value) in &parameters.0 {
-            if !is_for_the_driver(name) {
+            if !is_passed_through(name) {
                 if is_about_security(name) {
-                    tls.add(name, value, &format!("the parameter `{}` of the store's URL", name.escape_debug()))?;
+                    security.add(
+                        name,
+                        value,
+                        &format!("the parameter `{}` of the store's URL", name.escape_debug()),
+                    )?;
                     continue;
                 }
                 // In `?pool=5?sslmode=require`, the second parameter is part of the first one's value.
@@ -90,22 +95,22 @@ impl Tls {
             }
             others.0.push((name.clone(), value.clone()));
         }
-        Ok((tls, others))
+        Ok((security, others))
     }
 
-    /// Takes in one parameter about security. `source` says where it was found, for an error.
+    /// Adds one security parameter. `source` says where it was found, for an error.
     pub fn add(&mut self, name: &str, value: &str, source: &str) -> Result<()> {
         let word = match &*normalized(value) {
             "1" | "yes" | "on" => "true".to_owned(),
             "0" | "no" | "off" => "false".to_owned(),
             word => word.to_owned(),
         };
-        let file = || File { path: value.to_owned(), source: source.to_owned() };
+        let file = || PemFile { path: value.to_owned(), source: source.to_owned() };
         match (&*normalized(name), &*word) {
-            ("sslmode", "disable" | "disabled" | "allow") => self.at_least(Mode::Disabled),
-            ("sslmode", "prefer" | "preferred") => self.at_least(Mode::Preferred),
-            ("sslmode", "require" | "required") => self.at_least(Mode::Required),
-            ("sslmode", "verifyca" | "verifyfull" | "verifyidentity") => self.at_least(Mode::Verified),
+            ("sslmode", "disable" | "disabled" | "allow") => self.raise_mode(TlsMode::Disabled),
+            ("sslmode", "prefer" | "preferred") => self.raise_mode(TlsMode::Preferred),
+            ("sslmode", "require" | "required") => self.raise_mode(TlsMode::Required),
+            ("sslmode", "verifyca" | "verifyfull" | "verifyidentity") => self.raise_mode(TlsMode::Verified),
             ("sslmode", _) => bail!("{source} names no known mode; use disable, prefer, require or verify-full"),
 
             ("sslca" | "sslrootcert" | "sslcacerts", "system") => {
@@ -115,15 +120,17 @@ impl Tls {
             ("sslcert" | "sslcertfile", _) => self.cert_file = Some(file()),
             ("sslkey" | "sslkeyfile", _) => self.key_file = Some(file()),
 
-            ("ssl" | "tls" | "usessl", "true") => self.is_switched_on = true,
+            ("ssl" | "tls" | "usessl", "true") => self.has_ssl_true = true,
             ("ssl" | "tls" | "usessl" | "requiressl", "false") | ("tls", "preferred") => {}
-            ("requiressl", "true") | ("tls", "skipverify") => self.at_least(Mode::Required),
-            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": true })) => self.at_least(Mode::Verified),
-            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": false })) => self.at_least(Mode::Required),
+            ("requiressl", "true") | ("tls", "skipverify") => self.raise_mode(TlsMode::Required),
+            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": true })) => self.raise_mode(TlsMode::Verified),
+            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": false })) => self.raise_mode(TlsMode::Required),
 
-            ("sslaccept", "strict") | ("sslcertreqs", "required" | "certrequired") => self.at_least(Mode::Verified),
+            ("sslaccept", "strict") | ("sslcertreqs", "required" | "certrequired") => {
+                self.raise_mode(TlsMode::Verified)
+            }
             ("sslaccept", "acceptinvalidcerts") | ("sslcertreqs", "none" | "certnone") => {
-                self.at_least(Mode::Preferred);
+                self.raise_mode(TlsMode::Preferred);
             }
             (
                 "verifyservercertificate"
@@ -132,9 +139,9 @@ impl Tls {
                 | "sslverifyidentity"
                 | "sslcheckhostname",
                 "true" | "false",
-            ) => self.at_least(if word == "true" { Mode::Verified } else { Mode::Preferred }),
+            ) => self.raise_mode(if word == "true" { TlsMode::Verified } else { TlsMode::Preferred }),
 
-            // These demand nothing that a connection lacks. TLS is never older than 1.2.
+            // Every connection already meets these. TLS is never older than 1.2.
             ("channelbinding" | "gssencmode", "disable" | "prefer")
             | ("sslminprotocolversion", "tlsv1" | "tlsv11" | "tlsv12")
             | ("sslmaxprotocolversion", "tlsv13")
@@ -151,24 +158,24 @@ impl Tls {
         Ok(())
     }
 
-    fn at_least(&mut self, mode: Mode) {
+    fn raise_mode(&mut self, mode: TlsMode) {
         self.named_mode = self.named_mode.max(Some(mode));
     }
 
     /// Whether a parameter asks for verification outright, and not only by `ssl=true`.
     pub fn demands_verification(&self) -> bool {
-        self.named_mode == Some(Mode::Verified) || self.ca_file.is_some()
+        self.named_mode == Some(TlsMode::Verified) || self.ca_file.is_some()
     }
 
-    /// The mode that the parameters come to. Files go unused only if TLS is disabled in so many words.
-    pub fn mode(&self) -> Mode {
+    /// The resulting mode. Certificate files imply TLS, unless it is explicitly disabled.
+    pub fn mode(&self) -> TlsMode {
         match self.named_mode {
-            Some(Mode::Disabled) if !self.is_switched_on => Mode::Disabled,
-            _ if self.demands_verification() => Mode::Verified,
+            Some(TlsMode::Disabled) if !self.has_ssl_true => TlsMode::Disabled,
+            _ if self.demands_verification() => TlsMode::Verified,
             // Some drivers take `ssl=true` to verify and some do not, so the safe reading holds.
-            None if self.is_switched_on => Mode::Verified,
-            _ if self.is_switched_on || self.cert_file.is_some() => Mode::Required,
-            named => named.unwrap_or(Mode::Preferred),
+            None if self.has_ssl_true => TlsMode::Verified,
+            _ if self.has_ssl_true || self.cert_file.is_some() => TlsMode::Required,
+            named => named.unwrap_or(TlsMode::Preferred),
         }
     }
 
@@ -179,7 +186,7 @@ impl Tls {
             "the store's URL has only one of ssl-cert and ssl-key; give both, or name an authority's file with ssl-ca"
         );
         for (name, file) in [("ssl-ca", &self.ca_file), ("ssl-cert", &self.cert_file), ("ssl-key", &self.key_file)] {
-            let Some(File { path, source }) = file else { continue };
+            let Some(PemFile { path, source }) = file else { continue };
             // The SQL drivers' own error would not say which file is meant.
             if let Err(error) = std::fs::File::open(path) {
                 bail!("cannot read the file in {source}: {error}; give the path of a PEM file");

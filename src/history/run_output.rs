@@ -1,0 +1,126 @@
+//! Finds a run, and reads or follows its output.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::database::History;
+use super::index::ask;
+use super::query::Selection;
+use super::row::Class;
+use crate::model::{Event, EventKind, Name, Outcome, RunId, Trigger};
+use crate::schedule::Zone;
+use crate::state::output::{Piece, Reader};
+use crate::state::{Follower, StateDir};
+use crate::sys::proc::ProcessId;
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+/// How many of a job's latest starts and failures are searched for its latest run.
+const MAX_EVENTS_SEARCHED: u32 = 200;
+
+/// Where a run's output is copied to.
+pub trait OutputSink {
+    fn write(&mut self, piece: Piece) -> io::Result<()>;
+    /// Called before each wait for more output.
+    fn flush(&mut self) -> io::Result<()>;
+}
+
+/// The output of a run that has started.
+pub struct RunOutput<'a> {
+    pub job: Name,
+    pub run: RunId,
+    state: &'a StateDir,
+    log: Follower,
+    runner: ProcessId,
+    has_ended: bool,
+    /// Whether an `exit` event says that it printed something.
+    has_printed: bool,
+}
+
+impl<'a> RunOutput<'a> {
+    /// Finds `run`, or else the latest run of `job`. None if history has no such run. `zone` is for times in errors.
+    pub fn find(state: &'a StateDir, job: Option<&Name>, run: Option<RunId>, zone: &Zone) -> Result<Option<Self>> {
+        // Opened before history is queried, so that the run's end is seen in one or the other.
+        let log = Follower::from_now(state);
+        let events = ask(state, |history| match run {
+            Some(run) => history.run(run),
+            None => latest_run(history, job),
+        })?;
+        let Some(last) = events.last() else { return Ok(None) };
+        let run = last.run;
+        ensure!(job.is_none_or(|job| *job == last.job), "run {run} is a run of {}", last.job);
+        ensure!(
+            last.trigger != Trigger::Lock,
+            "run {run} was made by `solocron lock`, whose output goes to its caller and is not kept"
+        );
+        let runner = events.iter().rev().find_map(|event| match event.kind {
+            EventKind::Start { runner, .. } => Some(runner),
+            _ => None,
+        });
+        let Some(runner) = runner else { bail!("run {run} has not started: {}", last.detail(zone)) };
+        let has_printed =
+            events.iter().any(|event| matches!(&event.kind, EventKind::Exit(exit) if exit.output_bytes > 0));
+        Ok(Some(Self { job: last.job.clone(), run, state, log, runner, has_ended: last.kind.is_final(), has_printed }))
+    }
+
+    /// Copies the output so far, or with `follow` until the run has ended. Returns false if the run has printed
+    /// nothing. Output that it did print and that is no longer kept is an error.
+    pub fn copy_to(mut self, sink: &mut impl OutputSink, follow: bool) -> Result<bool> {
+        let mut reader = None;
+        loop {
+            // Checked before reading, so that nothing written before the end is left unread.
+            self.check_for_end();
+            if reader.is_none() {
+                reader = self.open()?;
+            }
+            if let Some(reader) = &mut reader {
+                while let Some(piece) = reader.read()? {
+                    sink.write(piece)?;
+                }
+            }
+            if self.has_ended || !follow {
+                break;
+            }
+            sink.flush()?;
+            std::thread::sleep(FOLLOW_INTERVAL);
+        }
+        ensure!(
+            reader.is_some() || !self.has_printed,
+            "the output of run {} is not kept; see `keep_output`, `keep_history` and `max_state_size`",
+            self.run
+        );
+        Ok(reader.is_some())
+    }
+
+    fn check_for_end(&mut self) {
+        self.log.read(|event| {
+            if event.run == self.run && event.kind.is_final() {
+                self.has_ended = true;
+            }
+        });
+        if !self.runner.is_alive() {
+            self.has_ended = true;
+        }
+    }
+
+    /// None if the run has no output file, as it has none until it prints.
+    fn open(&self) -> Result<Option<Reader>> {
+        match Reader::open(self.state, self.run) {
+            Ok(reader) => Ok(Some(reader)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).context("cannot read the output"),
+        }
+    }
+}
+
+/// The events of a job's latest run. A run of `solocron lock` under its name is chosen only if there is no other.
+fn latest_run(history: &History, job: Option<&Name>) -> Result<Vec<Event>> {
+    let mut starts = history.latest(Selection::of(job, &[Class::Start, Class::Failed]), MAX_EVENTS_SEARCHED)?;
+    // A command that could not be started has only an exit, which stands in for its start.
+    starts.retain(|event| !matches!(&event.kind, EventKind::Exit(exit) if exit.outcome != Outcome::SpawnFailed));
+    match starts.iter().rfind(|event| event.trigger != Trigger::Lock).or(starts.last()) {
+        Some(start) => history.run(start.run),
+        None => Ok(Vec::new()),
+    }
+}

@@ -1,0 +1,50 @@
+//! Ends an answer with what keeps the job from running now, or else when it runs next.
+
+use super::explainer::Explainer;
+use super::job_info::JobInfo;
+use crate::units::format_age;
+
+impl Explainer<'_> {
+    pub(super) fn explain_current_state(&mut self) {
+        let JobInfo { name, daemon, status, now, timing, .. } = self.info;
+        let mut sentences = Vec::new();
+        for fault in &daemon.faults {
+            sentences.push(format!("There is trouble now: {fault}."));
+        }
+        if let Some(error) = daemon.problems.iter().find(|problem| problem.is_error()) {
+            let in_force = if daemon.pid.is_some() { ", so its last good version is in force" } else { "" };
+            sentences.push(format!("The table has an error now{in_force}: {error}."));
+            self.advise("`solocron check` shows each error in its place. Fix them and save the file.");
+        }
+        if let Some(blocked) =
+            status.as_ref().and_then(|status| status.blocked.as_ref()).filter(|blocked| blocked.skips > 1)
+        {
+            sentences.push(format!(
+                "It has been skipped {} times in a row, since {}.",
+                blocked.skips,
+                self.format_time(blocked.since)
+            ));
+        }
+        let pause = status.as_ref().and_then(|status| status.pause);
+        if let Some(pause) = pause {
+            let until = pause.until.map_or("it is resumed".into(), |until| self.format_time(until));
+            sentences.push(format!("It has been paused since {}, until {until}.", self.format_time(pause.since)));
+            self.advise(format!("`solocron resume {name}` lets it run again."));
+        }
+        if timing.as_ref().is_some_and(|timing| !timing.enabled) {
+            sentences.push("It is disabled now.".into());
+            self.advise("Take `enabled = false` out of the table to have it run on schedule.");
+        } else if daemon.pid.is_none()
+            && daemon.faults.is_empty()
+            && timing.as_ref().is_some_and(|timing| !timing.schedules.is_empty())
+        {
+            sentences.push("No daemon is running now, so nothing starts on schedule.".into());
+            self.advise("Start the daemon: `systemctl start solocron`, or `solocron daemon`.");
+        } else if let Some(next) = status.as_ref().and_then(|status| status.next) {
+            sentences.push(format!("Its next slot is {}, in {}.", self.format_time(next), format_age(*now, next)));
+        }
+        if !sentences.is_empty() {
+            self.add_paragraph(sentences.join(" "));
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! What `why` knows about a job apart from its history.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use crate::history::retention;
+use crate::model::{Health, JobState, JobStatus, Name, Problem, Sources};
+use crate::schedule::{Schedule, Zone};
+use crate::state::StateDir;
+use crate::sys::hostname;
+use crate::table::Loaded;
+
+pub struct JobInfo {
+    pub name: Name,
+    pub zone: Zone,
+    /// None when no table that can be read has the job.
+    pub timing: Option<Timing>,
+    pub status: Option<JobStatus>,
+    pub daemon: Health,
+    /// Up to here, history has only each job's last runs.
+    pub horizon: Option<Timestamp>,
+    pub now: Timestamp,
+}
+
+/// When the job is meant to run.
+pub struct Timing {
+    pub schedules: Vec<Schedule>,
+    pub enabled: bool,
+    /// The job's share of its `jitter` on this host.
+    pub jitter: Duration,
+}
+
+impl JobInfo {
+    /// Combines the table with what the daemon says. It never fails, since `why` is needed most when the table is
+    /// broken or the daemon hangs.
+    ///
+    /// `health` is None if no daemon runs. `status` is not called if the daemon has just failed to answer.
+    pub fn gather(
+        name: Name,
+        state: &StateDir,
+        sources: &Sources,
+        loaded: Loaded,
+        health: Result<Option<Health>>,
+        status: impl FnOnce(&Name) -> Option<JobStatus>,
+    ) -> Self {
+        let daemon = match health {
+            Ok(Some(health)) => health,
+            // Someone who only uses `solocron lock` has no table, which is not an error.
+            Ok(None) if sources.config.as_ref().is_some_and(|path| !path.exists()) => Health::default(),
+            Ok(None) => Health { problems: loaded.problems.clone(), ..Health::default() },
+            Err(error) => Health { faults: vec![format!("{error:#}")], ..Health::default() },
+        };
+        let daemon_hangs = daemon.pid.is_none() && !daemon.faults.is_empty();
+        let status = if daemon_hangs { None } else { status(&name) };
+        let host_zone = || Zone::host().unwrap_or_default();
+        let (zone, timing) = match (loaded.table.job(&name), &status) {
+            (Some(job), _) if !loaded.rejected => {
+                let schedules = job.schedules.to_vec();
+                let timing = Timing { schedules, enabled: job.timing.enabled, jitter: job.jitter_on(hostname()) };
+                (job.timing.timezone.clone(), Some(timing))
+            }
+            // Only the daemon still has the last good table.
+            (_, Some(status)) => {
+                let schedules = status.schedule.iter().filter_map(|text| text.parse().ok()).collect();
+                let timing = Timing { schedules, enabled: status.state != JobState::Disabled, jitter: Duration::ZERO };
+                (Zone::named(&status.timezone).unwrap_or_else(|_| host_zone()), Some(timing))
+            }
+            (Some(job), None) => (job.timing.timezone.clone(), None),
+            (None, None) => (host_zone(), None),
+        };
+        Self { name, zone, timing, status, daemon, horizon: retention::horizon(state), now: Timestamp::now() }
+    }
+
+    /// Whether the table lacks the job, and has no error that could be the reason.
+    pub fn is_absent_from_valid_table(&self) -> bool {
+        self.timing.is_none() && !self.daemon.problems.iter().any(Problem::is_error)
+    }
+}

@@ -1,0 +1,90 @@
+//! Where notifications go: a job's addresses, and the references to them that can be saved.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Job, Mail, Notify, Secret, Settings};
+use crate::sys::stable_hash;
+
+/// A reference to one of a job's addresses. It is saved in place of the address, which may be a secret and may change
+/// while a notification waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Channel {
+    /// An entry of `notify`. It is found by its fingerprint, which survives a reordering of the list, or else by its
+    /// index, which survives a fix to the entry.
+    Notify {
+        #[serde(rename = "place")]
+        index: usize,
+        #[serde(rename = "mark")]
+        fingerprint: u32,
+    },
+    Ping,
+    Mailto,
+}
+
+/// Where a notification goes, as the table has it now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Address {
+    Notify(Notify),
+    Ping(Secret),
+    Mailto(Mail),
+}
+
+impl Channel {
+    /// A channel for each entry of a `notify` list.
+    pub(super) fn all(notify: &[Notify]) -> impl Iterator<Item = Self> {
+        notify.iter().enumerate().map(|(index, entry)| Self::Notify { index, fingerprint: fingerprint(entry) })
+    }
+
+    /// Looks the address up. None if the job no longer has it.
+    pub fn address(self, settings: &Settings) -> Option<Address> {
+        match self {
+            Self::Notify { index, fingerprint: wanted } => {
+                let list = &settings.alerts.notify;
+                list.iter().find(|entry| fingerprint(entry) == wanted).or(list.get(index)).cloned().map(Address::Notify)
+            }
+            Self::Ping => settings.alerts.ping.clone().map(Address::Ping),
+            Self::Mailto => settings.alerts.mail.clone().map(Address::Mailto),
+        }
+    }
+}
+
+/// A hash that identifies an entry. It is too short to reveal a secret in it.
+fn fingerprint(entry: &Notify) -> u32 {
+    stable_hash(serde_json::to_vec(entry)) as u32
+}
+
+impl Address {
+    /// What to call it in the log, where no URL may appear.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Notify(Notify::Webhook { .. }) => "the webhook".into(),
+            Self::Notify(Notify::Command(_)) => "the notify command".into(),
+            Self::Notify(Notify::Mail(to)) | Self::Mailto(Mail { to, .. }) => to.clone(),
+            Self::Ping(_) => "the ping URL".into(),
+        }
+    }
+
+    /// A key that is equal for addresses which are likely to be slow together: one server, one command, one user's
+    /// sendmail. The outbox limits how many deliveries go to each at once.
+    pub fn destination(&self, job: &Job) -> u64 {
+        let user = job.process.user.as_deref().unwrap_or("root");
+        match self {
+            // All the URLs in a user's crontab count as one, so that naming many cannot hold up everyone else's.
+            Self::Notify(Notify::Webhook { .. }) | Self::Ping(_) if job.origin.crontab && user != "root" => {
+                stable_hash([user])
+            }
+            Self::Notify(Notify::Webhook { url, .. }) | Self::Ping(url) => match url {
+                Secret::Text(url) => stable_hash(url.split(['/', '?']).take(3)),
+                reference => stable_hash(serde_json::to_vec(reference)),
+            },
+            Self::Notify(Notify::Command(argv)) => stable_hash(argv.iter().map(String::as_str).chain([user])),
+            Self::Notify(Notify::Mail(_)) | Self::Mailto(_) => stable_hash(["sendmail", user]),
+        }
+    }
+}
+
+/// Whether these settings have any address to notify.
+pub fn has_addresses(settings: &Settings) -> bool {
+    !settings.alerts.notify.is_empty() || settings.alerts.ping.is_some() || settings.alerts.mail.is_some()
+}

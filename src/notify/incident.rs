@@ -1,0 +1,110 @@
+//! When one job or table file gets an alert: once when trouble begins, ever more rarely while it lasts, and at its end.
+//!
+//! Times are compared by their distance in either direction. Otherwise a clock that was once years ahead would silence
+//! a job for years.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::alert::{Alert, AlertState, Trouble};
+use crate::model::Blocked;
+
+/// The hours before each reminder. The last repeats, and is under a day so that every failure of a daily job is sent.
+const REMINDER_HOURS: [i64; 3] = [1, 4, 22];
+/// Trouble that returns this soon after a recovery is flapping. It is then over only once it has stayed away this long.
+const FLAP_WINDOW: SignedDuration = SignedDuration::from_hours(1);
+
+/// What the policy remembers of one job or file.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct IncidentTracker {
+    /// The job's present series of skips.
+    pub blocked: Option<Box<Blocked>>,
+    #[serde(rename = "episode")]
+    incident: Option<Incident>,
+    /// When the last incident ended. It is kept for [`FLAP_WINDOW`].
+    #[serde(rename = "recovered")]
+    recovered_at: Option<Timestamp>,
+}
+
+/// The time from the first trouble to the recovery.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Incident {
+    since: Timestamp,
+    /// How often there has been trouble.
+    count: u64,
+    latest: (Timestamp, Trouble),
+    /// The kinds of trouble that have had their alert.
+    #[serde(rename = "told")]
+    alerted: BTreeSet<Trouble>,
+    #[serde(rename = "told_at")]
+    last_alert_at: Timestamp,
+    /// How many reminders have been sent.
+    reminders: usize,
+    flapping: bool,
+}
+
+impl IncidentTracker {
+    /// Returns the kind of alert to send and its incident, if one is due.
+    pub fn on_trouble(&mut self, trouble: Trouble, time: Timestamp) -> Option<(AlertState, Incident)> {
+        let recovered_at = self.recovered_at.take();
+        let incident = self.incident.get_or_insert(Incident {
+            since: time,
+            count: 0,
+            latest: (time, trouble),
+            alerted: BTreeSet::new(),
+            last_alert_at: time,
+            reminders: 0,
+            flapping: recovered_at.is_some_and(|recovered_at| time.duration_since(recovered_at) < FLAP_WINDOW),
+        });
+        incident.count += 1;
+        incident.latest = (time, trouble);
+        let interval = SignedDuration::from_hours(REMINDER_HOURS[incident.reminders.min(REMINDER_HOURS.len() - 1)]);
+        let state = if incident.alerted.insert(trouble) {
+            AlertState::New
+        } else if distance(time, incident.last_alert_at) >= interval {
+            incident.reminders += 1;
+            AlertState::Reminder
+        } else {
+            return None;
+        };
+        incident.last_alert_at = time;
+        Some((state, incident.clone()))
+    }
+
+    /// Returns the recovery to send, if this ends an incident.
+    pub fn on_success(&mut self, time: Timestamp) -> Option<(AlertState, Incident)> {
+        if self.recovered_at.is_some_and(|recovered_at| distance(time, recovered_at) >= FLAP_WINDOW) {
+            self.recovered_at = None;
+        }
+        let Incident { flapping, latest: (last_trouble_at, _), .. } = *self.incident.as_ref()?;
+        if flapping && distance(time, last_trouble_at) < FLAP_WINDOW {
+            return None;
+        }
+        self.recovered_at = Some(time);
+        Some((AlertState::Recovered, self.incident.take()?))
+    }
+
+    /// Whether there is nothing to remember.
+    pub fn is_empty(&self) -> bool {
+        self.blocked.is_none() && self.incident.is_none() && self.recovered_at.is_none()
+    }
+}
+
+impl Incident {
+    /// An alert about this incident, which names no job or file yet.
+    pub fn alert(&self, state: AlertState, time: Timestamp, host: &str, detail: String) -> Alert {
+        let Self { since, count, latest: (_, trouble), .. } = *self;
+        Alert { time, state, trouble, host: host.into(), job: None, file: None, since, count, detail, event: None }
+    }
+
+    /// Whether any of its alerts was about a command that never started.
+    pub fn has_prevented_start(&self) -> bool {
+        self.alerted.iter().any(|trouble| trouble.prevents_start())
+    }
+}
+
+fn distance(a: Timestamp, b: Timestamp) -> SignedDuration {
+    a.duration_since(b).abs()
+}

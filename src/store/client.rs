@@ -1,0 +1,99 @@
+//! The handle to a store: connecting to it, and trying an operation with a timeout and with retries.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::time::{sleep, timeout};
+
+use super::address::Address;
+use super::backend::{Connection, is_out_of_connections};
+use crate::model::{Secret, Settings};
+use crate::sys::clock::uptime;
+use crate::units::format_duration;
+
+/// A record's name starts with the fleet's. Within this limit, every record's name fits in a MySQL index.
+const MAX_FLEET_BYTES: usize = 200;
+/// For how long an operation that fails is tried again.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(3);
+/// The same for a server that is out of connections, as it is when hundreds of jobs fall due together.
+const OUT_OF_CONNECTIONS_TIMEOUT: Duration = Duration::from_secs(30);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(20);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
+
+/// One fleet's part of a store.
+#[derive(Clone)]
+pub struct Store {
+    url: Secret,
+    pub(super) fleet: String,
+    /// The kind of server and where it is, for messages. It has no credentials.
+    pub(super) label: String,
+}
+
+impl Store {
+    /// The store that these settings name, if any. It is not contacted.
+    pub fn of(settings: &Settings) -> Result<Option<Self>> {
+        let Some(url) = settings.store.lock_store.clone() else { return Ok(None) };
+        let fleet = settings.store.fleet.clone().context("there is a store but no fleet; set SOLOCRON_FLEET")?;
+        ensure!(fleet.len() <= MAX_FLEET_BYTES, "the fleet's name is longer than the limit of {MAX_FLEET_BYTES} bytes");
+        Ok(Some(Self { label: Address::of(&url)?.to_string(), url, fleet }))
+    }
+
+    /// Reads the URL's secret again each time, so that a run survives the rotation of a password.
+    pub async fn connect(&self) -> Result<Connection> {
+        Connection::open(&Address::of(&self.url)?).await
+    }
+
+    /// Tries an operation once, on the `cached` connection or else a new one. The operation is given its deadline: the
+    /// uptime at which it will be cancelled. The connection is left in `cached` only if the operation succeeds.
+    pub(super) async fn try_once<T>(
+        &self,
+        cached: &mut Option<Connection>,
+        time_limit: Duration,
+        operation: impl AsyncFnOnce(&mut Connection, Duration) -> Result<T>,
+    ) -> Result<T> {
+        let deadline = uptime() + time_limit;
+        let result = timeout(time_limit, async {
+            let mut connection = match cached.take() {
+                Some(connection) => connection,
+                None => self.connect().await?,
+            };
+            let value = operation(&mut connection, deadline).await?;
+            *cached = Some(connection);
+            Ok(value)
+        });
+        result.await.unwrap_or_else(|_| Err(anyhow!("no answer in {}", format_duration(time_limit))))
+    }
+
+    /// Repeats [`Self::try_once`] until it succeeds or [`RETRY_TIMEOUT`] has passed. `time_limit` is for each try.
+    pub(super) async fn retry<T>(
+        &self,
+        cached: &mut Option<Connection>,
+        time_limit: Duration,
+        mut operation: impl AsyncFnMut(&mut Connection, Duration) -> Result<T>,
+    ) -> Result<T> {
+        let began = uptime();
+        let mut delay = FIRST_RETRY_DELAY;
+        loop {
+            let error = match self.try_once(cached, time_limit, &mut operation).await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let give_up_after = if is_out_of_connections(&error) { OUT_OF_CONNECTIONS_TIMEOUT } else { RETRY_TIMEOUT };
+            if uptime() - began >= give_up_after {
+                return Err(self.labelled_error(&error));
+            }
+            sleep(with_jitter(delay)).await;
+            delay = (delay * 2).min(MAX_RETRY_DELAY);
+        }
+    }
+
+    /// Names the store in an error. Only the outermost message is kept, since the drivers' errors repeat their causes.
+    pub(super) fn labelled_error(&self, error: &anyhow::Error) -> anyhow::Error {
+        anyhow!("cannot use {}: {error}", self.label)
+    }
+}
+
+/// From half to one and a half times the delay, so that runs which failed together do not retry together.
+pub fn with_jitter(delay: Duration) -> Duration {
+    delay.mul_f64(0.5 + fastrand::f64())
+}
