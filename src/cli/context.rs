@@ -21,7 +21,7 @@ pub struct TableArgs {
     /// Add the jobs of a crontab; may be repeated
     #[arg(long, value_name = "FILE")]
     pub crontab: Vec<PathBuf>,
-    /// Whose rules the crontabs are read by [default: user, or system under /etc]
+    /// The crontab dialect [default: user, or system under /etc]
     #[arg(long, ignore_case = true)]
     pub dialect: Option<Dialect>,
     /// Add the host's crontabs: /etc/crontab, /etc/cron.d and the users'

@@ -30,7 +30,7 @@ pub struct Args {
     /// Only skips and missed slots
     #[arg(long)]
     skipped: bool,
-    /// Only the last so many events [default: 50, or all with --since]
+    /// Only the last COUNT events [default: 50, or all with --since]
     #[arg(short = 'n', value_name = "COUNT")]
     count: Option<u32>,
     /// Print one JSON object a line
@@ -95,7 +95,7 @@ pub fn uses_roots_daemon(context: &Context) -> Result<bool> {
 /// Fails for a name that neither history nor the table has.
 pub fn check_known(context: &Context, name: &Name) -> Result<()> {
     let known =
-        history::ask(
+        history::query(
             &context.state,
             |history| {
                 if history.has_name(name)? { Ok(None) } else { history.names().map(Some) }

@@ -40,7 +40,7 @@ pub struct Args {
     /// End the command, and all that it started, after this long
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// What becomes of processes that the command leaves
+    /// What to do with processes that outlive the command
     #[arg(long, value_name = "POLICY", default_value = "wait", ignore_case = true)]
     background: Background,
     /// With SOLOCRON_LOCK_STORE, how long the lock outlasts a host that dies [default: 30s]
@@ -111,7 +111,7 @@ fn run_locked(state: StateDir, job: Job, args: &Args) -> Result<u8> {
     );
     let runner = Runner::new(state.clone(), Arc::new(job), Signals::listen(true)?)?;
     let last = runner.run(spec, Caller::Terminal(&args.command, &|report| print::report(&report)))?;
-    retention::after_run(&state);
+    retention::tidy_if_due(&state);
     Ok(last.map_or(125, |what| what.exit_status(args.conflict_exit_code)))
 }
 

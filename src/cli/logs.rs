@@ -27,7 +27,7 @@ pub struct Args {
     /// This run, as `history` names it [default: the latest]
     #[arg(long, value_name = "ID", value_parser = |text: &str| text.trim().trim_start_matches("run=").parse::<RunId>())]
     run: Option<RunId>,
-    /// Go on printing until the run has ended
+    /// Keep printing until the run has ended
     #[arg(short, long)]
     follow: bool,
     /// Print one JSON object a line

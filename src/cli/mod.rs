@@ -79,7 +79,7 @@ enum Command {
     Pause(pause::PauseArgs),
     /// Let a paused job run again
     Resume(pause::ResumeArgs),
-    /// Have the daemon read its table again, and report the result
+    /// Reload the daemon's table, and report the result
     Reload(reload::Args),
     /// Find duplicate triggers, and locks that do not lock, on this host
     Doctor(doctor::Args),

@@ -94,7 +94,7 @@ fn without_daemon(context: Context, args: Args) -> Result<Option<EventKind>> {
         RunSpec::on_request(RunId::random(&mut random_generator()), args.job, Trigger::Manual, uptime(), args.wait);
     let last = runner.run(spec, Caller::Thread(theirs));
     let _ = printer.join();
-    retention::after_output(&context.state);
+    retention::tidy_now(&context.state);
     last
 }
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::history::retention;
-use crate::history::retention::{Tidied, Unread};
+use crate::history::retention::{Tidied, UnreadLogs};
 use crate::state::StateDir;
 
 #[derive(clap::Args)]
@@ -18,13 +18,13 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let Some(request) = args.for_daemon else {
-        retention::tidy(&state, retention::limits(&state), Unread::Delay)?;
+        retention::tidy(&state, retention::limits(&state), UnreadLogs::KeepUnlessFull)?;
         return Ok(ExitCode::SUCCESS);
     };
     let (state, retention, unread) = serde_json::from_str(&request)?;
     Ok(match retention::tidy(&state, retention, unread) {
         Ok(Tidied::Fully) => ExitCode::SUCCESS,
-        Ok(Tidied::ExceptUnread) => ExitCode::from(retention::SPARED),
+        Ok(Tidied::ExceptUnread) => ExitCode::from(retention::EXIT_UNREAD_LOGS),
         // The daemon reads only standard output.
         Err(error) => {
             write!(io::stdout(), "{error:#}")?;

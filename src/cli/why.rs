@@ -45,7 +45,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     if job.is_absent_from_valid_table() || history::uses_roots_daemon(&context)? {
         history::check_known(&context, &job.name)?;
     }
-    let answer = crate::history::ask(&context.state, |history| why::explain(history, &job, span))?;
+    let answer = crate::history::query(&context.state, |history| why::explain(history, &job, span))?;
     let mut screen = Screen::new();
     if args.json {
         print::json(&mut screen.out, &JsonAnswer { job: &job.name, at: span.map(|span| span.from), answer: &answer })?;

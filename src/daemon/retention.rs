@@ -14,7 +14,7 @@ use super::children::Children;
 use super::event_feed::EventFeed;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
-use crate::history::retention::{self, TidyRecord, Unread};
+use crate::history::retention::{self, TidyRecord, UnreadLogs};
 use crate::model::{Event, EventKind, Level, Retention, Table};
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
@@ -34,7 +34,7 @@ pub async fn run(
     let mut reloads = reporter.problems();
     let mut last = TidyRecord::current(&state, || scheduler.table().retention);
     let mut log_bytes =
-        last.as_ref().map_or(0, |last| retention::logged_on(&state, last.time).saturating_sub(last.logged));
+        last.as_ref().map_or(0, |last| retention::event_log_bytes(&state, last.time).saturating_sub(last.logged));
     let mut counted_up_to = *bytes_read.borrow();
     loop {
         let limits = scheduler.table().retention;
@@ -65,22 +65,22 @@ fn output_counter(tables: watch::Receiver<Arc<Table>>, total: Rc<Cell<u64>>) -> 
     move |event| {
         if let (EventKind::Exit(exit), Some(job)) = (&event.kind, tables.borrow().job(&event.job)) {
             let kept = exit.output_bytes.min(job.supervision.keep_output);
-            total.update(|total| total + kept.next_multiple_of(retention::BLOCK));
+            total.update(|total| total + kept.next_multiple_of(retention::BLOCK_BYTES));
         }
     }
 }
 
 async fn tidy(state: &StateDir, limits: Retention, scheduler: &Rc<Scheduler>, children: &Children) -> Result<()> {
     // A file of the log may go only once the checkpoint is past it.
-    if tidy_in_child(state, limits, Unread::Spare, children).await? {
+    if tidy_in_child(state, limits, UnreadLogs::Keep, children).await? {
         scheduler.checkpoint();
-        tidy_in_child(state, limits, Unread::Remove, children).await?;
+        tidy_in_child(state, limits, UnreadLogs::Remove, children).await?;
     }
     Ok(())
 }
 
 /// Returns whether the child has spared files that the checkpoint has not reached.
-async fn tidy_in_child(state: &StateDir, limits: Retention, unread: Unread, children: &Children) -> Result<bool> {
+async fn tidy_in_child(state: &StateDir, limits: Retention, unread: UnreadLogs, children: &Children) -> Result<bool> {
     let arguments = serde_json::to_string(&(state, limits, unread))?;
     let mut error_message = fd::memory_file(b"")?;
     let stdio = [None, Some(error_message.as_fd())];
@@ -88,5 +88,5 @@ async fn tidy_in_child(state: &StateDir, limits: Retention, unread: Unread, chil
     let status = children.exit_of(pid).await?;
     error_message.rewind()?;
     ensure!(status.code() != Some(1), io::read_to_string(error_message)?);
-    Ok(status.code() == Some(retention::SPARED.into()))
+    Ok(status.code() == Some(retention::EXIT_UNREAD_LOGS.into()))
 }

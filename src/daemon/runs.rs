@@ -28,7 +28,7 @@ enum SupervisedBy {
 
 pub struct RunnerState {
     id: ProcessId,
-    /// The log has the run's last event, so the run is not lost whatever becomes of the runner.
+    /// The log has the run's last event, so the run is not lost whatever happens to the runner.
     pub has_logged_end: bool,
     /// A process of the run cannot be killed.
     pub is_stuck: bool,

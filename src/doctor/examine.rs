@@ -69,7 +69,7 @@ fn load_table(host: &HostFiles, mut sources: Sources) -> Loaded {
 }
 
 fn read_trends(state: &StateDir, table: &Table) -> Result<Vec<(Arc<Job>, Trend)>> {
-    history::peek(state, |history: &History| {
+    history::query_read_only(state, |history: &History| {
         table.jobs.iter().map(|job| Ok((job.clone(), history.trend(&job.name)?))).collect()
     })
 }

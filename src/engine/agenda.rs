@@ -1,4 +1,4 @@
-//! When slots fall due, and what becomes of those that are noticed late.
+//! When slots fall due, and what happens to those that are noticed late.
 //!
 //! Each job has one mark, `through`: every slot up to it has fallen due, and none after it. Slots are handed out only
 //! by moving that mark forward, so none repeats and none is passed over.

@@ -46,13 +46,13 @@ enum SaveMode {
 
 /// Runs queries on the up-to-date history. This blocks, and keeps other processes waiting while `work` runs, which
 /// may be more than once. It works on a full or read-only disk too, and creates no state folder.
-pub fn ask<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
-    query(state, SaveMode::IfFarBehind, &work)
+pub fn query<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
+    query_with_fallback(state, SaveMode::IfFarBehind, &work)
 }
 
-/// The same as [`ask`], but changes nothing on disk.
-pub fn peek<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
-    query(state, SaveMode::Never, &work)
+/// The same as [`query`], but changes nothing on disk.
+pub fn query_read_only<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) -> Result<T> {
+    query_with_fallback(state, SaveMode::Never, &work)
 }
 
 /// Brings history up to date, changes it, and saves it.
@@ -61,7 +61,7 @@ pub(super) fn change<T>(state: &StateDir, work: impl Fn(&History) -> Result<T>) 
 }
 
 /// Tries the file, then the file without saving, and then a database in memory.
-fn query<T>(state: &StateDir, save_mode: SaveMode, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
+fn query_with_fallback<T>(state: &StateDir, save_mode: SaveMode, work: &impl Fn(&History) -> Result<T>) -> Result<T> {
     state.verify()?;
     let exists = |path: PathBuf| fs::exists(&path).with_context(|| format!("cannot read {}", path.display()));
     // Files that root made in a user's folder would lock that user out of them.

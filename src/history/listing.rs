@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::index::ask;
+use super::index::query;
 use super::query::Selection;
 use crate::model::Event;
 use crate::state::StateDir;
@@ -21,10 +21,10 @@ pub struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    /// Fetches the first page: of the `last` so many events, or of all.
+    /// Fetches the first page: of the latest events if `last` gives their number, or else of all.
     pub fn open(state: &'a StateDir, selection: Selection<'a>, last: Option<u32>) -> Result<Self> {
         let remaining = last.unwrap_or(u32::MAX);
-        ask(state, |history| {
+        query(state, |history| {
             let start = match last {
                 Some(count) => history.before_latest(selection, count)?,
                 None => None,
@@ -51,7 +51,7 @@ impl<'a> Listing<'a> {
             return Ok(false);
         }
         self.remaining -= PAGE_SIZE;
-        let (page, next) = ask(self.state, |history| history.earliest(self.rest, self.remaining.min(PAGE_SIZE)))?;
+        let (page, next) = query(self.state, |history| history.earliest(self.rest, self.remaining.min(PAGE_SIZE)))?;
         self.page = page;
         self.rest.from = next;
         Ok(true)

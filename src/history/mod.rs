@@ -1,6 +1,6 @@
 //! Answers questions about the past, from an index of the logs in SQLite.
 //!
-//! The database holds nothing that cannot be read from the logs again. [`ask`] brings it up to date and runs the
+//! The database holds nothing that cannot be read from the logs again. [`query`] brings it up to date and runs the
 //! queries of `query` on it. `listing`, `run_output` and `why` are what the commands `history`, `logs` and `why` call.
 //! `retention` removes what is old, from the database, the logs and the runs' output.
 
@@ -16,7 +16,7 @@ mod time_span;
 pub mod why;
 
 pub use database::History;
-pub use index::{ask, peek};
+pub use index::{query, query_read_only};
 pub use listing::Listing;
 pub use query::{Density, Position, Selection, Trend};
 pub use row::Class;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::database::History;
-use super::index::ask;
+use super::index::query;
 use super::query::Selection;
 use super::row::Class;
 use crate::model::{Event, EventKind, Name, Outcome, RunId, Trigger};
@@ -43,7 +43,7 @@ impl<'a> RunOutput<'a> {
     pub fn find(state: &'a StateDir, job: Option<&Name>, run: Option<RunId>, zone: &Zone) -> Result<Option<Self>> {
         // Opened before history is queried, so that the run's end is seen in one or the other.
         let log = Follower::from_now(state);
-        let events = ask(state, |history| match run {
+        let events = query(state, |history| match run {
             Some(run) => history.run(run),
             None => latest_run(history, job),
         })?;

@@ -169,14 +169,14 @@ pub enum Overlap {
     Allow,
 }
 
-/// What becomes of the processes that are left when the command exits.
+/// What to do with the processes that are left when the command exits.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Background {
     /// The run, and so the lock, lasts until they end
     Wait,
     /// They are ended
     Kill,
-    /// They live on without the lock
+    /// They keep running without the lock
     Detach,
 }
 

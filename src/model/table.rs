@@ -82,7 +82,7 @@ pub struct Sources {
     pub preview: bool,
 }
 
-/// Whose rules a crontab is read by.
+/// The cron whose syntax a crontab is written in.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Dialect {
     /// A user's crontab, as Debian's cron and cronie read it

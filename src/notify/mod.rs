@@ -4,6 +4,12 @@
 //! them and saves them in the state folder. For each try at a delivery, a child process turns the notification into a
 //! `payload` and sends it (`deliver`).
 //!
+//! To add a kind of trouble:
+//!
+//! 1. Add a [`Trouble`] variant and its headline in `alert.rs`. If the command never starts in it, list it in
+//!    `prevents_start`, so that a crontab's `MAILTO` gets the alert.
+//! 2. Return it from `trouble_in` in `policy.rs`. Reminders and the recovery then follow from `incident.rs`.
+//!
 //! To add a kind of alert target:
 //!
 //! 1. Add a variant to `model::Notify`, and parse it in `Value::notify` in `table/value.rs`.

@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::lock::{Conflict, HeldLock, LocalLock, LockResult, external_copy};
 use crate::model::{Background, Event, Holder, Job, Marker, OnStoreDown, Overlap, RunSpec};
 use crate::state::StateDir;
-use crate::store::{Answer, Expiry, Lease, RunnerCallbacks, Store};
+use crate::store::{AcquireOutcome, Expiry, Lease, RunnerCallbacks, Store};
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 use crate::sys::user::Account;
@@ -96,21 +96,21 @@ impl Locks {
         let Some(store) = Store::of(job)? else { return Ok(LockResult::Granted(None)) };
         let RunnerCallbacks { warn, is_cancelled } = callbacks;
         Ok(match store.acquire(job, spec, holder, RunnerCallbacks { warn, is_cancelled })? {
-            Answer::Given(LockResult::Granted(lease)) => LockResult::Granted(Some(lease)),
-            Answer::Given(LockResult::Busy(holder)) => {
+            AcquireOutcome::Decided(LockResult::Granted(lease)) => LockResult::Granted(Some(lease)),
+            AcquireOutcome::Decided(LockResult::Busy(holder)) => {
                 let now = uptime();
                 let interval = (now.saturating_sub(spec.due) / 4).clamp(STORE_RETRY_INTERVAL.0, STORE_RETRY_INTERVAL.1);
                 self.busy_in_store = Some((holder.clone(), now + interval));
                 LockResult::Busy(holder)
             }
-            Answer::Given(LockResult::Claimed(holder)) => LockResult::Claimed(holder),
-            Answer::Given(LockResult::Paused) => LockResult::Paused,
-            Answer::CalledOff => LockResult::Busy(Holder::default()),
-            Answer::Down(error) if job.store.on_store_down == OnStoreDown::Run => {
+            AcquireOutcome::Decided(LockResult::Claimed(holder)) => LockResult::Claimed(holder),
+            AcquireOutcome::Decided(LockResult::Paused) => LockResult::Paused,
+            AcquireOutcome::Cancelled => LockResult::Busy(Holder::default()),
+            AcquireOutcome::Unavailable(error) if job.store.on_store_down == OnStoreDown::Run => {
                 warn(format!("running under this host's lock alone, as `on_store_down` allows: {error}"));
                 LockResult::Granted(None)
             }
-            Answer::Down(error) => return Err(error),
+            AcquireOutcome::Unavailable(error) => return Err(error),
         })
     }
 }
@@ -130,7 +130,7 @@ impl HeldLocks {
 
     /// A descriptor that is readable when [`Self::expiry`] has come nearer, until that is next called.
     pub fn expiry_changed(&self) -> Option<BorrowedFd<'_>> {
-        self.lease.as_ref().map(Lease::news)
+        self.lease.as_ref().map(Lease::lost_fd)
     }
 
     /// By when the run must end, unless its lease is renewed.
@@ -139,14 +139,14 @@ impl HeldLocks {
     }
 
     /// The cause to give for a `lock_lost`.
-    pub fn why_lost(&self) -> Option<String> {
-        self.lease.as_ref().map(Lease::why_lost)
+    pub fn loss_reason(&self) -> Option<String> {
+        self.lease.as_ref().map(Lease::loss_reason)
     }
 
     pub fn set_holder(&self, holder: &Holder) {
         self.local.set_holder(holder);
         if let Some(lease) = &self.lease {
-            lease.describe(holder);
+            lease.set_holder(holder);
         }
     }
 

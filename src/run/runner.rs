@@ -131,7 +131,7 @@ fn wait_for_retry(context: &mut RunContext, locks: &HeldLocks, until: Duration) 
 /// Logs the run's last exit and releases its locks.
 fn finish(context: &mut RunContext, locks: HeldLocks, mut exit: Exit) -> EventKind {
     if exit.outcome == Outcome::LockLost {
-        exit.error = locks.why_lost().into_iter().chain(exit.error).reduce(|why, more| format!("{why}; {more}"));
+        exit.error = locks.loss_reason().into_iter().chain(exit.error).reduce(|why, more| format!("{why}; {more}"));
     }
     // The exit is logged before the release, so that it precedes the next run's start in the log. It is reported after
     // the release, so that the daemon's next run finds the lock free.

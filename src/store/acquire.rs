@@ -32,12 +32,12 @@ pub struct RunnerCallbacks<'a> {
 }
 
 /// The outcome of [`Store::acquire`].
-pub enum Answer {
-    Given(LockResult<Lease>),
+pub enum AcquireOutcome {
+    Decided(LockResult<Lease>),
     /// The store cannot be used just now.
-    Down(anyhow::Error),
+    Unavailable(anyhow::Error),
     /// The run was cancelled before the store answered.
-    CalledOff,
+    Cancelled,
 }
 
 /// What one acquisition keeps from each try to the next.
@@ -52,7 +52,13 @@ struct Progress {
 
 impl Store {
     /// Blocks until the store has answered or has been given up on. An error is a fault of this host.
-    pub fn acquire(&self, job: &Job, spec: &RunSpec, holder: &Holder, runner: RunnerCallbacks) -> Result<Answer> {
+    pub fn acquire(
+        &self,
+        job: &Job,
+        spec: &RunSpec,
+        holder: &Holder,
+        runner: RunnerCallbacks,
+    ) -> Result<AcquireOutcome> {
         let runtime = BlockingRuntime::new()?;
         let request = Request::new(job, spec, holder);
         let lease = PreparedLease::new(job)?;
@@ -73,7 +79,7 @@ impl Store {
         }
         if let Some(Ok(Decision::Granted { fence })) = decision {
             let lock = AcquiredLock { store: self.clone(), request, fence, since, connection, native_session };
-            return Ok(Answer::Given(LockResult::Granted(lease.start(runtime, lock))));
+            return Ok(AcquireOutcome::Decided(LockResult::Granted(lease.start(runtime, lock))));
         }
         runtime.block_on(async {
             Connection::close(&mut connection).await;
@@ -82,12 +88,12 @@ impl Store {
             }
         });
         Ok(match decision {
-            None => Answer::CalledOff,
-            Some(Err(error)) => Answer::Down(error),
-            Some(Ok(Decision::Busy(holder))) => Answer::Given(LockResult::Busy(holder)),
-            Some(Ok(Decision::Claimed(holder))) => Answer::Given(LockResult::Claimed(holder)),
-            Some(Ok(Decision::Paused)) => Answer::Given(LockResult::Paused),
-            Some(Ok(Decision::ClaimUnknown)) => Answer::Down(anyhow!(
+            None => AcquireOutcome::Cancelled,
+            Some(Err(error)) => AcquireOutcome::Unavailable(error),
+            Some(Ok(Decision::Busy(holder))) => AcquireOutcome::Decided(LockResult::Busy(holder)),
+            Some(Ok(Decision::Claimed(holder))) => AcquireOutcome::Decided(LockResult::Claimed(holder)),
+            Some(Ok(Decision::Paused)) => AcquireOutcome::Decided(LockResult::Paused),
+            Some(Ok(Decision::ClaimUnknown)) => AcquireOutcome::Unavailable(anyhow!(
                 "{} has started since this slot was due, and cannot say whether it ran; turn on its appendonly",
                 self.label
             )),

@@ -92,7 +92,7 @@ impl PreparedLease {
 
 impl Lease {
     /// A descriptor that becomes readable when [`Self::expiry`] has moved earlier. Calling that clears it.
-    pub fn news(&self) -> BorrowedFd<'_> {
+    pub fn lost_fd(&self) -> BorrowedFd<'_> {
         self.shared.lost_event.as_fd()
     }
 
@@ -103,7 +103,7 @@ impl Lease {
     }
 
     /// The error for a run that was terminated at its [`Self::expiry`].
-    pub fn why_lost(&self) -> String {
+    pub fn loss_reason(&self) -> String {
         let state = self.shared.state();
         match (&state.lost, &state.last_error) {
             (Some(lost), _) => lost.reason.clone(),
@@ -113,7 +113,7 @@ impl Lease {
     }
 
     /// Changes who the store names as the lock's holder.
-    pub fn describe(&self, holder: &Holder) {
+    pub fn set_holder(&self, holder: &Holder) {
         self.holder.send_replace(holder.clone());
     }
 

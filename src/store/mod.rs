@@ -25,7 +25,7 @@ mod runtime;
 mod security;
 mod snapshot;
 
-pub use acquire::{Answer, RunnerCallbacks};
+pub use acquire::{AcquireOutcome, RunnerCallbacks};
 pub use backend::Connection;
 pub use client::Store;
 pub use lease::Lease;

@@ -125,7 +125,7 @@ impl Store {
             }
             if snapshot.records.is_volatile {
                 let message = format!(
-                    "{} has no appendonly, so a crash of it lifts pauses and costs the slots that were due; turn that on",
+                    "{} has no appendonly, so a crash of it ends all pauses and skips the slots that were due; turn that on",
                     self.label
                 );
                 problems.push(StoreProblem::new(first, Level::Warning, message));

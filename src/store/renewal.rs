@@ -70,7 +70,7 @@ impl Renewer {
         Connection::close(&mut cached).await;
     }
 
-    /// Renews six times per lease, and when the holder changes. It goes on while the run is being terminated, so that a
+    /// Renews six times per lease, and when the holder changes. It continues while the run is being terminated, so that a
     /// process which cannot be killed keeps the lock.
     async fn renew_lease(&self) {
         let mut holder = self.holder.clone();

@@ -108,7 +108,7 @@ pub fn with_rights<T>(account: Option<&Account>, work: impl FnOnce() -> io::Resu
     let result = credentials::set_effective(account.uid, account.gid, &account.groups)
         .map_err(|error| io::Error::new(error.kind(), format!("cannot switch to its user: {error}")))
         .and_then(|()| work());
-    // Going on with a mixture of two users' rights could do anything.
+    // Continuing with a mixture of two users' rights could do anything.
     own.restore().expect("a thread can take back the ids that it has kept as its real and saved ones");
     result
 }

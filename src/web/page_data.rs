@@ -46,7 +46,7 @@ struct Row<'a> {
 /// The timeline as JSON. `status` has every job that the filter matches. All are counted, and one page of them is sent.
 pub fn timeline(state: &StateDir, status: Status, query: &TimelineQuery) -> Result<String> {
     let shown = || status.jobs.iter().skip(query.skip).take(JOBS_PER_PAGE);
-    let rows: Vec<Row> = history::ask(state, |history| shown().map(|job| row(history, job, query)).collect())?;
+    let rows: Vec<Row> = history::query(state, |history| shown().map(|job| row(history, job, query)).collect())?;
     let in_trouble = status.jobs.iter().filter(|job| is_in_trouble(job)).count();
     let errors = status.daemon.problems.iter().filter(|problem| problem.is_error()).map(ToString::to_string);
     let errors: Vec<String> = status.daemon.faults.iter().cloned().chain(errors).take(10).collect();
@@ -88,7 +88,7 @@ fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> R
 
 /// One run as JSON: its explanation, the run that held its lock, and its output. None if history does not have it.
 pub fn run(state: &StateDir, table: &Table, daemon: Health, run: RunId) -> Result<Option<String>> {
-    let found = history::ask(state, |history| {
+    let found = history::query(state, |history| {
         let Some(Event { job: name, .. }) = history.run(run)?.pop() else { return Ok(None) };
         let zone = table.job(&name).map_or_else(|| Zone::host().unwrap_or_default(), |job| job.timing.timezone.clone());
         let info = JobInfo {

@@ -115,7 +115,7 @@ impl Site {
 
 /// Waits for the permit, calls `prepare` on the daemon's thread, and does the work that it returns on another thread.
 ///
-/// That thread keeps the permit, since it goes on working if the client hangs up.
+/// That thread keeps the permit, since it keeps working if the client hangs up.
 async fn with_permit<T: Send + 'static, W: FnOnce() -> Result<T> + Send + 'static>(
     permit: &Arc<Semaphore>,
     prepare: impl FnOnce() -> W,
@@ -135,7 +135,7 @@ async fn with_permit<T: Send + 'static, W: FnOnce() -> Result<T> + Send + 'stati
 fn last_successes(state: &StateDir, jobs: &[&Name]) -> Vec<(Name, Option<Timestamp>)> {
     let mut found = Vec::new();
     for jobs in jobs.chunks(JOBS_PER_QUERY) {
-        let answer: Result<Vec<_>> = history::ask(state, |history| {
+        let answer: Result<Vec<_>> = history::query(state, |history| {
             jobs.iter().map(|&job| Ok((job.clone(), last_success(history, job)?))).collect()
         });
         found.extend(answer.unwrap_or_default());

@@ -85,12 +85,13 @@ fn a_job_that_flaps_recovers_only_after_an_hour_of_success() {
 }
 
 #[test]
-fn each_kind_of_trouble_is_told_once() {
+fn each_kind_of_trouble_is_alerted_once() {
     let missed = EventKind::Missed { count: 1, first: at(0), last: at(0) };
     let cut_short = EventKind::Exit(Exit { outcome: Outcome::Stopped, shutdown: true, ..Exit::default() });
     let kinds = [missed, exit(Outcome::Timeout), exit(Outcome::LockLost), exit(Outcome::Lost), cut_short];
-    let told: Vec<_> = alerts(&notifying("a"), [kinds.clone(), kinds].concat()).iter().map(|alert| alert.2).collect();
-    assert_eq!(told, [Trouble::Missed, Trouble::Timeout, Trouble::LockLost, Trouble::Lost, Trouble::Shutdown]);
+    let reported: Vec<_> =
+        alerts(&notifying("a"), [kinds.clone(), kinds].concat()).iter().map(|alert| alert.2).collect();
+    assert_eq!(reported, [Trouble::Missed, Trouble::Timeout, Trouble::LockLost, Trouble::Lost, Trouble::Shutdown]);
 }
 
 #[test]
@@ -103,7 +104,7 @@ fn retries_stops_pauses_claims_and_short_series_of_skips_are_no_trouble() {
 }
 
 #[test]
-fn a_lock_command_and_a_refused_manual_run_tell_nobody() {
+fn a_lock_command_and_a_refused_manual_run_notify_nobody() {
     let job = notifying("a");
     for (trigger, kind) in
         [(Trigger::Lock, exit(Outcome::Failure)), (Trigger::Manual, EventKind::lock_error("x".into()))]
@@ -135,7 +136,7 @@ fn mailto_gets_output_and_the_trouble_that_leaves_none() {
 }
 
 #[test]
-fn a_bad_file_is_told_to_the_defaults_and_once_to_each_address_of_its_own_jobs() {
+fn a_bad_file_is_reported_to_the_defaults_and_once_to_each_address_of_its_own_jobs() {
     let mut elsewhere = Job::clone(&job("d", |settings| settings.alerts.notify = vec![Notify::Mail("other".into())]));
     elsewhere.origin.file = Path::new("/other").into();
     let own = |name| job(name, |settings| settings.alerts.notify = vec![Notify::Mail("team".into())]);
@@ -152,7 +153,7 @@ fn a_bad_file_is_told_to_the_defaults_and_once_to_each_address_of_its_own_jobs()
 }
 
 #[test]
-fn a_waiting_letter_follows_its_address_through_a_reordering_and_a_correction() {
+fn a_waiting_notification_follows_its_address_through_a_reordering_and_a_correction() {
     let with =
         |list: [&str; 2]| job("a", |settings| settings.alerts.notify = list.map(|to| Notify::Mail(to.into())).into());
     let channel = notifications(&with(["ops", "dba"]), [exit(Outcome::Failure)])[0].1.channel;
@@ -174,7 +175,7 @@ fn take(outbox: &mut Outbox, second: u64) -> Vec<Notification> {
 }
 
 #[test]
-fn a_letter_is_retried_ever_more_slowly_and_given_up_after_a_day() {
+fn a_notification_is_retried_ever_more_slowly_and_given_up_after_a_day() {
     let (mut outbox, mut tries, mut now) = (Outbox::default(), Vec::new(), Duration::ZERO);
     outbox.add(notification(&notifying("a"), 0));
     while let [notification] = &take(&mut outbox, now.as_secs())[..] {
@@ -190,7 +191,7 @@ fn a_letter_is_retried_ever_more_slowly_and_given_up_after_a_day() {
 }
 
 #[test]
-fn a_lane_keeps_its_order_and_its_newest_letters() {
+fn a_queue_keeps_its_order_and_its_newest_notifications() {
     let (mut outbox, job) = (Outbox::default(), notifying("a"));
     (0..150).for_each(|minute| outbox.add(notification(&job, minute)));
     assert_eq!(outbox.take_dropped().len(), 50);

@@ -49,7 +49,7 @@ fn output_is_sent_on_request_and_stays_text() {
 }
 
 #[test]
-fn timeouts_lock_errors_busy_skips_and_shutdowns_are_told() {
+fn timeouts_lock_errors_busy_skips_and_shutdowns_are_alerted() {
     let server = Http::start(200);
     let jobs = "
         [jobs.slow]\nschedule = '@reboot'\ncommand = 'sleep 600'\ntimeout = '100ms'
@@ -69,7 +69,7 @@ fn timeouts_lock_errors_busy_skips_and_shutdowns_are_told() {
 }
 
 #[test]
-fn a_rejected_table_is_told_once_and_so_is_its_mending() {
+fn a_rejected_table_is_alerted_once_and_so_is_its_fix() {
     let server = Http::start(200);
     let table = notifying(&server, "[jobs.a]\ncommand = 'true'\n[jobs.b]\ncommand = 'true'\n");
     let sandbox = Sandbox::with_table(&table);
@@ -104,7 +104,7 @@ fn an_alert_is_retried_through_a_crash_and_its_url_is_written_nowhere() {
 }
 
 #[test]
-fn what_happens_while_the_daemon_is_down_is_told_once_but_not_what_came_before_the_first_start() {
+fn what_happens_while_the_daemon_is_down_is_alerted_once_but_not_what_came_before_the_first_start() {
     let server = Http::start(200);
     let jobs = ["ancient", "meanwhile", "last"].map(|name| format!("[jobs.{name}]\ncommand = 'false'\n")).concat();
     let sandbox = Sandbox::with_table(&notifying(&server, &jobs));
@@ -132,7 +132,7 @@ fn a_saved_outbox_of_version_1_is_delivered() {
 }
 
 #[test]
-fn a_table_with_nobody_to_tell_keeps_nothing_until_a_reload_names_someone() {
+fn a_table_with_nobody_to_notify_keeps_nothing_until_a_reload_names_someone() {
     let (server, sandbox) = (Http::start(200), Sandbox::with_table(FAILING));
     let _daemon = daemon(&sandbox);
     sandbox.run(&["run", "sync"]).expect(3);
@@ -199,7 +199,7 @@ fn tls_needs_a_certificate_that_the_host_trusts() {
 }
 
 #[test]
-fn pings_tell_the_start_and_the_exit_status_under_one_uuid_and_a_skip_tells_nothing() {
+fn pings_report_the_start_and_the_exit_status_under_one_uuid_and_a_skip_sends_none() {
     let server = Http::start(200);
     let job = "[jobs.sync]\nschedule = '* * * * * *'\ncommand = '{dir}/work; exit $(cat {dir}/code)'";
     let sandbox = Sandbox::with_table(&format!("{job}\nping = '{}/?create=1'", server.url()));

@@ -103,7 +103,7 @@ fn a_secret_that_only_a_broken_file_names_is_not_inherited_by_another_users_job(
         return;
     }
     let job = "[jobs.a]\ncommand = 'true'\n";
-    let utf16: String = format!("{job}ping = {{ env = 'TOKEN' }}").chars().flat_map(|letter| [letter, '\0']).collect();
+    let utf16: String = format!("{job}ping = {{ env = 'TOKEN' }}").chars().flat_map(|c| [c, '\0']).collect();
     for (file, text) in [
         ("jobs.d/a.toml", format!("{job}env.KEY = {{ env = 'TOKEN' }}\ntimeout = 5")),
         ("jobs.d/a.toml", format!("{job}ping = {{ evn = \"TOKEN\" }}")),

@@ -13,7 +13,7 @@ fn read(dialect: Dialect, text: impl AsRef<[u8]>) -> Crontab {
     parse("/crontab".as_ref(), text.as_ref(), dialect.into())
 }
 
-fn told(problems: &[Problem]) -> String {
+fn report(problems: &[Problem]) -> String {
     problems.iter().map(|problem| format!("{:?} {problem}\n", problem.level)).collect()
 }
 
@@ -32,7 +32,7 @@ pub fn jobs_of(files: &[(Option<&str>, Rules, &str)]) -> (Vec<Job>, String) {
         };
         jobs.add(&crontab, |user| Arc::new(base(user)), &mut problems);
     }
-    (jobs.finish(&[], &mut problems).into_iter().map(|merged| merged.job).collect(), told(&problems))
+    (jobs.finish(&[], &mut problems).into_iter().map(|merged| merged.job).collect(), report(&problems))
 }
 
 fn jobs(text: &str) -> (Vec<Job>, String) {
@@ -52,7 +52,7 @@ fn percent_ends_the_command_only_in_the_vixie_dialects() {
     let line = "* * * * * mail 'a%b' 5\\% off%x\\%y";
     let entry = |dialect| read(dialect, line).entries.remove(0);
     assert_eq!((&*entry(Dialect::User).command, &*entry(Dialect::User).stdin), ("mail 'a", "b' 5% off\nx%y\n"));
-    assert_has(&told(&read(Dialect::User, line).problems), "Warning /crontab:1: `%` ends the command");
+    assert_has(&report(&read(Dialect::User, line).problems), "Warning /crontab:1: `%` ends the command");
     for dialect in [Dialect::Supercronic, Dialect::Busybox] {
         assert_eq!((&*entry(dialect).command, &*entry(dialect).stdin), (&line[10..], ""));
     }
@@ -83,7 +83,7 @@ fn supercronic_takes_as_many_time_fields_as_make_sense() {
         ("* * * * *", "/5 x"),
         ("@hourly", "a"),
     ];
-    assert_eq!((lines, told(&crontab.problems)), (expected.to_vec(), String::new()));
+    assert_eq!((lines, report(&crontab.problems)), (expected.to_vec(), String::new()));
 }
 
 #[test]
@@ -127,12 +127,14 @@ fn a_bad_line_costs_only_itself_and_its_cause_is_named() {
         (Dialect::User, long.as_bytes(), "128 KiB"),
     ] {
         let crontab = read(dialect, [b"@daily root a\n", line, b"\n@daily root b\n"].concat());
-        let told = told(&crontab.problems);
+        let reported = report(&crontab.problems);
         assert!(
-            told.starts_with("Error /crontab:2: ") && told.lines().count() == 1 && !told.contains("hunter2"),
-            "{told}"
+            reported.starts_with("Error /crontab:2: ")
+                && reported.lines().count() == 1
+                && !reported.contains("hunter2"),
+            "{reported}"
         );
-        assert_has(&told, cause);
+        assert_has(&reported, cause);
         assert_eq!(
             (crontab.entries.iter().map(|entry| entry.line).collect::<Vec<_>>(), crontab.is_rejected),
             (vec![1, 3], false)
@@ -146,7 +148,7 @@ fn jobs_do_not_run_without_a_variable_that_could_not_be_read() {
         let text = [b"@daily a\n", bad, b"\n@daily b\nCRON_TZ=UTC\n@daily c\n"].concat();
         let crontab = read(Dialect::User, text);
         assert_eq!(crontab.entries.iter().map(|entry| entry.line).collect::<Vec<_>>(), [1, 5]);
-        assert_has(&told(&crontab.problems), "/crontab:3: this job cannot run without the variable on line 2");
+        assert_has(&report(&crontab.problems), "/crontab:3: this job cannot run without the variable on line 2");
         assert!(read(Dialect::Supercronic, [b"@daily a\n", bad].concat()).is_rejected);
     }
 }
@@ -163,20 +165,20 @@ fn what_is_legal_but_probably_a_slip_gets_a_warning() {
         ("0 0 31 2 * x", "never fires"),
         ("# solocron: timeout = '1h'", "no job follows"),
     ] {
-        let told = told(&read(Dialect::User, line).problems);
-        assert!(told.starts_with("Warning /crontab:1: ") && told.contains(cause), "{line}: {told}");
+        let reported = report(&read(Dialect::User, line).problems);
+        assert!(reported.starts_with("Warning /crontab:1: ") && reported.contains(cause), "{line}: {reported}");
     }
     assert_eq!(
-        told(&read(Dialect::User, "A=pa$$word\n* * * * * echo '“你好”' # 100% “so”\n# solocron: a note").problems),
+        report(&read(Dialect::User, "A=pa$$word\n* * * * * echo '“你好”' # 100% “so”\n# solocron: a note").problems),
         ""
     );
-    assert_has(&told(&read(Dialect::User, "# a\r* * * * * x\r").problems), "CR alone");
+    assert_has(&report(&read(Dialect::User, "# a\r* * * * * x\r").problems), "CR alone");
 }
 
 #[test]
 fn a_file_as_people_save_it_gives_the_clean_files_entries() {
     let gist = |crontab: Crontab| {
-        assert_eq!(told(&crontab.problems), "");
+        assert_eq!(report(&crontab.problems), "");
         let entries = crontab.entries.into_iter();
         entries
             .map(|entry| (entry.schedule, entry.user, entry.command, entry.variables, entry.keys.len()))
@@ -235,7 +237,7 @@ fn no_input_panics_and_no_line_is_dropped_without_a_word() {
         let rules = Rules { dialect, debian: random.bool(), empty_values: random.bool(), restricted: random.bool() };
         let mut crontab = parse("/x".as_ref(), &bytes, rules);
         for (line, number) in crontab.text.lines().zip(1..) {
-            let line = line.trim_start_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}');
+            let line = line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
             let is_accounted_for = crontab.entries.iter().any(|entry| entry.line == number)
                 || crontab.problems.iter().any(|problem| problem.line == Some(number));
             assert!(is_accounted_for || line.is_empty() || line.starts_with('#') || line.contains('='), "{crontab:?}");
@@ -335,8 +337,8 @@ fn a_mistake_in_the_keys_is_reported_and_the_job_still_runs() {
     let (jobs, problems) =
         jobs("# solocron: timout = '1h', retries = 2, command = 'b'\n@daily a\n# solocron: retries = 3\n@hourly a\n");
     assert_eq!((jobs.len(), jobs[0].supervision.retries, &jobs[0].command), (1, 2, &Command::Shell("a".into())));
-    for told in ["did you mean `timeout`", "`command` cannot be set here", "/0:4: this line is one job with /0:2"] {
-        assert_has(&problems, told);
+    for reported in ["did you mean `timeout`", "`command` cannot be set here", "/0:4: this line is one job with /0:2"] {
+        assert_has(&problems, reported);
     }
 }
 
@@ -410,7 +412,7 @@ fn busybox_joins_continued_lines_and_steps_only_over_ranges() {
     let crontab = read(Dialect::Busybox, "@daily rm -r /tmp/\\\ncache \\\r\n -v\n5/15 * * * * b\n");
     let lines: Vec<_> = crontab.entries.iter().map(|entry| (entry.line, &*entry.command)).collect();
     assert_eq!(lines, [(1, "rm -r /tmp/cache  -v"), (4, "b")]);
-    assert_has(&told(&crontab.problems), "Warning /crontab:4: to busybox `5/15` means minute 5 only");
+    assert_has(&report(&crontab.problems), "Warning /crontab:4: to busybox `5/15` means minute 5 only");
     let (jobs, _) = jobs_of(&[(None, Dialect::Busybox.into(), "5/15 * * * * b")]);
     let next = jobs[0].timetable().next("2030-01-01T00:06Z".parse().unwrap());
     assert_eq!(next, "2030-01-01T01:05Z".parse().ok());

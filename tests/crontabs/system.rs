@@ -199,11 +199,11 @@ fn check_names_the_pam_rules_that_cron_would_apply() {
     assert_eq!(problems(&machine.check().expect(0)), "");
     machine.write("/etc/pam.d/cron", "@include common\nsession required pam_limits.so\n");
     machine.write("/etc/pam.d/common", "account required pam_access.so\n");
-    let told = problems(&machine.check().expect(0));
-    assert_has(&told, "limits.conf:2 warning: cron sets the limit `nofile 4096` for the jobs of alice, bob,");
-    assert_has(&told, "db.conf:1 warning: cron sets the limit `nproc 50` for the jobs of alice,");
-    assert_has(&told, "access.conf:3 warning: this rule keeps cron from running the jobs of bob,");
-    assert_eq!(told.lines().count(), 3, "{told}");
+    let reported = problems(&machine.check().expect(0));
+    assert_has(&reported, "limits.conf:2 warning: cron sets the limit `nofile 4096` for the jobs of alice, bob,");
+    assert_has(&reported, "db.conf:1 warning: cron sets the limit `nproc 50` for the jobs of alice,");
+    assert_has(&reported, "access.conf:3 warning: this rule keeps cron from running the jobs of bob,");
+    assert_eq!(reported.lines().count(), 3, "{reported}");
 }
 
 #[test]

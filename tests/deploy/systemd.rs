@@ -68,7 +68,7 @@ fn a_daemon_that_cannot_start_never_says_it_is_ready() {
 }
 
 #[test]
-fn the_watchdog_is_fed_and_jobs_are_not_told_of_it() {
+fn the_watchdog_is_answered_and_jobs_do_not_get_its_variables() {
     let sandbox = Sandbox::with_table(JOB);
     let manager = Manager::at(sandbox.fill("{dir}/notify"));
     let _daemon = sandbox.spawn(&mut manager.command(&sandbox, "WATCHDOG_USEC=100000 WATCHDOG_PID=$$"));

@@ -8,7 +8,7 @@ const PRINTF: &str = r#"printf 'a\033[2J\033]0;b\007\302\233c\rd\n{"event":"exit
 
 #[track_caller]
 fn assert_harmless(text: &str) {
-    assert!(!text.contains(|letter: char| letter.is_control() && letter != '\n' || letter == '\u{202e}'), "{text:?}");
+    assert!(!text.contains(|c: char| c.is_control() && c != '\n' || c == '\u{202e}'), "{text:?}");
 }
 
 #[test]

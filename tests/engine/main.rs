@@ -1,6 +1,7 @@
-//! The pure parts, without processes: schedules, the table's reader, and the engine.
+//! The pure parts, without processes: schedules, the table's reader, the engine, and the rules for imports.
 
 mod checkers;
+mod imports;
 mod policies;
 mod schedules;
 mod simulation;

@@ -108,7 +108,7 @@ impl Browser {
             "Escape" => json!({ "key": key, "windowsVirtualKeyCode": 27 }),
             "Ctrl+C" => json!({ "key": "c", "windowsVirtualKeyCode": 67, "modifiers": 2 }),
             "Ctrl+V" => json!({ "key": "v", "windowsVirtualKeyCode": 86, "modifiers": 2 }),
-            letter => json!({ "key": letter, "text": letter }),
+            c => json!({ "key": c, "text": c }),
         };
         for kind in ["keyDown", "keyUp"] {
             let mut event = event.clone();
@@ -118,7 +118,7 @@ impl Browser {
     }
 
     pub fn type_text(&mut self, text: &str) {
-        text.chars().for_each(|letter| self.press(&letter.to_string()));
+        text.chars().for_each(|c| self.press(&c.to_string()));
     }
 
     /// Saves a picture in the folder that `SOLOCRON_TEST_SCREENSHOTS` names, if it is set.

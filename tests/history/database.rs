@@ -36,7 +36,7 @@ fn a_ledger_and_pauses_of_version_1_are_read_without_the_logs() {
 fn a_jobs_trend_has_its_exits_and_its_series_of_skips_and_looking_writes_nothing() {
     let sandbox = morning();
     let state = StateDir::locate(Some(&sandbox.path("state"))).unwrap();
-    let trend = |job: &str| history::peek(&state, |history| history.trend(&job.parse().unwrap())).unwrap();
+    let trend = |job: &str| history::query_read_only(&state, |history| history.trend(&job.parse().unwrap())).unwrap();
     assert_eq!((trend("backup").exits.len(), trend("backup").blocked.unwrap().skips), (5, 3));
     assert!(trend("deploy").exits.is_empty() && trend("report").blocked.is_none());
     assert!(!sandbox.path("state/history.db").exists() && !sandbox.path("state/history.lock").exists());

@@ -124,7 +124,7 @@ fn metrics_count_what_happened_pass_promtool_and_survive_a_reload() {
         sandbox.write("metrics", &text);
         Ran::of(&mut sandbox.shell("promtool check metrics <metrics")).expect(0);
     }
-    let words = |text: &'static str| text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    let words = |text: &'static str| text.split(|c: char| !c.is_alphanumeric() && c != '_');
     for name in words(include_str!("../../config/alerts.yml")).filter(|word| word.starts_with("solocron_")) {
         assert!(text.contains(&format!("# TYPE {name} ")), "the rules use {name}");
     }

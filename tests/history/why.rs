@@ -26,8 +26,8 @@ fn a_second_passes() -> String {
 }
 
 #[test]
-fn each_cause_is_told_in_plain_sentences_within_80_columns() {
-    let (sandbox, mut told) = (morning(), String::new());
+fn each_cause_is_explained_in_plain_sentences_within_80_columns() {
+    let (sandbox, mut messages) = (morning(), String::new());
     sandbox.write("state/pauses.json", r#"{"version":1,"pauses":{}}"#);
     for (job, at, cause) in [
         ("backup", "2026-03-02 00:00", "ran"),
@@ -55,10 +55,10 @@ fn each_cause_is_told_in_plain_sentences_within_80_columns() {
         ("a-job-whose-name-leaves-no-room-for-the-other-columns", "2026-03-02 00:00", "disabled"),
     ] {
         assert_eq!(ask(&sandbox, job, at).0, cause, "{job} at {at}");
-        told += &format!("$ why {job} --at {at}\n{}\n", sandbox.run(&["why", job, "--at", at]).expect(0).stdout);
+        messages += &format!("$ why {job} --at {at}\n{}\n", sandbox.run(&["why", job, "--at", at]).expect(0).stdout);
     }
-    assert!(told.lines().all(|line| line.starts_with('$') || line.len() <= 80));
-    assert_snapshot!(told);
+    assert!(messages.lines().all(|line| line.starts_with('$') || line.len() <= 80));
+    assert_snapshot!(messages);
 }
 
 #[test]
@@ -73,11 +73,11 @@ fn a_time_is_read_in_the_jobs_zone_and_daylight_saving_is_explained() {
     assert_eq!(ask(&sandbox, "fixed", "2026-03-29 02:30").0, "dst");
     assert_eq!(ask(&sandbox, "fixed", "2026-03-29T01:00:00Z").0, "ran");
     let cases = ["2026-03-29", "2025-10-26"].map(|day| ["fixed", "hourly"].map(|job| (job, day)));
-    let told = cases.as_flattened().iter().map(|(job, day)| {
+    let messages = cases.as_flattened().iter().map(|(job, day)| {
         let text = sandbox.run(&["why", job, "--at", day, "02:30"]).expect(0).stdout;
         format!("$ why {job} --at {day} 02:30\n{}", text.split("No daemon is running now").next().unwrap())
     });
-    assert_snapshot!(told.collect::<String>());
+    assert_snapshot!(messages.collect::<String>());
     sandbox.run(&["why", "fixed", "--at", "3"]).expect(2);
     assert!(sandbox.run(&["why", "fixd"]).expect(1).stderr.contains("did you mean `fixed`"));
 }

@@ -24,13 +24,13 @@ fn binary_output_and_an_endless_line_leave_memory_flat_and_the_log_valid() {
     );
     let mut daemon = sandbox.solocron(&["daemon", "--log-format", "json"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut console = BufReader::new(daemon.stdout.take().unwrap()).lines().map(Result::unwrap);
-    let mut letters = 0;
+    let mut bytes_read = 0;
     // The last line is shown when the run ends, and all of it but 16 KiB before.
     for line in console.by_ref() {
-        letters += line.len();
+        bytes_read += line.len();
         assert!(line.len() < 128 << 10);
-        assert!(letters > 2_000_000 || serde_json::from_str::<Value>(&line).is_ok(), "{line}");
-        if letters > 100_000_000 || line.contains("missed ") {
+        assert!(bytes_read > 2_000_000 || serde_json::from_str::<Value>(&line).is_ok(), "{line}");
+        if bytes_read > 100_000_000 || line.contains("missed ") {
             break;
         }
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::*;
 
-/// Runs a scenario guarded and unguarded. It must leave one copy of `work` going, and return the daemon if it has one.
+/// Runs a scenario guarded and unguarded. It must leave one copy of `work` running, and return the daemon if it has one.
 fn never_overlaps(command: &str, keys: &str, scenario: impl Fn(&Sandbox, &str) -> Background) {
     for policy in ["skip", "allow"] {
         let keys = format!("overlap = '{policy}'\n{keys}");

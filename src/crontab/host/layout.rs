@@ -7,7 +7,7 @@ use std::{fs, io};
 use super::debian_version;
 use crate::model::Dialect;
 
-/// Whose rules the host's crontabs were written for.
+/// The cron that the host's crontabs were written for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flavour {
     Debian,

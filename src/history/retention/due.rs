@@ -35,7 +35,14 @@ impl TidyRecord {
     pub fn new(state: &StateDir, retention: Retention, horizon: Option<Timestamp>) -> Self {
         let time = Timestamp::now();
         let limit = space::limit(state, retention);
-        Self { version: Self::VERSION, time, retention, limit, logged: log_files::logged_on(state, time), horizon }
+        Self {
+            version: Self::VERSION,
+            time,
+            retention,
+            limit,
+            logged: log_files::event_log_bytes(state, time),
+            horizon,
+        }
     }
 
     /// The saved record, or a fresh one for a folder so new that nothing in it can have expired. None means that

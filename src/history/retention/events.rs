@@ -31,18 +31,18 @@ const UNREAD_GRACE: Duration = Duration::from_secs(30 * 86_400);
 /// What to do with a log file that is due to be removed, when the cursor saved with the daemon's ledger or alerts has
 /// not reached its end.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Unread {
+pub enum UnreadLogs {
     /// Keep it, and report that: a daemon is running, and can save its cursors first.
-    Spare,
+    Keep,
     /// Remove it: the daemon has read it, and has just saved its ledger.
     Remove,
     /// Keep it for the next daemon, unless its room is needed.
-    Delay,
+    KeepUnlessFull,
 }
 
 pub struct EventTrimmer<'a> {
     pub pass: Pass<'a>,
-    pub unread: Unread,
+    pub unread: UnreadLogs,
     /// Set if a log file that the daemon has not read was due to be removed.
     pub has_found_unread: bool,
     /// Up to this instant, only each job's last runs are left. It moves forward as events are removed.
@@ -84,7 +84,7 @@ impl EventTrimmer<'_> {
     }
 
     fn has_expired(&self, file: &LogFile) -> bool {
-        if file.unread && self.unread != Unread::Remove {
+        if file.unread && self.unread != UnreadLogs::Remove {
             file.end <= self.pass.cutoff - UNREAD_GRACE
         } else {
             file.end <= self.pass.cutoff
@@ -98,7 +98,7 @@ impl EventTrimmer<'_> {
             if freed > bytes {
                 return count;
             }
-            if file.unread && self.unread == Unread::Spare {
+            if file.unread && self.unread == UnreadLogs::Keep {
                 self.has_found_unread = true;
                 return count;
             }
@@ -110,7 +110,7 @@ impl EventTrimmer<'_> {
     /// Removes these log files, and from the database the unprotected runs that began before an instant.
     fn remove(&mut self, files: &[LogFile], before: Timestamp) -> Result<()> {
         let old = Selection::of(None, Class::ALL).between(Timestamp::MIN, before);
-        if files.is_empty() && index::ask(self.pass.state, |history| history.last(old))?.is_none() {
+        if files.is_empty() && index::query(self.pass.state, |history| history.last(old))?.is_none() {
             return Ok(());
         }
         if let Some(newest) = files.last() {
@@ -198,7 +198,7 @@ impl EventTrimmer<'_> {
         let runs: Vec<RunId> = protected.retained.keys().copied().collect();
         let mut beginnings = Vec::new();
         for runs in runs.chunks(RUNS_PER_BATCH) {
-            for events in index::ask(state, |history| events_by_run(history, runs))? {
+            for events in index::query(state, |history| events_by_run(history, runs))? {
                 if let Some(first) = events.into_iter().next() {
                     beginnings.push((first.time, first.job, first.run));
                 }
@@ -227,7 +227,7 @@ fn write_events(state: &StateDir, path: &Path, runs: &[RunId], until: Timestamp)
     let mut file = BufWriter::new(state.open(path)?);
     file.get_ref().set_len(0)?;
     for runs in runs.chunks(RUNS_PER_BATCH) {
-        let events = index::ask(state, |history| events_by_run(history, runs))?;
+        let events = index::query(state, |history| events_by_run(history, runs))?;
         for event in events.iter().flatten().filter(|event| event.time <= until) {
             serde_json::to_writer(&mut file, event)?;
             file.write_all(b"\n")?;

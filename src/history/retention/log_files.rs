@@ -37,7 +37,7 @@ pub fn name<E: Entry>(time: Timestamp) -> String {
 }
 
 /// The length of the event log of an instant's day.
-pub fn logged_on(state: &StateDir, time: Timestamp) -> u64 {
+pub fn event_log_bytes(state: &StateDir, time: Timestamp) -> u64 {
     fs::metadata(state.log_dir().join(name::<Event>(time))).map_or(0, |file| file.len())
 }
 

@@ -14,9 +14,9 @@ mod pass;
 mod space;
 mod tidy;
 
-pub use after_run::{after_output, after_run};
+pub use after_run::{tidy_if_due, tidy_now};
 pub use due::{TidyRecord, horizon, limits};
-pub use events::Unread;
-pub use log_files::logged_on;
-pub use space::BLOCK;
-pub use tidy::{SPARED, Tidied, tidy};
+pub use events::UnreadLogs;
+pub use log_files::event_log_bytes;
+pub use space::BLOCK_BYTES;
+pub use tidy::{EXIT_UNREAD_LOGS, Tidied, tidy};

@@ -21,7 +21,7 @@ const MIN_RECORD_EXPIRY: Duration = Duration::from_secs(2 * 86_400);
 /// events and output.
 pub fn trim(pass: &Pass, room_for_records: u64) -> u64 {
     let state = pass.state;
-    let mut size = space::BLOCK;
+    let mut size = space::BLOCK_BYTES;
     let mut records = Vec::new();
     for file in space::list(state.root()).chain(space::list(&state.join("records"))) {
         let is_record = file.path.parent() != Some(state.root()) && file.path.extension().is_none();

@@ -47,12 +47,12 @@ impl<'a> Pass<'a> {
 
 impl ProtectedRuns {
     fn find(state: &StateDir) -> Result<Self> {
-        let (names, mut retained) = index::ask(state, |history| Ok((history.names()?, running_runs(history)?)))?;
+        let (names, mut retained) = index::query(state, |history| Ok((history.names()?, running_runs(history)?)))?;
         // The marker in their processes also finds the runs whose runner was killed, or whose start a full disk kept
         // out of the log.
         let live = retained.keys().copied().chain(tree::marked_runs()).collect();
         for names in names.chunks(JOBS_PER_BATCH) {
-            let last_runs = index::ask(state, |history| {
+            let last_runs = index::query(state, |history| {
                 names.iter().map(|name| history.last_runs(name)).collect::<Result<Vec<_>>>()
             })?;
             for (name, runs) in names.iter().zip(last_runs) {

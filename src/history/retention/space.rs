@@ -10,7 +10,7 @@ use crate::model::Retention;
 use crate::state::StateDir;
 
 /// What even the smallest file takes, on most file systems.
-pub const BLOCK: u64 = 4096;
+pub const BLOCK_BYTES: u64 = 4096;
 
 /// `max_state_size`, or a tenth of the file system if that is less.
 pub fn limit(state: &StateDir, retention: Retention) -> u64 {

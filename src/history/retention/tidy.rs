@@ -9,7 +9,7 @@ use std::fs::TryLockError;
 use anyhow::{Context, Result};
 
 use super::due::{self, TidyRecord};
-use super::events::{self, EventTrimmer, Unread};
+use super::events::{self, EventTrimmer, UnreadLogs};
 use super::pass::Pass;
 use super::{log_files, other_files, outputs, space};
 use crate::history::index;
@@ -17,7 +17,7 @@ use crate::model::Retention;
 use crate::state::StateDir;
 
 /// The exit status of `solocron tidy` for [`Tidied::ExceptUnread`].
-pub const SPARED: u8 = 75;
+pub const EXIT_UNREAD_LOGS: u8 = 75;
 
 #[derive(PartialEq)]
 pub enum Tidied {
@@ -27,7 +27,7 @@ pub enum Tidied {
 }
 
 /// Does nothing while another process is tidying, or if there is no state folder.
-pub fn tidy(state: &StateDir, retention: Retention, unread: Unread) -> Result<Tidied> {
+pub fn tidy(state: &StateDir, retention: Retention, unread: UnreadLogs) -> Result<Tidied> {
     if !state.log_dir().exists() {
         return Ok(Tidied::Fully);
     }

@@ -187,7 +187,7 @@ impl Explainer<'_> {
         let Some(timing) = &self.info.timing else { return "It is in no table that can be read now.".into() };
         let quoted: Vec<String> = timing.schedules.iter().map(|schedule| format!("`{schedule}`")).collect();
         if quoted.is_empty() {
-            return "It has no schedule, and runs only when it is asked to.".into();
+            return "It has no schedule, and runs only on request.".into();
         }
         format!("Its schedule is {}, in {}.", quoted.join(" and "), self.info.zone.name())
     }
