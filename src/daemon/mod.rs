@@ -7,7 +7,8 @@
 //! - [`Reporter`] has the console and the daemon's health.
 //! - [`Children`] starts and reaps child processes.
 //!
-//! No task blocks: slow work goes to a thread of its own or to a child process.
+//! Slow work goes to a thread of its own or to a child process. What still blocks this thread is reading and writing the
+//! state folder's log and checkpoints, starting a runner, and sending it its job.
 
 mod alerts;
 mod children;

@@ -21,13 +21,8 @@ pub struct WaitingRun {
     pub spec: RunSpec,
     /// The uptime at which it gives up.
     pub deadline: Duration,
-}
-
-impl WaitingRun {
-    /// Whether it waits for a run that `overlap = "replace"` is stopping. Such a wait logs no `queue` event.
-    pub fn is_replacement(&self) -> bool {
-        !self.spec.queued
-    }
+    /// It waits for a run that `overlap = "replace"` is stopping. Such a wait logs no `queue` event.
+    pub is_replacement: bool,
 }
 
 impl LockQueue {

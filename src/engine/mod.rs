@@ -89,7 +89,7 @@ impl Engine {
                 self.advance_marks();
                 self.stage = Stage::Stopping;
                 self.agenda.clear();
-                self.registry.cancel_waiting(&mut self.context, Reason::Shutdown, |_| true);
+                self.registry.cancel_waiting(&mut self.context, Reason::Cancelled, |_| true);
             }
         }
         std::mem::take(&mut self.context.actions)
@@ -187,7 +187,7 @@ impl Engine {
         let may_run = |job: &&Arc<Job>| job.timing.enabled || spec.trigger == Trigger::Manual;
         match self.context.table.job(&spec.job).filter(may_run).cloned() {
             Some(job) if self.stage != Stage::Stopping => self.registry.admit(&mut self.context, job, spec),
-            _ => self.context.log(&spec, EventKind::skip(Reason::Shutdown, None)),
+            _ => self.context.log(&spec, EventKind::skip(Reason::Cancelled, None)),
         }
     }
 

@@ -45,7 +45,7 @@ enum JobIdentity {
 /// How far a launched run has come.
 pub enum Phase {
     /// Its runner may yet find the lock busy. So until this uptime, no other run is skipped because of it.
-    Launched(Duration),
+    Launched { grace_until: Duration },
     /// Its runner waits for this holder, which is not in the registry.
     Waiting(Holder),
     /// It has the lock, and is named as this holder.
@@ -136,7 +136,7 @@ impl Registry {
         if self.runs.contains_key(&run) {
             context.actions.push(Action::Stop(run, mode));
         } else {
-            self.cancel_waiting(context, Reason::Shutdown, |spec| spec.run == run);
+            self.cancel_waiting(context, Reason::Cancelled, |spec| spec.run == run);
         }
     }
 
@@ -197,7 +197,7 @@ impl Registry {
     }
 
     fn launch(&mut self, context: &mut Context, job: Arc<Job>, spec: RunSpec) {
-        let phase = Phase::Launched(context.now.uptime + LAUNCH_TIMEOUT);
+        let phase = Phase::Launched { grace_until: context.now.uptime + LAUNCH_TIMEOUT };
         let run = ActiveRun { spec: spec.clone(), locks: Vec::new(), job: JobIdentity::Job(job.clone()), phase };
         self.runs.insert(spec.run, run);
         self.count_against_job(spec.run, &job);
@@ -240,11 +240,14 @@ impl Registry {
     fn decide_while_busy(&self, context: &mut Context, queue: &mut LockQueue) {
         let (now, holder) = (context.now.uptime, self.holder(context, queue));
         for expired in queue.take_waiting(|waiting| waiting.deadline <= now) {
-            let reason = if expired.is_replacement() { Reason::Busy } else { Reason::QueueTimeout };
+            let reason = if expired.is_replacement { Reason::Busy } else { Reason::QueueTimeout };
             context.log(&expired.spec, EventKind::skip(reason, Some(holder.clone())));
         }
-        let counts_from = |run: &RunId| if let Phase::Launched(until) = self.runs[run].phase { until } else { now };
-        let busy_from = queue.active.iter().map(counts_from).min().unwrap_or(now);
+        let counts_as_busy_from = |run: &RunId| match self.runs[run].phase {
+            Phase::Launched { grace_until } => grace_until,
+            Phase::Waiting(_) | Phase::Running(_) => now,
+        };
+        let busy_from = queue.active.iter().map(counts_as_busy_from).min().unwrap_or(now);
         if busy_from <= now {
             while let Some(spec) = queue.undecided.pop_front() {
                 self.apply_overlap(context, queue, spec, &holder);
@@ -260,11 +263,11 @@ impl Registry {
         let skip = |reason| EventKind::skip(reason, Some(holder.clone()));
         if !is_manual && job.locking.overlap == Overlap::Replace && self.can_replace(context, queue, &job) {
             context.actions.extend(queue.active.iter().map(|run| Action::Stop(*run, StopMode::Immediate)));
-            for older in queue.take_waiting(|older| older.spec.job == job.name && older.is_replacement()) {
+            for older in queue.take_waiting(|older| older.spec.job == job.name && older.is_replacement) {
                 context.log(&older.spec, skip(Reason::Busy));
             }
-            let deadline = context.now.uptime + job.supervision.kill_delay(false) + LAUNCH_TIMEOUT;
-            return queue.waiting.push_front(WaitingRun { spec, deadline });
+            let deadline = context.now.uptime + job.supervision.kill_delay() + LAUNCH_TIMEOUT;
+            return queue.waiting.push_front(WaitingRun { spec, deadline, is_replacement: true });
         }
         let Some(deadline) = spec.wait_until else { return context.log(&spec, skip(Reason::Busy)) };
 
@@ -281,7 +284,7 @@ impl Registry {
             spec.queued = true;
             context.log(&spec, EventKind::Queue { holder: holder.clone(), position: ahead.len() as u32 + 1 });
         }
-        queue.waiting.push_back(WaitingRun { spec, deadline });
+        queue.waiting.push_back(WaitingRun { spec, deadline, is_replacement: false });
     }
 
     /// Whether the lock is held only by running runs of this job, under its present name or an earlier one.

@@ -43,7 +43,7 @@ struct Resolved {
 
 /// What keeps a lock from being granted.
 pub enum Conflict {
-    JobInStore(Holder),
+    Known(Holder),
     /// A flock whose holder only a look through `/proc` can name.
     Flock {
         file: Metadata,
@@ -62,7 +62,7 @@ pub struct HeldLock {
 impl Conflict {
     pub fn holder(self) -> Holder {
         match self {
-            Self::JobInStore(holder) => holder,
+            Self::Known(holder) => holder,
             Self::Flock { file, lock } => proc_scan::flock_holder(&file, lock),
         }
     }
@@ -172,7 +172,7 @@ impl LocalLock {
     /// Makes the three checks, with the record locked. Returns the flocked file, if the job has one.
     fn try_exclusive(&self, lock: &Resolved, record: &mut Record) -> io::Result<Result<Option<File>, Conflict>> {
         if let Some(held_by) = record.held_by.as_ref().filter(|held_by| held_by.is_alive()) {
-            return Ok(Err(Conflict::JobInStore(held_by.holder.clone())));
+            return Ok(Err(Conflict::Known(held_by.holder.clone())));
         }
         let file = match self.with_file(|| file::try_lock(&lock.path))? {
             Some(Flock::Busy(file)) => return Ok(Err(Conflict::Flock { file, lock: lock.id })),
@@ -187,13 +187,13 @@ impl LocalLock {
         }
         .and_then(|other| other.held_by);
         if let Some(held_by) = other_holder.as_ref().filter(|held_by| held_by.is_alive()) {
-            return Ok(Err(Conflict::JobInStore(held_by.holder.clone())));
+            return Ok(Err(Conflict::Known(held_by.holder.clone())));
         }
         let inode = file.as_ref().map(File::metadata).transpose()?.as_ref().map(file::inode);
         let ended_cleanly = record.held_by.is_none() && other_holder.is_none();
         if !(ended_cleanly && record.boot == Some(proc::boot_id()) && record.inode == inode) {
             if let Some(holder) = proc_scan::find_hidden_holder(&self.state, lock.id, self.job_uid) {
-                return Ok(Err(Conflict::JobInStore(holder)));
+                return Ok(Err(Conflict::Known(holder)));
             }
             (record.boot, record.inode, record.held_by) = (Some(proc::boot_id()), inode, None);
         }

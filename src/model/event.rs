@@ -60,6 +60,9 @@ pub struct Exit {
     /// Set when another attempt follows, so that this exit does not end the run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_in_ms: Option<u64>,
+    /// The run was ended while it waited to retry. Its last attempt, which failed, has the exit before this one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub retry_cancelled: bool,
     /// A shutdown cut the run short.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shutdown: bool,
@@ -81,7 +84,8 @@ string_enum!(Reason {
     QueueTimeout = "queue_timeout",
     Claimed = "claimed",
     Paused = "paused",
-    Shutdown = "shutdown",
+    // By a shutdown, by `stop`, or by an edit that removed or disabled the job.
+    Cancelled = "shutdown",
     LockError = "lock_error",
 });
 

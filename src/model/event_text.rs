@@ -58,7 +58,7 @@ impl Event {
             Reason::QueueTimeout => ("waited too long", ", held by "),
             Reason::Claimed => ("this slot already ran", ": "),
             Reason::Paused => ("paused", ": "),
-            Reason::Shutdown => ("stopped before it could start", ": "),
+            Reason::Cancelled => ("stopped before it could start", ": "),
             Reason::LockError => ("lock error", ": "),
         };
         match (&skip.holder, &skip.error) {

@@ -15,7 +15,10 @@ use crate::shell::words;
 use crate::sys::proc::ProcessId;
 use crate::sys::stable_hash;
 
-/// A job is serialized only to be sent to its runner, which does not need its schedules.
+/// A job dereferences to its [`Settings`], so `job.process` is `job.settings.process`.
+///
+/// It is serialized only for this program's own children, its runner and `solocron deliver`, and is never stored. They
+/// get neither its schedules nor its zone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub name: Name,

@@ -99,10 +99,15 @@ impl Default for Supervision {
 }
 
 impl Supervision {
-    /// The time between TERM and KILL. Unless the table sets it, it is shorter at shutdown, so that with the default
-    /// `shutdown_wait` the run has ended within the ten seconds that `docker stop` allows.
-    pub fn kill_delay(&self, at_shutdown: bool) -> Duration {
-        self.kill_after.unwrap_or(Duration::from_secs(if at_shutdown { 3 } else { 10 }))
+    /// The time between TERM and KILL.
+    pub fn kill_delay(&self) -> Duration {
+        self.kill_after.unwrap_or(Duration::from_secs(10))
+    }
+
+    /// The same at a shutdown. Its default is shorter, so that with the default `shutdown_wait` the run has ended within
+    /// the ten seconds that `docker stop` allows.
+    pub fn kill_delay_at_shutdown(&self) -> Duration {
+        self.kill_after.unwrap_or(Duration::from_secs(3))
     }
 }
 

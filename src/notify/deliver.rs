@@ -92,6 +92,7 @@ impl JobContext {
         let _ = environment.add_job(job, account.as_ref());
         let mut job = job.clone();
         let settings = job.settings_mut();
+        // A setting that limits the job must not slow down, or prevent, the alert about it.
         settings.process.nice = None;
         if let Some(folder) = &settings.process.directory
             && user::with_rights(account.as_ref(), || folder.join(".").metadata()).is_err()

@@ -56,7 +56,7 @@ impl IncidentTracker {
             alerted: BTreeSet::new(),
             last_alert_at: time,
             reminders: 0,
-            flapping: recovered_at.is_some_and(|recovered_at| time.duration_since(recovered_at) < FLAP_WINDOW),
+            flapping: recovered_at.is_some_and(|recovered_at| distance(time, recovered_at) < FLAP_WINDOW),
         });
         incident.count += 1;
         incident.latest = (time, trouble);

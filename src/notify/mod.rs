@@ -8,13 +8,20 @@
 //!
 //! 1. Add a [`Trouble`] variant and its headline in `alert.rs`. If the command never starts in it, list it in
 //!    `prevents_start`, so that a crontab's `MAILTO` gets the alert.
-//! 2. Return it from `trouble_in` in `policy.rs`. Reminders and the recovery then follow from `incident.rs`.
+//! 2. Return it from `trouble_in` in `policy.rs`. Reminders follow, and the next success that is no trouble is the recovery.
+//! 3. The policy sees one event at a time and has no timer. Trouble that arises while a run is running needs an event of
+//!    its own. Trouble that depends on earlier events needs a field in `IncidentTracker`, counted in its `is_empty`. That
+//!    is saved in `alerts.json`, so give the field `#[serde(default)]`.
+//! 4. List it in `docs/alerts.md`.
 //!
 //! To add a kind of alert target:
 //!
-//! 1. Add a variant to `model::Notify`, and parse it in `Value::notify` in `table/value.rs`.
+//! 1. Add a variant to `model::Notify`. Parse it in `Value::notify` in `table/value.rs`, whose error lists the forms, and
+//!    add it to `table/schema.rs`.
 //! 2. Give it a label and a destination in `address.rs`, and a payload in `payload.rs`. The compiler points at each.
-//! 3. If it is neither an HTTP POST nor a program to run, add a [`Payload`] variant and send that in `deliver.rs`.
+//! 3. If it is neither an HTTP POST nor a program to run, add a [`Payload`] variant and send that in `deliver.rs`. That
+//!    process is root until it switches user, so decide in `crontab/restrict.rs` whether users' crontabs may name it.
+//! 4. A delivery is retried for a day. `Notifier::finish_delivery` sets a lower limit where a repeat does harm.
 
 mod address;
 mod alert;

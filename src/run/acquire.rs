@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use jiff::Timestamp;
 
 use super::context::RunContext;
 use super::locks::{HeldLocks, Locks};
 use crate::control::Report;
 use crate::lock::{Conflict, LockResult};
 use crate::model::{EventKind, Holder, Level, Reason, Trigger};
+use crate::state::pauses;
 use crate::store::RunnerCallbacks;
 use crate::sys::clock::uptime;
 
@@ -31,11 +33,11 @@ pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Acquired {
     loop {
         context.signals.read();
         if context.signals.cancels_waiting() {
-            return skip(Reason::Shutdown, None);
+            return skip(cancel_reason(context), None);
         }
         let conflict = match try_once(context, locks) {
             Ok(LockResult::Granted(held)) => return Acquired::Granted(Box::new(held)),
-            Ok(LockResult::Busy(_)) if context.signals.cancels_waiting() => return skip(Reason::Shutdown, None),
+            Ok(LockResult::Busy(_)) if context.signals.cancels_waiting() => return skip(cancel_reason(context), None),
             Ok(LockResult::Busy(conflict)) => conflict,
             Ok(LockResult::Claimed(holder)) => return skip(Reason::Claimed, holder),
             Ok(LockResult::Paused) => return skip(Reason::Paused, None),
@@ -56,11 +58,21 @@ pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Acquired {
         if context.link.has_lost_daemon() {
             // A manual run has no slot for the next daemon to account for.
             return if context.spec.trigger == Trigger::Manual {
-                skip(Reason::Shutdown, None)
+                skip(Reason::Cancelled, None)
             } else {
                 Acquired::Abandoned
             };
         }
+    }
+}
+
+/// The daemon sends the same signal for a job that is paused and for one that is removed, so this looks at the pauses.
+fn cancel_reason(context: &RunContext) -> Reason {
+    let pause = || pauses::load(&context.state).ok()?.remove(&context.spec.job);
+    if !context.signals.is_stopping() && pause().is_some_and(|pause| pause.is_active_at(Timestamp::now())) {
+        Reason::Paused
+    } else {
+        Reason::Cancelled
     }
 }
 

@@ -128,13 +128,14 @@ impl<'a, 'caller> Attempt<'a, 'caller> {
                     }
                     Background::Wait if !was_interrupted => self.name_leftover(),
                     Background::Wait | Background::Kill => {
-                        let kill_at = uptime() + self.context.job.supervision.kill_delay(false);
+                        let kill_at = uptime() + self.context.job.supervision.kill_delay();
                         self.termination = Some(Termination::begin(&self.tree.find(), Signal::SIGTERM, kill_at));
                     }
                 }
             }
             let next_deadline = self.enforce_deadlines();
-            let next_poll = (self.status.is_some() && !self.tree.signals_its_end()).then(|| uptime() + POLL_INTERVAL);
+            let next_poll =
+                (self.status.is_some() && !self.tree.gets_sigchld_at_end()).then(|| uptime() + POLL_INTERVAL);
             self.context.wait(next_deadline.into_iter().chain(next_poll).min(), Some(self.locks));
         }
         self.into_exit()
@@ -167,8 +168,8 @@ impl<'a, 'caller> Attempt<'a, 'caller> {
                     self.max_rss_kb = self.max_rss_kb.max(max_rss_kb);
                     listing_was_empty = false;
                 }
-                Reaped::NoneReady if self.tree.is_all_children() || self.status.is_none() => return true,
-                Reaped::NoChildren if self.tree.signals_its_end() => return false,
+                Reaped::NoneReady if self.tree.every_child_is_in_run() || self.status.is_none() => return true,
+                Reaped::NoChildren if self.tree.gets_sigchld_at_end() => return false,
                 // Only a listing can tell. An empty one holds if no child exited while it was made.
                 _ if listing_was_empty => return false,
                 _ if self.tree.find().is_empty() => listing_was_empty = true,
@@ -212,7 +213,9 @@ impl<'a, 'caller> Attempt<'a, 'caller> {
     /// The end of the lease, the timeout, and a request to stop. Of several that have passed, the first gives the outcome.
     fn deadlines(&self, now: Duration) -> impl Iterator<Item = Deadline> + use<> {
         let (job, signals) = (&self.context.job, &self.context.signals);
-        let kill_at = now + job.supervision.kill_delay(signals.is_shutdown());
+        let delay =
+            if signals.is_shutdown() { job.supervision.kill_delay_at_shutdown() } else { job.supervision.kill_delay() };
+        let kill_at = now + delay;
         let lease = self.locks.expiry().map(|expiry| Deadline {
             at: expiry.term,
             cause: Outcome::LockLost,

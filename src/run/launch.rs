@@ -99,6 +99,7 @@ impl Launch<'_> {
             let program = program.ok_or((missing, None))?;
             start_with_retries(&Spawn { argv, ..base }, &program).map_err(|error| (error, Some(program)))
         };
+        // A command of plain words is started without the shell, which saves an exec.
         if let (Command::Shell(text), Some(_)) = (&job.command, &path_variable)
             && let Some(words) = plain_words(&job.process.shell, text)
             && let Ok(pid) = start(&words.into_iter().map(OsString::from).collect::<Vec<_>>())

@@ -48,7 +48,7 @@ impl Locks {
         let now = uptime();
         let is_last_try = spec.wait_until.is_none_or(|until| now >= until);
         if let Some((holder, _)) = self.busy_in_store.as_ref().filter(|(_, until)| now < *until && !is_last_try) {
-            return Ok(LockResult::Busy(Conflict::JobInStore(holder.clone())));
+            return Ok(LockResult::Busy(Conflict::Known(holder.clone())));
         }
         let (exclusive, detaches) =
             (self.job.locking.overlap != Overlap::Allow, self.job.supervision.background == Background::Detach);
@@ -70,7 +70,7 @@ impl Locks {
                 }
                 return Ok(LockResult::Granted(HeldLocks { local, lease }));
             }
-            Ok(LockResult::Busy(holder)) => Ok(LockResult::Busy(Conflict::JobInStore(holder))),
+            Ok(LockResult::Busy(holder)) => Ok(LockResult::Busy(Conflict::Known(holder))),
             Ok(LockResult::Claimed(holder)) => Ok(LockResult::Claimed(holder)),
             Ok(LockResult::Paused) => Ok(LockResult::Paused),
             Err(error) => Err(error),

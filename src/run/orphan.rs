@@ -32,7 +32,7 @@ impl OrphanedRun {
         let mut tree = ProcessTree::orphaned(state, run, job);
         let oldest = tree.find().into_iter().next();
         let mut terminate_at = oldest.as_ref().and_then(|oldest| Some(oldest.started + settings.supervision.timeout?));
-        let mut kill_delay = settings.supervision.kill_delay(false);
+        let mut kill_delay = settings.supervision.kill_delay();
         if settings.store.lock_store.is_some() {
             // Nobody renews the lease any more, so the run must end before another host can take the lock.
             terminate_at = Some(Duration::ZERO);
@@ -50,7 +50,7 @@ impl OrphanedRun {
         let wait = match mode {
             StopMode::Immediate => Some(Duration::ZERO),
             StopMode::Graceful => {
-                self.kill_delay = self.kill_delay.min(self.settings.supervision.kill_delay(true));
+                self.kill_delay = self.kill_delay.min(self.settings.supervision.kill_delay_at_shutdown());
                 self.settings.supervision.shutdown_wait
             }
             StopMode::IfWaiting => None,

@@ -101,6 +101,7 @@ fn make_attempts(context: &mut RunContext, command: &CommandSetup, tree: &mut Pr
             return Exit {
                 outcome,
                 attempt: number,
+                retry_cancelled: true,
                 shutdown: context.signals.is_shutdown(),
                 error,
                 ..Exit::default()

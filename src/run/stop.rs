@@ -116,5 +116,5 @@ fn terminate(mut orphans: Vec<(Name, OrphanedRun)>) -> Vec<String> {
 fn time_allowed(table: &Table, job: &Name, mode: StopMode) -> Option<Duration> {
     let supervision = table.job(job).map(|job| job.supervision.clone()).unwrap_or_default();
     let wait = if mode == StopMode::Graceful { supervision.shutdown_wait? } else { Duration::ZERO };
-    Some(wait + supervision.kill_delay(false) + EXIT_TIMEOUT)
+    Some(wait + supervision.kill_delay() + EXIT_TIMEOUT)
 }

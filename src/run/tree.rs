@@ -53,12 +53,12 @@ impl ProcessTree {
     }
 
     /// Whether the run has processes exactly as long as this process has children.
-    pub fn is_all_children(&self) -> bool {
+    pub fn every_child_is_in_run(&self) -> bool {
         self.parent.as_ref().is_some_and(|parent| parent.is_subreaper && parent.unrelated.is_empty())
     }
 
     /// Whether this process gets SIGCHLD when the run's last process ends. If not, it has to keep looking.
-    pub fn signals_its_end(&self) -> bool {
+    pub fn gets_sigchld_at_end(&self) -> bool {
         self.parent.as_ref().is_some_and(|parent| parent.is_subreaper)
     }
 

@@ -47,7 +47,7 @@ impl SharedLease {
     pub fn new(job: &Settings) -> nix::Result<Self> {
         Ok(Self {
             length: job.store.lease,
-            grace: job.supervision.kill_delay(false).min(job.store.lease / 3),
+            grace: job.supervision.kill_delay().min(job.store.lease / 3),
             may_lapse: job.store.on_store_down == OnStoreDown::Run,
             lost_event: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             state: Mutex::default(),

@@ -1,6 +1,6 @@
 //! Every key that a job can have: its name, its description, and how its value is read.
 //!
-//! A new key needs a field in `model/settings.rs`, a line in [`KEYS`], and a line in `crontab/import/keys.rs`.
+//! "Where a change goes" in `docs/architecture.md` lists what else a new key needs.
 
 use std::time::Duration;
 

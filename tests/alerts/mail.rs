@@ -7,7 +7,7 @@ use crate::support::*;
 const SENDMAIL: &str =
     "#!/bin/sh\n{ echo \"$(id -un): $*\"; cat; } >{dir}/mail/.$$ && mv {dir}/mail/.$$ {dir}/mail/$$\n";
 
-fn post_office() -> Sandbox {
+fn with_sendmail() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.script("bin/sendmail", SENDMAIL);
     Ran::of(&mut sandbox.shell("mkdir -m 777 mail")).expect(0);
@@ -27,7 +27,7 @@ fn mail_with(sandbox: &Sandbox, text: &str) -> String {
 
 #[test]
 fn an_alert_by_mail_has_the_end_of_the_output_and_no_address_becomes_an_option() {
-    let sandbox = post_office();
+    let sandbox = with_sendmail();
     let to = "\"Ops, night\" <ops@example.com>, -X/tmp/log dba@example.com";
     sandbox.table(&format!("[jobs.\"données\"]\ncommand = 'seq 100000; exit 1'\nnotify = [{{ mail = '{to}' }}]"));
     let _daemon = daemon(&sandbox);
@@ -62,7 +62,7 @@ fn with_crontab(sandbox: &Sandbox, dialect: &str, text: &str) -> Background {
 
 #[test]
 fn a_crontabs_output_is_mailed_as_cron_mails_it() {
-    let sandbox = post_office();
+    let sandbox = with_sendmail();
     let crontab = "@reboot true\n@reboot -n echo quiet\n@reboot -n echo loud; false\n\
         MAILTO=\"\"\n@reboot echo unwanted\n\
         MAILTO=a@example.com,b\nMAILFROM=cron@example.com\nCONTENT_TYPE=text/html\nTOKEN=s3cret\n\
@@ -81,8 +81,18 @@ fn a_crontabs_output_is_mailed_as_cron_mails_it() {
 }
 
 #[test]
+fn output_is_mailed_when_the_run_is_stopped_before_its_first_retry() {
+    let sandbox = with_sendmail();
+    let keys = "name = 'sync', retries = 1, retry_delay = '1h'";
+    let _daemon = with_crontab(&sandbox, "user", &format!("# solocron: {keys}\n@reboot echo row 7 is bad; false\n"));
+    sandbox.first("exit", "sync");
+    sandbox.run(&["stop", "sync"]).expect(0);
+    mail_with(&sandbox, "\n\nrow 7 is bad\n");
+}
+
+#[test]
 fn output_that_is_a_multipart_message_is_mailed_as_it_is() {
-    let sandbox = post_office();
+    let sandbox = with_sendmail();
     let message = "--part\nContent-Type: text/html; charset=UTF-8\n\n<p>42</p>\n--part--\n";
     sandbox.write("message", message);
     let crontab = "CONTENT_TYPE=Multipart/Mixed; boundary=part\n@reboot cat {dir}/message\n";
@@ -96,7 +106,7 @@ fn mailto_hears_of_a_job_that_keeps_being_skipped_and_sendmail_runs_as_the_jobs_
     if !as_root() {
         return;
     }
-    let sandbox = post_office();
+    let sandbox = with_sendmail();
     let _daemon = with_crontab(&sandbox, "system", "# solocron: name = 'stuck'\n@every 1s nobody sleep 600\n");
     let mail = mail_with(&sandbox, "Subject: [solocron] stuck keeps being skipped on ");
     assert!(
@@ -107,7 +117,7 @@ fn mailto_hears_of_a_job_that_keeps_being_skipped_and_sendmail_runs_as_the_jobs_
 
 #[test]
 fn mailto_hears_that_its_only_line_is_broken() {
-    let sandbox = post_office();
+    let sandbox = with_sendmail();
     let _daemon = with_crontab(&sandbox, "user", "MAILTO=ops@example.com\n0 1 * * * true\n");
     sandbox.write("crontab", "MAILTO=ops@example.com\n61 1 * * * true\n");
     assert!(mail_with(&sandbox, "is not a valid minute").contains("\nTo: ops@example.com\n"));
@@ -115,7 +125,7 @@ fn mailto_hears_that_its_only_line_is_broken() {
 
 #[test]
 fn under_busyboxs_rules_output_is_mailed_only_to_a_given_mailto() {
-    let sandbox = post_office();
+    let sandbox = with_sendmail();
     let _daemon = with_crontab(&sandbox, "busybox", "@reboot echo unasked\nMAILTO=ops\n@reboot sleep 1; echo wanted\n");
     assert!(mail_with(&sandbox, "\n\nwanted\n").contains("\nTo: ops\n"));
     assert_eq!(mails(&sandbox).len(), 1);

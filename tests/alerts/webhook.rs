@@ -69,6 +69,15 @@ fn timeouts_lock_errors_busy_skips_and_shutdowns_are_alerted() {
 }
 
 #[test]
+fn a_failure_is_alerted_when_the_next_slot_replaces_the_run_before_its_retry() {
+    let server = Http::start(200);
+    let job = "[jobs.sync]\nschedule = '* * * * * *'\ncommand = 'false'\noverlap = 'replace'\nretries = 3\nretry_delay = '1h'";
+    let sandbox = Sandbox::with_table(&notifying(&server, job));
+    let _daemon = daemon(&sandbox);
+    assert_eq!(server.alert("sync", "new", "failure")["event"]["retry_cancelled"], true);
+}
+
+#[test]
 fn a_rejected_table_is_alerted_once_and_so_is_its_fix() {
     let server = Http::start(200);
     let table = notifying(&server, "[jobs.a]\ncommand = 'true'\n[jobs.b]\ncommand = 'true'\n");

@@ -174,7 +174,7 @@ fn by_default_the_last_kill_comes_before_dockers_own() {
     let sandbox = Sandbox::with_table("[jobs.job]\ncommand = 'true'");
     let sources = solocron::model::Sources { config: Some(sandbox.path("table.toml")), ..Default::default() };
     let job = &solocron::loader::load(&sources).table.jobs[0];
-    assert!((job.supervision.shutdown_wait.unwrap() + job.supervision.kill_delay(true)).as_secs() < 10);
+    assert!((job.supervision.shutdown_wait.unwrap() + job.supervision.kill_delay_at_shutdown()).as_secs() < 10);
 }
 
 #[test]

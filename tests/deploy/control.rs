@@ -184,6 +184,10 @@ fn no_signal_goes_to_a_pid_that_was_only_read_from_disk() {
     runner.kill();
     signal(command, Signal::SIGKILL);
 
+    // A process is known by its PID and the clock tick of its start. The kernel cannot reuse a PID within one tick.
+    let killed_at = std::time::Instant::now();
+    eventually("a later tick", || killed_at.elapsed().as_millis() > 20);
+
     // As after a reuse of PIDs, the log, the lock's record and a PID file now name another process.
     let mut bystander = host.spawn(&mut host.command("root", "exec sleep 1000"));
     let (old, new) = (format!("{}|{command}", runner.pid()), bystander.pid());

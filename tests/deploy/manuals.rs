@@ -80,7 +80,7 @@ fn the_container_examples_grace_periods_let_a_run_finish() {
         .table
         .jobs
         .iter()
-        .map(|job| job.supervision.shutdown_wait.unwrap() + job.supervision.kill_delay(true))
+        .map(|job| job.supervision.shutdown_wait.unwrap() + job.supervision.kill_delay_at_shutdown())
         .max()
         .unwrap();
     for (file, key) in [("compose.yaml", "stop_grace_period: "), ("kubernetes.yaml", "terminationGracePeriodSeconds: ")]

@@ -164,6 +164,19 @@ fn a_pause_survives_a_restart_and_ends_by_resume_or_by_itself() {
 }
 
 #[test]
+fn a_pause_is_named_as_the_reason_when_it_ends_a_wait_for_an_outside_holder() {
+    let keys = "overlap = 'queue'\nlock_file = '{dir}/job.lock'";
+    let sandbox = Sandbox::with_table(&format!("[jobs.job]\nschedule = '@reboot'\ncommand = 'true'\n{keys}"));
+    let holder = std::fs::File::create(sandbox.path("job.lock")).unwrap();
+    holder.lock().unwrap();
+    let _daemon = sandbox.daemon();
+    sandbox.first("queue", "job");
+    eventually("the daemon to know of the wait", || sandbox.run(&["status", "--json"]).json()[0]["queued"] == 1);
+    sandbox.run(&["pause", "job"]).expect(0);
+    assert_eq!(sandbox.first("skip", "job")["reason"], "paused");
+}
+
+#[test]
 fn a_prestarted_runner_holds_nothing_and_goes_with_its_daemon() {
     // With many jobs, runners start long enough ahead for a test to catch them at it.
     let job = |index| format!("[jobs.j{index}]\nschedule = '*/3 * * * * *'\ncommand = 'true'\n");

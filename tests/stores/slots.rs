@@ -154,7 +154,7 @@ fn a_slot_that_a_crashed_redis_forgot_does_not_run_again(kind: Kind) {
     let (mut server, shared) = (Server::with(kind, &[]), Sandbox::new());
     let [first, mut late] = Host::pair(&server, &shared, &TICK.replace("'6s'", "'3s'"));
     let mut daemon = first.daemon();
-    daemon.await_output("has no appendonly, so a crash of it lifts pauses");
+    daemon.await_output("has no appendonly, so a crash of it ends all pauses");
     let slot = time(&first.first("exit", "tick")["slot"]);
     daemon.stop();
     server.crash();

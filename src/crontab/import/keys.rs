@@ -139,7 +139,7 @@ mod tests {
     "#;
 
     #[test]
-    fn import_writes_every_key_that_a_job_can_have() {
+    fn import_writes_every_key_that_a_job_can_have_and_it_reads_back_the_same() {
         let mut problems = Vec::new();
         let source = Source::new("/t.toml".as_ref(), EVERY_SETTING);
         let table = Reader::new(&source, &mut problems).main(Settings::default()).table;
@@ -151,5 +151,11 @@ mod tests {
         let known = schema["properties"]["jobs"]["additionalProperties"]["properties"].as_object().unwrap();
         let known: BTreeSet<&str> = known.keys().map(String::as_str).collect();
         assert_eq!(written, known, "add a new key to `changed_keys` and to `EVERY_SETTING`");
+
+        let lines: Vec<String> = changed.iter().map(|(name, value)| format!("{name} = {value}")).collect();
+        let text = format!("[jobs.job]\ncommand = 'true'\n{}", lines.join("\n"));
+        let read_back = Reader::new(&Source::new("/t.toml".as_ref(), &text), &mut problems).main(Settings::default());
+        assert_eq!(problems, []);
+        assert_eq!(read_back.table.jobs[0].settings, table.jobs[0].settings);
     }
 }

@@ -130,7 +130,7 @@ impl Explainer<'_> {
                 (Cause::Busy, format!("when its time to wait ran out at {}, {held}", self.format_time(event.time)))
             }
             (Reason::Paused, _) => (Cause::Paused, "it was paused".into()),
-            (Reason::Shutdown, _) => {
+            (Reason::Cancelled, _) => {
                 (Cause::Shutdown, "it was stopped, or the daemon shut down, before it could start".into())
             }
             (Reason::LockError, _) => (

@@ -1,12 +1,18 @@
 //! The code that is specific to a kind of server.
 //!
+//! A server can be a store if it can meet the contract of [`Connection`]. It must report its own clock, swap several
+//! values at once only while that clock is before a deadline, and say whether it is a replica.
+//!
 //! To add a kind:
 //!
 //! 1. Add a `Kind` and its URL schemes in `store/address.rs`. List the schemes for `lock_store` in `table/keys.rs` too;
-//!    a test checks that the two lists agree.
+//!    a test checks that the two lists agree. Each file also names the kinds in a message.
 //! 2. Add a file here with the methods that [`Connection`] calls, or for an SQL server one that implements `Dialect`.
-//! 3. Add a `Backend` in `connection.rs`. The compiler then points at each match that needs an arm.
-//! 4. Add the server to `on_each_store!` in `tests/stores`, which runs the same tests against every kind.
+//! 3. Add a `Backend` in `connection.rs`. The compiler then points at each match that needs an arm. If the server limits
+//!    its connections, extend [`is_out_of_connections`].
+//! 4. In `tests/stores`, add the server to `servers.rs`, to `packages`, and to both lists of `on_each_store!` in `main.rs`,
+//!    which runs the same tests against every kind. The tests of TLS and replicas list their own kinds, and so does
+//!    `benches/stores.rs`.
 
 mod connection;
 mod interface;
