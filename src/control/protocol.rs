@@ -15,15 +15,10 @@ pub const VERSION: u32 = 1;
 /// From the daemon to a runner that it has started. `Go` may come much later, or never.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RunnerCommand {
-    Prepare {
-        state: StateDir,
-        job: Arc<Job>,
-    },
+    /// `is_early` is set for a runner that is started ahead of its slot.
+    Prepare { state: StateDir, job: Arc<Job>, is_early: bool },
     /// `burst_size` is how many runs are being started at this instant.
-    Go {
-        spec: RunSpec,
-        burst_size: u32,
-    },
+    Go { spec: RunSpec, burst_size: u32 },
 }
 
 /// From a runner, between its frames of output.

@@ -54,13 +54,13 @@ impl Launcher {
         {
             return Ok(runner);
         }
-        let mut runner = self.start_runner(job)?;
+        let mut runner = self.start_runner(job, false)?;
         runner.send(&go)?;
         Ok(runner)
     }
 
     pub fn prestart(&self, job: &Arc<Job>) -> Result<()> {
-        let runner = self.start_runner(job)?;
+        let runner = self.start_runner(job, true)?;
         self.prestarted.borrow_mut().insert(job.name.clone(), runner);
         Ok(())
     }
@@ -73,13 +73,13 @@ impl Launcher {
         self.prestarted.borrow_mut().clear();
     }
 
-    fn start_runner(&self, job: &Arc<Job>) -> Result<RunnerProcess> {
+    fn start_runner(&self, job: &Arc<Job>, is_early: bool) -> Result<RunnerProcess> {
         let (socket, runners_end) = UnixStream::pair()?;
         socket.set_write_timeout(Some(WRITE_TIMEOUT))?;
         let pid = self.children.start(&["runner"], [Some(runners_end.as_fd()), None], ProcessGroup::NewSession)?;
         let mut runner = RunnerProcess { socket, id: Process::of(pid).context("it exited at once")?.id };
         drop(runners_end);
-        runner.send(&RunnerCommand::Prepare { state: self.state.clone(), job: job.clone() })?;
+        runner.send(&RunnerCommand::Prepare { state: self.state.clone(), job: job.clone(), is_early })?;
         Ok(runner)
     }
 }

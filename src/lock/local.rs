@@ -97,6 +97,20 @@ impl LocalLock {
         if self.account.is_some() { Opener::OtherUser } else { Opener::Daemon }
     }
 
+    /// Does ahead of a slot what makes a lock's first use in a boot slow: creating its files, and scanning `/proc`.
+    ///
+    /// It holds and claims nothing. Any error or holder is met again by [`Self::try_acquire`], which reports it.
+    pub fn prepare(&self) {
+        let Ok(lock) = self.resolve() else { return };
+        let _ = RecordFile::open(&self.state, lock.id, self.opener()).update(|record| {
+            let Ok(file) = self.with_file(|| file::open(&lock.path)?.metadata()) else { return };
+            let inode = file.as_ref().map(file::inode);
+            if record.held_by.is_none() && !record.is_current(inode) {
+                self.scan(&lock, record, inode);
+            }
+        });
+    }
+
     /// Tries for the lock, unless the job allows overlap, and for the run's slot. `marker_for` is given the lock's id.
     pub fn try_acquire(
         &self,
@@ -191,14 +205,22 @@ impl LocalLock {
         }
         let inode = file.as_ref().map(File::metadata).transpose()?.as_ref().map(file::inode);
         let ended_cleanly = record.held_by.is_none() && other_holder.is_none();
-        if !(ended_cleanly && record.boot == Some(proc::boot_id()) && record.inode == inode) {
-            if let Some(holder) = proc_scan::find_hidden_holder(&self.state, lock.id, self.job_uid) {
-                return Ok(Err(Conflict::Known(holder)));
-            }
-            (record.boot, record.inode, record.held_by) = (Some(proc::boot_id()), inode, None);
+        if !(ended_cleanly && record.is_current(inode))
+            && let Some(holder) = self.scan(lock, record, inode)
+        {
+            return Ok(Err(Conflict::Known(holder)));
         }
         // A script that redirects a low descriptor must not close the lock by accident.
         Ok(Ok(file.map(|file| sys::fd::copy_high(&file).map_or(file, File::from))))
+    }
+
+    /// Looks in `/proc` for a holder that the record does not show. If there is none, the record is made current.
+    fn scan(&self, lock: &Resolved, record: &mut Record, inode: Option<(u64, u64)>) -> Option<Holder> {
+        let holder = proc_scan::find_hidden_holder(&self.state, lock.id, self.job_uid);
+        if holder.is_none() {
+            (record.boot, record.inode, record.held_by) = (Some(proc::boot_id()), inode, None);
+        }
+        holder
     }
 
     /// Works on the lock file, if there is one. A file that the table names is shared with the job's user and made as theirs.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{Holder, Marker};
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
-use crate::sys::proc::ProcessId;
+use crate::sys::proc::{self, ProcessId};
 
 const SIZE: usize = 2048;
 
@@ -47,6 +47,11 @@ impl RecordedHolder {
 }
 
 impl Record {
+    /// Whether it was written in this boot, for the lock file with this inode.
+    pub fn is_current(&self, inode: Option<(u64, u64)>) -> bool {
+        self.boot == Some(proc::boot_id()) && self.inode == inode
+    }
+
     /// Reads a record without locking or creating it.
     pub fn peek(path: &Path) -> Option<Self> {
         serde_json::from_slice(std::fs::read(path).ok()?.trim_ascii_end()).ok()

@@ -18,7 +18,8 @@ use super::locks::{HeldLocks, Locks};
 use super::pipes::Pipes;
 use super::signals::Signals;
 use super::tree::ProcessTree;
-use crate::model::{EventKind, Exit, Job, Outcome, RunSpec};
+use crate::lock::LocalLock;
+use crate::model::{EventKind, Exit, Job, Outcome, Overlap, RunSpec};
 use crate::state::StateDir;
 use crate::sys::clock::{Timer, uptime};
 use crate::sys::proc::ProcessId;
@@ -54,6 +55,15 @@ impl Runner {
             environment.set("SOLOCRON_STATE_DIR", state.root());
         }
         Ok(Self { program: job.program(), state, job, signals, me, timer, account, environment })
+    }
+
+    /// Uses the time before the slot to make taking the local lock fast. See [`LocalLock::prepare`].
+    pub fn prepare_lock(&self) {
+        if let Ok(account) = &self.account
+            && self.job.locking.overlap != Overlap::Allow
+        {
+            LocalLock::of(&self.state, &self.job, account.as_ref()).prepare();
+        }
     }
 
     /// Carries out the run and returns its last event, or None if it was waiting for a daemon that has gone.

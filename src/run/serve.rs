@@ -30,10 +30,13 @@ pub fn serve() -> Result<()> {
     nix::unistd::dup2_stdin(io::stdout())?;
 
     let mut commands = io::BufReader::with_capacity(2048, &socket);
-    let Frame::Message(RunnerCommand::Prepare { state, job }) = control::read(&mut commands)? else {
+    let Frame::Message(RunnerCommand::Prepare { state, job, is_early }) = control::read(&mut commands)? else {
         bail!("no job was given")
     };
     let runner = Runner::new(state.clone(), job, signals);
+    if is_early && let Ok(runner) = &runner {
+        runner.prepare_lock();
+    }
     // The daemon cancels a run by closing the socket.
     let Ok(Frame::Message(RunnerCommand::Go { spec, burst_size })) = control::read(&mut commands) else {
         return Ok(());

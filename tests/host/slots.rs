@@ -202,6 +202,19 @@ fn a_prestarted_runner_holds_nothing_and_goes_with_its_daemon() {
 }
 
 #[test]
+fn preparing_a_new_lock_ahead_of_its_slot_does_not_hide_the_holder_of_a_deleted_file() {
+    let sandbox = Sandbox::with_table(&every_second("true", "lock_file = 'job.lock'"));
+    let holder = std::fs::File::create(sandbox.path("job.lock")).unwrap();
+    holder.lock().unwrap();
+    std::fs::remove_file(sandbox.path("job.lock")).unwrap();
+    let _daemon = sandbox.daemon();
+    assert_eq!(pid(&sandbox.nth(2, "skip", "job")["holder"]["pid"]), std::process::id() as i32);
+    assert!(sandbox.all("start", "job").is_empty());
+    drop(holder);
+    sandbox.first("start", "job");
+}
+
+#[test]
 fn a_plain_command_runs_once_for_each_start_and_never_while_its_runner_waits_for_the_slot() {
     let sandbox = Sandbox::with_table(&every_second("{dir}/work 0", "shutdown_wait = 'forever'"));
     let mut daemon = sandbox.daemon();

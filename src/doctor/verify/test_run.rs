@@ -48,7 +48,11 @@ impl<'a> TestRun<'a> {
         let spawn =
             Spawn { argv: &argv, env: &env, stdio, process_group: ProcessGroup::NewSession, ..Spawn::default() };
         let runner = Process::of(spawn.start(SELF.as_ref())?).context("a runner exited at once")?.id;
-        socket.write_all(&control::encode(&RunnerCommand::Prepare { state: state.clone(), job: job.clone() })?)?;
+        socket.write_all(&control::encode(&RunnerCommand::Prepare {
+            state: state.clone(),
+            job: job.clone(),
+            is_early: false,
+        })?)?;
         let (sender, frames) = mpsc::channel();
         let mut reader = BufReader::new(socket.try_clone()?);
         std::thread::Builder::new().spawn(move || {
