@@ -54,6 +54,12 @@ pub struct Exit {
     pub duration_ms: u64,
     pub cpu_ms: u64,
     pub max_rss_kb: u64,
+    /// The most memory that all of the attempt's processes used at once, where its cgroup knows that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_peak_kb: Option<u64>,
+    /// The attempt failed, and the kernel had killed one of its processes for lack of memory.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub oom_killed: bool,
     /// How many processes were left running.
     pub detached: u32,
     pub output_bytes: u64,
@@ -63,6 +69,9 @@ pub struct Exit {
     /// The run was ended while it waited to retry. Its last attempt, which failed, has the exit before this one.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub retry_cancelled: bool,
+    /// A newer run took its place, under `overlap = "replace"`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replaced: bool,
     /// A shutdown cut the run short.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shutdown: bool,

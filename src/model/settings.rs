@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::limits::Limits;
 use crate::schedule::Zone;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub timing: Timing,
     pub process: ProcessSettings,
+    pub limits: Limits,
     pub supervision: Supervision,
     pub locking: Locking,
     pub store: StoreSettings,
