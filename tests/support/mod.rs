@@ -1,6 +1,8 @@
 //! What the tests with real processes share: a private folder with its own table and state, and ways to wait.
 #![allow(dead_code, reason = "each test program uses a part")]
 
+mod cgroup;
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -9,6 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+pub use cgroup::Cgroup;
 pub use nix::sys::signal::Signal;
 pub use serde_json::Value;
 use solocron::sys::proc::{self, Process};
@@ -168,13 +171,35 @@ impl Drop for Background {
 pub struct Sandbox {
     folder: tempfile::TempDir,
     started: AtomicU32,
+    /// The parent of its runs' cgroups. Without one, its runs have none.
+    cgroup: Option<Cgroup>,
 }
 
 impl Sandbox {
+    /// Its runs have cgroups only under `SOLOCRON_TEST_CGROUPS=1`, so that the whole suite can be run both ways.
     pub fn new() -> Self {
+        if std::env::var_os("SOLOCRON_TEST_CGROUPS").is_some_and(|value| value == "1") {
+            Self::with_cgroups().expect("SOLOCRON_TEST_CGROUPS=1 needs a writable cgroup v2")
+        } else {
+            Self::without_cgroups()
+        }
+    }
+
+    /// A sandbox whose runs have cgroups, or `None` if the test has to be skipped.
+    pub fn with_cgroups() -> Option<Self> {
+        let cgroup = Cgroup::v2();
+        available("a writable cgroup v2", cgroup.is_some()).then(|| Self::create(cgroup))
+    }
+
+    pub fn without_cgroups() -> Self {
+        Self::create(None)
+    }
+
+    fn create(cgroup: Option<Cgroup>) -> Self {
         let sandbox = Self {
             folder: tempfile::Builder::new().prefix("solocron-").tempdir().unwrap(),
             started: AtomicU32::new(0),
+            cgroup,
         };
         fs::set_permissions(sandbox.root(), fs::Permissions::from_mode(0o755)).unwrap();
         sandbox.script("work", WORK);
@@ -189,6 +214,10 @@ impl Sandbox {
 
     pub fn root(&self) -> &Path {
         self.folder.path()
+    }
+
+    pub fn cgroup(&self) -> Option<&Cgroup> {
+        self.cgroup.as_ref()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -246,6 +275,7 @@ impl Sandbox {
             .env("PATH", path)
             .env("TZ", "UTC");
         command.env("SOLOCRON_STATE_DIR", self.path("state"));
+        command.env("SOLOCRON_CGROUP", self.cgroup().map_or(Path::new("none"), |cgroup| &cgroup.name));
         if self.path("table.toml").exists() {
             command.env("SOLOCRON_CONFIG", self.path("table.toml"));
         }
