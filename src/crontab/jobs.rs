@@ -63,6 +63,9 @@ impl Jobs {
             let command = Command::Shell(entry.command.as_str().into());
             let mut job = Job::new(placeholder(), command, origin, base(entry.user.as_deref()));
             apply_variables(&mut job, entry, crontab.rules);
+            if crontab.rules.restricted {
+                job.settings_mut().limits.only_lower = true;
+            }
             let base_name = base_name_of(&job);
             if is_laravel_scheduler(&job) {
                 // It starts whichever tasks are due in this minute, so a skipped slot would lose them.

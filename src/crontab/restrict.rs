@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::{Notify, Secret, Settings};
+use crate::model::{IoClass, Notify, Secret, Settings};
 
 const ON_THE_LINE: &str = "it is written on the line below";
 const OWN_ACCOUNT: &str = "a user's crontab runs as that user";
@@ -49,5 +49,24 @@ pub fn revert_forbidden(settings: &mut Settings, before: &Settings) -> Vec<Strin
     revert!(supervision.kill_after if settings.supervision.kill_after > Some(Duration::from_mins(1)), "use at most \"1m\"");
     revert!(supervision.keep_output if settings.supervision.keep_output > Settings::default().supervision.keep_output, "use at most \"1MiB\"");
     revert!(locking.queue_limit if settings.locking.queue_limit > 100, "use at most 100");
+    let inherited = &before.limits;
+    revert!(limits.memory_max if is_raised(settings.limits.memory_max, inherited.memory_max), "it can only be lowered");
+    revert!(limits.cpu_max if is_raised(settings.limits.cpu_max, inherited.cpu_max), "it can only be lowered");
+    revert!(limits.processes_max if is_raised(settings.limits.processes_max, inherited.processes_max), "it can only be lowered");
+    revert!(limits.io_class if settings.limits.io_class == Some(IoClass::Realtime) || inherited.io_class == Some(IoClass::Idle),
+        "it can only be lowered, to \"best-effort\" or from there to \"idle\""
+    );
+    // The limits that are not inherited from a key are the runner's to compare. See `Limits::only_lower`.
+    for (rlimit, limit) in &inherited.rlimits {
+        if is_raised(settings.limits.rlimits.get(rlimit).copied().flatten(), *limit) {
+            settings.limits.rlimits.insert(*rlimit, *limit);
+            errors.push(format!("a user's crontab cannot set `limits.{rlimit}` like this; it can only be lowered"));
+        }
+    }
     errors
+}
+
+/// None is no limit.
+fn is_raised<T: Ord>(limit: Option<T>, inherited: Option<T>) -> bool {
+    inherited.is_some_and(|inherited| limit.is_none_or(|limit| limit > inherited))
 }

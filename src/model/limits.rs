@@ -16,6 +16,9 @@ pub struct Limits {
     pub io_class: Option<IoClass>,
     /// The key `limits`. Each value is both the soft and the hard limit, in the unit of setrlimit(2). None is unlimited.
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    /// This is no key. It is set for the jobs of users' crontabs, whose runner must refuse an entry of `rlimits` that
+    /// is above the limit that the job would otherwise have.
+    pub only_lower: bool,
 }
 
 string_enum!(IoClass {
@@ -42,3 +45,28 @@ string_enum!(
         Stack = "stack",
     }
 );
+
+/// What a plain number means for a limit in limits.conf(5).
+#[derive(Clone, Copy, PartialEq)]
+pub enum RlimitUnit {
+    Kibibytes,
+    Bytes,
+    Minutes,
+    /// The lowest niceness allowed. setrlimit(2) takes 20 minus that.
+    Niceness,
+    Count,
+}
+
+impl Rlimit {
+    pub fn unit(self) -> RlimitUnit {
+        match self {
+            Self::AddressSpace | Self::Core | Self::Data | Self::FileSize | Self::LockedMemory | Self::Stack => {
+                RlimitUnit::Kibibytes
+            }
+            Self::MessageQueues => RlimitUnit::Bytes,
+            Self::Cpu => RlimitUnit::Minutes,
+            Self::Nice => RlimitUnit::Niceness,
+            Self::OpenFiles | Self::Processes | Self::RealtimePriority | Self::PendingSignals => RlimitUnit::Count,
+        }
+    }
+}

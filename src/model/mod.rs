@@ -22,7 +22,7 @@ pub use blocked::*;
 pub use event::*;
 pub use holder::*;
 pub use job::*;
-pub use limits::{IoClass, Limits, Rlimit};
+pub use limits::{IoClass, Limits, Rlimit, RlimitUnit};
 pub use marker::*;
 pub use name::*;
 pub use notice::*;

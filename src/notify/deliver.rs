@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use super::notification::Failure;
 use super::payload::{DeliveryRequest, Payload};
 use super::{http, mail};
-use crate::model::{Command, Event, EventKind, Exit, Job};
+use crate::model::{Command, Event, EventKind, Exit, Job, Limits};
 use crate::run::{Environment, Launch, account_for};
 use crate::state::StateDir;
 use crate::state::output::{Piece, Reader};
@@ -94,6 +94,7 @@ impl JobContext {
         let settings = job.settings_mut();
         // A setting that limits the job must not slow down, or prevent, the alert about it.
         settings.process.nice = None;
+        settings.limits = Limits::default();
         if let Some(folder) = &settings.process.directory
             && user::with_rights(account.as_ref(), || folder.join(".").metadata()).is_err()
         {

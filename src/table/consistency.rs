@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::fleet::missing_store;
+use super::job_size::SizeCheck;
 use super::loaded::Loaded;
 use crate::model::{Command, Job, LockFile, Name, Overlap, Problem, Sources, Table};
 
@@ -26,10 +27,12 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
     let mut by_name: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
     let mut by_lock: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
     let mut keep = Vec::with_capacity(jobs.len());
+    let mut sizes = SizeCheck::default();
     for job in &jobs {
         let first_with_name = *by_name.entry(&job.name).or_insert(job);
         let first_with_lock = *by_lock.entry(&job.lock).or_insert(job);
-        let error = check_job(job, first_with_name, first_with_lock, store_is_missing).err();
+        let error =
+            check_job(job, first_with_name, first_with_lock, store_is_missing).and_then(|()| sizes.check(job)).err();
         keep.push(error.is_none());
         let Some(error) = error else { continue };
         loaded.problems.push(Problem::error(job.origin.file.clone(), error).on_line(job.origin.line));

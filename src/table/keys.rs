@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use ValueType::*;
 
+use super::limits;
 use super::value::{Parsed, Value, is_variable_name};
-use crate::model::{Background, Command, Job, LockFile, OnStoreDown, Overlap};
+use crate::model::{Background, Command, IoClass, Job, LockFile, OnStoreDown, Overlap};
 use crate::schedule::Zone;
 
 /// What kind of value a key takes, for the JSON Schema.
@@ -19,9 +20,12 @@ pub enum ValueType {
     TextOrNumber,
     Flag,
     Number,
+    NumberOrFalse,
     Choice(&'static [&'static str]),
+    ChoiceOrFalse(&'static [&'static str]),
     Url,
     Env,
+    Rlimits,
     Notify,
 }
 
@@ -50,6 +54,11 @@ pub const KEY_SYNONYMS: &[(&str, &[&str])] = &[
     ("notify", &["mailto", "mail", "email", "webhook", "on_failure"]),
     ("retries", &["retry", "attempts", "max_retries"]),
     ("user", &["run_as", "uid"]),
+    ("memory_max", &["memorymax", "memorylimit", "memoryhigh", "memory", "memory_limit", "mem_limit", "max_memory"]),
+    ("cpu_max", &["cpuquota", "cpu_quota", "cpu", "cpus", "cpu_limit", "max_cpu"]),
+    ("processes_max", &["tasksmax", "tasks_max", "pids_max", "pids_limit", "max_processes"]),
+    ("io_class", &["ioschedulingclass", "io_scheduling_class", "ionice"]),
+    ("limits", &["ulimit", "ulimits", "rlimit", "rlimits"]),
     ("jobs", &["job", "task", "tasks"]),
 ];
 
@@ -89,6 +98,13 @@ pub const KEYS: &[Key] = &[
     setting!(process.env_files as env_file, TextOrList, "Files of NAME=value lines, read at each run.", |v| v.each(Value::path)?),
     setting!(process.nice, Number, "The command's niceness.", |v| Some(v.number(-20..=19)?)),
     setting!(process.umask, TextOrNumber, "The command's umask, in octal.", |v| Some(v.umask()?)),
+    setting!(limits.memory_max, TextOrFalse, "The most memory that all of a run's processes may use together. Needs cgroup v2.", |v| limits::memory_max(v)?),
+    setting!(limits.cpu_max, TextOrFalse, "The most processor time that a run may use, where \"100%\" is one processor. Needs cgroup v2.", |v| limits::cpu_max(v)?),
+    setting!(limits.processes_max, NumberOrFalse, "The most processes and threads that a run may have at once. Needs cgroup v2.", |v| limits::processes_max(v)?),
+    setting!(limits.io_class, ChoiceOrFalse(&["realtime", "best-effort", "idle"]), "The command's I/O scheduling class.",
+        |v| v.optional(|v| v.choice(&[("realtime", IoClass::Realtime), ("best-effort", IoClass::BestEffort), ("idle", IoClass::Idle)]))?),
+    Key { name: "limits", value_type: Rlimits, description: "Limits on each process, with the names and units of limits.conf(5), as { nofile = 8192, core = 0 }.",
+        set: Some(|job, v| limits::merge_rlimits(&mut job.settings_mut().limits.rlimits, v)) },
     setting!(locking.overlap, Choice(&["skip", "queue", "replace", "allow"]), "What to do when the lock is busy.",
         |v| v.choice(&[("skip", Overlap::Skip), ("queue", Overlap::Queue), ("replace", Overlap::Replace), ("allow", Overlap::Allow)])?),
     setting!(locking.queue_timeout, Text, "How long a queued run may wait.", |v| v.duration_at_least(MIN_DURATION)?),

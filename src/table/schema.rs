@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::keys::{KEYS, PER_JOB_KEYS, ValueType};
 use super::toml_file::TOP_LEVEL_KEYS;
+use crate::model::Rlimit;
 
 pub fn schema() -> Value {
     let job_keys = || KEYS.iter().map(|key| (key.name, key.value_type, key.description));
@@ -38,6 +39,15 @@ fn schema_of(value_type: ValueType) -> Value {
         ValueType::Flag => json!({ "type": "boolean" }),
         ValueType::Number => json!({ "type": "integer" }),
         ValueType::Choice(words) => json!({ "enum": words }),
+        ValueType::NumberOrFalse => json!({ "type": ["integer", "boolean", "string"] }),
+        ValueType::ChoiceOrFalse(words) => {
+            json!({ "enum": words.iter().map(|word| json!(word)).chain([json!(false)]).collect::<Vec<_>>() })
+        }
+        ValueType::Rlimits => {
+            let limit = |rlimit: &Rlimit| (rlimit.to_string(), schema_of(ValueType::NumberOrFalse));
+            let properties: Map<_, _> = Rlimit::ALL.iter().map(limit).collect();
+            json!({ "type": ["object", "boolean"], "additionalProperties": false, "properties": properties })
+        }
         ValueType::Url => secret(schema_of(ValueType::TextOrFalse)),
         ValueType::Env => {
             json!({ "type": "object", "additionalProperties": secret(json!({ "type": ["string", "integer", "boolean"] })) })

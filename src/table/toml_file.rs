@@ -10,6 +10,7 @@ use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
 use super::keys::{KEY_SYNONYMS, KEYS, PER_JOB_KEYS, ValueType};
+use super::limits;
 use super::source::Source;
 use super::value::{Parsed, Value, ValueError};
 use crate::model::text::nearest;
@@ -288,7 +289,10 @@ impl<'a> Reader<'a> {
             None if key.get_ref() == "name" => {
                 Err((key.span(), "a job is named by its section; write [jobs.NAME] and remove this".into()))
             }
-            None => Err(unknown_key_error(key, &job_key_names())),
+            None => Err(match limits::remedy_for_key(key.get_ref()) {
+                Some(remedy) => (key.span(), format!("unknown key `{}`; {remedy}", key.get_ref())),
+                None => unknown_key_error(key, &job_key_names()),
+            }),
         }
     }
 

@@ -60,7 +60,7 @@ impl<'a> Value<'a> {
     }
 
     /// Text, or a number taken as it is written.
-    fn text_or_number(self) -> Parsed<String> {
+    pub fn text_or_number(self) -> Parsed<String> {
         match self.toml.get_ref() {
             DeValue::Integer(number) => Ok(number.to_string()),
             DeValue::Float(number) => Ok(number.to_string()),

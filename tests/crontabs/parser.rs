@@ -354,6 +354,7 @@ fn a_users_keys_cannot_reach_roots_rights() {
         "notify = { webhook = { file = '/etc/shadow' } }",
         "ping = { env = 'TOKEN' }",
         "nice = -1",
+        "io_class = 'realtime'",
         "lock_store = 'redis://localhost'",
         "store_key = 'backup'",
         "shutdown_wait = 'forever'",
@@ -371,6 +372,34 @@ fn a_users_keys_cannot_reach_roots_rights() {
         (jobs[0].process.nice, jobs[0].process.env.get("A"), &*problems),
         (Some(5), Some(&Secret::Text("b".into())), "")
     );
+}
+
+#[test]
+fn a_users_keys_can_only_lower_limits() {
+    let inherited = "memory_max = '1GiB', cpu_max = '50%', processes_max = 9, io_class = 'idle', limits.nofile = 99";
+    let with = |keys: &str| {
+        let text = format!("# solocron: {inherited}\n# solocron: {keys}\n@daily a");
+        let (jobs, problems) = jobs_of(&[users("alice", text.leak())]);
+        (jobs[0].limits.clone(), problems)
+    };
+    let (unchanged, _) = with("nice = 1");
+    assert!(unchanged.only_lower && !jobs("@daily a").0[0].limits.only_lower);
+    for keys in [
+        "memory_max = '2GiB'",
+        "memory_max = false",
+        "cpu_max = '51%'",
+        "processes_max = 10",
+        "io_class = 'best-effort'",
+        "limits.nofile = 100",
+        "limits.nofile = 'unlimited'",
+        "limits = false",
+    ] {
+        let (limits, problems) = with(keys);
+        assert!(problems.starts_with("Error /0:2: ") && limits == unchanged, "{keys}: {problems}");
+    }
+    let (limits, problems) =
+        with("memory_max = '1MiB', cpu_max = '1%', processes_max = 1, limits = { nofile = 9, core = 0 }");
+    assert_eq!((limits.memory_max, limits.rlimits.len(), &*problems), (Some(1 << 20), 2, ""));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use solocron::model::{Job, Overlap, Secret};
+use solocron::model::{IoClass, Job, Limits, Overlap, Rlimit, Secret};
 
 use crate::{read, table};
 
@@ -91,6 +91,84 @@ fn an_error_never_shows_a_url_or_a_variables_value() {
             !problems.is_empty() && problems.iter().all(|problem| !problem.render().contains("hunter2")),
             "{}",
             problems[0].render()
+        );
+    }
+}
+
+#[test]
+fn a_limit_has_the_unit_of_limits_conf_or_the_one_that_is_written() {
+    for (entry, expected) in [
+        ("nofile = 8192", Some(8192)),
+        ("core = 0", Some(0)),
+        ("stack = 8192", Some(8 << 20)),
+        ("as = '2GiB'", Some(2 << 30)),
+        ("msgqueue = 1000", Some(1000)),
+        ("cpu = 2", Some(120)),
+        ("cpu = '90s'", Some(90)),
+        ("nice = -1", Some(21)),
+        ("nice = 19", Some(1)),
+        ("nice = 'unlimited'", None),
+        ("memlock = 'Unlimited'", None),
+        ("nproc = -1", None),
+    ] {
+        let table = table(&format!("[jobs.a]\ncommand = 'a'\nlimits = {{ {entry} }}"));
+        assert_eq!(Vec::from_iter(table.jobs[0].limits.rlimits.values()), [&expected], "{entry}");
+    }
+}
+
+#[test]
+fn default_limits_apply_merge_and_can_be_turned_off() {
+    let table = table(
+        "[defaults]\nmemory_max = '2GiB'\ncpu_max = '150%'\nprocesses_max = 200\nio_class = 'idle'\n\
+         limits = { nofile = 64, core = 0 }\n\
+         [jobs.a]\ncommand = 'a'\nlimits = { nproc = 5, core = false }\n\
+         [jobs.b]\ncommand = 'b'\nmemory_max = false\ncpu_max = 'none'\nprocesses_max = 'infinity'\n\
+         io_class = false\nlimits = false",
+    );
+    let expected = Limits {
+        memory_max: Some(2 << 30),
+        cpu_max: Some(150),
+        processes_max: Some(200),
+        io_class: Some(IoClass::Idle),
+        rlimits: [(Rlimit::OpenFiles, Some(64)), (Rlimit::Processes, Some(5))].into(),
+        only_lower: false,
+    };
+    assert_eq!((&table.jobs[0].limits, &table.jobs[1].limits), (&expected, &Limits::default()));
+}
+
+#[test]
+fn a_wrong_limit_is_an_error_that_says_what_to_write() {
+    for (line, advice) in [
+        ("MemoryMax = '1G'", "did you mean `memory_max`?"),
+        ("CPUQuota = '20%'", "did you mean `cpu_max`?"),
+        ("TasksMax = 5", "did you mean `processes_max`?"),
+        ("IOSchedulingClass = 'idle'", "did you mean `io_class`?"),
+        ("LimitNOFILE = 5", "did you mean `limits = { nofile = … }`?"),
+        ("nofile = 5", "did you mean `limits = { nofile = … }`?"),
+        ("Nice = 5", "did you mean `nice`?"),
+        ("LimitRSS = 5", "`memory_max`"),
+        ("limits = { LimitNOFILE = 5 }", "did you mean `nofile`?"),
+        ("limits = { rss = 5 }", "`memory_max`"),
+        ("limits = { locks = 5 }", "does not enforce"),
+        ("limits = { priority = 5 }", "`nice`"),
+        ("limits = { zzz = 5 }", "sigpending"),
+        ("limits = { nofile = -2 }", "in range"),
+        ("limits = { stack = 9223372036854775807 }", "in range"),
+        ("limits = { stack = '8192' }", "no unit"),
+        ("limits = { nice = 20 }", "-20 to 19"),
+        ("limits = 5", "nofile = 8192"),
+        ("memory_max = 512", "\"512MiB\""),
+        ("memory_max = 0", "too small"),
+        ("cpu_max = 1.5", "\"200%\""),
+        ("cpu_max = '0%'", "above 0"),
+        ("processes_max = 0", "use 1 to"),
+        ("io_class = 'besteffort'", "did you mean \"best-effort\"?"),
+    ] {
+        let (_, problems) = read(&format!("[jobs.a]\ncommand = 'a'\n{line}"));
+        let [problem] = &problems[..] else { panic!("{line}: {problems:#?}") };
+        assert!(
+            problem.is_error() && problem.line == Some(3) && problem.to_string().contains(advice),
+            "{line}: {problem}"
         );
     }
 }

@@ -1,11 +1,12 @@
 //! Writes a job's settings as TOML values. It is the reverse of `table/keys.rs`, and a test keeps the two in step.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use toml::Value;
 
-use crate::model::{LockFile, Notify, Secret, Settings};
+use crate::model::{IoClass, LockFile, Notify, Rlimit, RlimitUnit, Secret, Settings};
 use crate::schedule::Zone;
 
 /// The keys in which `job` differs from `defaults`.
@@ -44,6 +45,11 @@ pub fn changed_keys(job: &Settings, defaults: &Settings) -> Vec<(&'static str, V
         process.env_files as env_file: |files: &[std::path::PathBuf]| Value::Array(files.iter().map(|file| path(file)).collect()),
         process.nice: |nice: &Option<i32>| nice.map(Value::from),
         process.umask: |mask: &Option<u32>| mask.map(|mask| Value::from(format!("{mask:03o}"))),
+        limits.memory_max: |max: &Option<u64>| max.map(size),
+        limits.cpu_max: |max: &Option<u32>| max.map(|percent| Value::from(format!("{percent}%"))),
+        limits.processes_max: |max: &Option<u32>| max.map(Value::from),
+        limits.io_class: |class: &Option<IoClass>| class.map(|class| Value::from(class.as_str())),
+        limits.rlimits as limits: rlimits,
         locking.overlap: choice,
         locking.queue_timeout: duration,
         locking.queue_limit: number,
@@ -62,11 +68,29 @@ pub fn changed_keys(job: &Settings, defaults: &Settings) -> Vec<(&'static str, V
         supervision.retry_delay: duration,
         timing.catch_up: some_duration,
         timing.jitter: some_duration,
-        supervision.keep_output: |size: &u64| Value::from(if size.is_multiple_of(1024) { format!("{}KiB", size / 1024) } else { format!("{size}B") }),
+        supervision.keep_output: |bytes: &u64| size(*bytes),
         alerts.notify: |all: &[Notify]| Value::Array(all.iter().map(notify).collect()),
         alerts.ping: some_secret,
     }
     keys
+}
+
+fn size(bytes: u64) -> Value {
+    let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+    let (unit, factor) = units.into_iter().find(|(_, factor)| bytes.is_multiple_of(*factor)).unwrap_or(("B", 1));
+    if bytes == 0 { 0.into() } else { format!("{}{unit}", bytes / factor).into() }
+}
+
+fn rlimits(rlimits: &BTreeMap<Rlimit, Option<u64>>) -> Value {
+    let value = |rlimit: Rlimit, limit: Option<u64>| match (rlimit.unit(), limit) {
+        (_, None) => "unlimited".into(),
+        (RlimitUnit::Kibibytes | RlimitUnit::Bytes, Some(bytes)) => size(bytes),
+        (RlimitUnit::Minutes, Some(seconds)) if seconds.is_multiple_of(60) => Value::from(seconds as i64 / 60),
+        (RlimitUnit::Minutes, Some(seconds)) => format!("{seconds}s").into(),
+        (RlimitUnit::Niceness, Some(limit)) => Value::from(20 - limit as i64),
+        (RlimitUnit::Count, Some(count)) => Value::from(count as i64),
+    };
+    Value::Table(rlimits.iter().map(|(rlimit, limit)| (rlimit.to_string(), value(*rlimit, *limit))).collect())
 }
 
 fn table<const N: usize>(entries: [(&str, Value); N]) -> Value {
@@ -113,6 +137,11 @@ mod tests {
         env_file = "/etc/job.env"
         nice = 5
         umask = "027"
+        memory_max = "2GiB"
+        cpu_max = "150%"
+        processes_max = 200
+        io_class = "best-effort"
+        limits = { nofile = 8192, core = 0, stack = 100, cpu = "90s", nice = -5, msgqueue = 1000, as = "unlimited" }
         overlap = "queue"
         queue_timeout = "5m"
         queue_limit = 3
