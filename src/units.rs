@@ -33,6 +33,11 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .map_err(|_| format!("`{text}` is not a size; write it as \"512KiB\", \"10MiB\" or \"1GiB\""))
 }
 
+/// A size as a table would give it: `512.0KiB`, `1.5GiB`.
+pub fn format_kibibytes(kibibytes: u64) -> String {
+    bytesize::ByteSize(kibibytes.saturating_mul(1024)).to_string().replace(' ', "")
+}
+
 /// A duration in its two largest units: `350ms`, `4.2s`, `20m12s`, `3d4h`.
 pub fn format_duration(duration: Duration) -> String {
     let seconds = duration.as_secs();

@@ -49,7 +49,9 @@ pub fn report(report: &Report) {
         Report::Event { event, unlogged } => {
             let is_shown = match &event.kind {
                 EventKind::Exit(exit) => {
-                    !matches!(exit.outcome, Outcome::Success | Outcome::Failure) || exit.retry_in_ms.is_some()
+                    !matches!(exit.outcome, Outcome::Success | Outcome::Failure)
+                        || exit.retry_in_ms.is_some()
+                        || exit.oom_killed
                 }
                 EventKind::Queue { .. } => io::IsTerminal::is_terminal(&io::stderr()),
                 EventKind::Start { .. } => false,

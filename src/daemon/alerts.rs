@@ -17,7 +17,7 @@ use super::event_feed::EventFeed;
 use super::reporter::Reporter;
 use crate::model::{Level, Table};
 use crate::notify::{Delivery, DeliveryRequest, Failure, Notifier};
-use crate::state::StateDir;
+use crate::state::{Snapshot, StateDir};
 use crate::sys::clock::uptime;
 use crate::sys::fd;
 use crate::sys::proc::Process;
@@ -47,17 +47,16 @@ impl Alerts {
         events: Rc<EventFeed>,
         children: Rc<Children>,
         reporter: Rc<Reporter>,
-    ) -> Rc<Self> {
-        let notifier = Rc::new(RefCell::new(Notifier::open(state, reporter.since)));
+    ) -> Result<Rc<Self>> {
+        let notifier = Notifier::open(state, &tables.borrow(), &reporter.problems().borrow(), &events.follower())?;
+        let notifier = Rc::new(RefCell::new(notifier));
         let new_events = events.subscribe({
             let (notifier, tables) = (notifier.clone(), tables.clone());
             move |event| notifier.borrow_mut().add_event(&tables.borrow(), event)
         });
         let alerts =
             Self { notifier, tables, new_events, delivery_ended: watch::Sender::new(()), events, children, reporter };
-        // The notifier must catch up with the feed before the feed reads on.
-        alerts.update();
-        Rc::new(alerts)
+        Ok(Rc::new(alerts))
     }
 
     /// The task.
@@ -103,15 +102,11 @@ impl Alerts {
     }
 
     fn update(&self) {
-        self.notifier.borrow_mut().update(
-            &self.tables.borrow(),
-            &self.reporter.problems().borrow(),
-            &self.events.follower(),
-        );
+        self.notifier.borrow_mut().update(&self.tables.borrow(), &self.reporter.problems().borrow());
     }
 
     fn save(&self) {
-        self.notifier.borrow_mut().save(&self.events.follower());
+        save(self.notifier.borrow_mut().snapshot(self.events.follower().cursor()));
     }
 
     fn start_deliveries(self: &Rc<Self>) {
@@ -122,7 +117,7 @@ impl Alerts {
         for notice in notifier.take_notices() {
             self.reporter.console.notice(&notice);
         }
-        notifier.save_if_due(&self.events.follower());
+        save(notifier.snapshot_if_due(self.events.follower().cursor()));
     }
 
     async fn deliver(self: Rc<Self>, delivery: Delivery) {
@@ -148,5 +143,12 @@ impl Alerts {
         }
         answer.rewind()?;
         serde_json::from_reader(BufReader::new(answer)).ok().context("the process that sends it hung or was killed")
+    }
+}
+
+fn save(snapshot: Option<Snapshot>) {
+    if let Some(snapshot) = snapshot {
+        // Notifications are still sent from memory, and a full disk is reported with the next event.
+        let _ = snapshot.save();
     }
 }

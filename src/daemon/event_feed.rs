@@ -1,6 +1,7 @@
 //! Reads each new event from the log once, and passes it to every task that has subscribed.
 
 use std::cell::{Ref, RefCell};
+use std::io;
 
 use tokio::sync::watch;
 
@@ -45,7 +46,7 @@ impl EventFeed {
     }
 
     /// Passes each new event to `first` and then to the subscribers. Returns how many events there were.
-    pub fn read(&self, mut first: impl FnMut(&Event)) -> usize {
+    pub fn read(&self, mut first: impl FnMut(&Event)) -> io::Result<usize> {
         let mut events = 0;
         let mut pass_on = |event: Event| {
             events += 1;
@@ -57,8 +58,8 @@ impl EventFeed {
         let bytes = self.follower.borrow_mut().read(&mut pass_on);
         self.unlogged.take().into_iter().for_each(pass_on);
         if events > 0 {
-            self.bytes_read.send_modify(|total| *total += bytes);
+            self.bytes_read.send_modify(|total| *total += bytes.as_ref().unwrap_or(&0));
         }
-        events
+        bytes.map(|_| events)
     }
 }

@@ -55,7 +55,7 @@ use tokio::task::spawn_local;
 
 use crate::engine::{Engine, Input};
 use crate::loader;
-use crate::model::{Milestone, Sources};
+use crate::model::{Level, Milestone, Sources};
 use crate::schedule::tzdb_in_use;
 use crate::state::{StateDir, checkpoint, pauses};
 use crate::sys::proc::{self, ProcessId};
@@ -119,7 +119,7 @@ async fn start(
         tzdb_in_use()
     );
 
-    let (ledger, follower) = checkpoint::restore(&state);
+    let checkpoint::Restored { ledger, follower, warning } = checkpoint::restore(&state)?;
     let engine = Engine::new(Arc::new(table), ledger, hostname(), random_generator());
     let events = Rc::new(EventFeed::new(follower));
     let children = Rc::new(Children::new()?);
@@ -129,6 +129,11 @@ async fn start(
     let (reloads, reload_requests) = ReloadHandle::new();
     reporter.milestone(Milestone::DaemonStarted, started);
     reporter.set_problems(problems);
+    if let Some(warning) = warning {
+        reporter.notice(Level::Warning, None, warning);
+    }
+    // This comes before the feed first reads, so that the events of the recovery below cause alerts.
+    let alerts = Alerts::start(&state, scheduler.tables(), events.clone(), children.clone(), reporter.clone())?;
     // With its pauses unreadable the daemon would run what somebody has stopped for a reason.
     scheduler.input(Input::Pauses(pauses::load(&state)?));
 
@@ -151,7 +156,6 @@ async fn start(
     scheduler.input(Input::Start { boot: proc::container_boot_id() });
 
     let reloader = Reloader::new(sources, watched, reload_requests, locked_state, scheduler.clone(), reporter.clone());
-    let alerts = Alerts::start(&state, scheduler.tables(), events.clone(), children.clone(), reporter.clone());
     spawn_local(scheduler.clone().run_timers());
     spawn_local(scheduler.clone().follow_log());
     spawn_local(prestart::run(scheduler.clone(), launcher));

@@ -251,6 +251,7 @@ impl Scheduler {
             self.ledger_sync.log_has_grown.notified().await;
             sleep(LOG_READ_DELAY).await;
             self.read_log();
+            self.reporter.set_fault("syncing the log", log::sync(&self.state).err().map(|error| error.to_string()));
             // A checkpoint's cost grows with the table, so a large table has fewer.
             if self.ledger_sync.events_since_checkpoint.get() >= EVENTS_PER_CHECKPOINT.max(self.table().jobs.len() * 2)
             {
@@ -271,7 +272,9 @@ impl Scheduler {
             return;
         }
         // A runner logs its exit before it exits, so only a read after its death shows that it logged none.
-        self.read_new_events();
+        if !self.read_new_events() {
+            return;
+        }
         for run in dead {
             let spec =
                 self.engine().ledger().open_runs().get(&run).map(|open| RunSpec::of(&open.start, Duration::ZERO));
@@ -283,8 +286,8 @@ impl Scheduler {
         self.read_new_events();
     }
 
-    /// Applies the log's new events to the ledger.
-    pub fn read_new_events(self: &Rc<Self>) {
+    /// Applies the log's new events to the ledger. Returns false if the log cannot be read, which is tried again soon.
+    pub fn read_new_events(self: &Rc<Self>) -> bool {
         let mut engine = self.engine.borrow_mut();
         let events = self.events.read(|event| {
             if let Some(blocked) = engine.ledger_mut().apply(event) {
@@ -294,10 +297,16 @@ impl Scheduler {
                 self.note_logged_end(event.run);
             }
         });
+        self.reporter.set_fault("reading the log", events.as_ref().err().map(io::Error::to_string));
+        let Ok(events) = events else {
+            self.ledger_sync.log_has_grown.notify_one();
+            return false;
+        };
         for event in self.ledger_sync.reported_ends.take() {
             engine.ledger_mut().close(&event);
         }
         self.ledger_sync.events_since_checkpoint.update(|count| count + events);
+        true
     }
 
     fn note_logged_end(self: &Rc<Self>, run: RunId) {
@@ -315,13 +324,20 @@ impl Scheduler {
         }
     }
 
+    /// See [`Engine::note_clean_stop`].
+    pub fn note_clean_stop(&self) {
+        self.engine.borrow_mut().note_clean_stop();
+    }
+
     /// Saves the ledger, with the position in the log that it has reached.
     pub fn checkpoint(self: &Rc<Self>) {
         self.read_new_events();
         self.engine.borrow_mut().advance_marks();
         self.ledger_sync.events_since_checkpoint.set(0);
         // Should this fail, the last checkpoint and the log still have everything but the jobs added since.
-        if let Err(error) = checkpoint::save(&self.state, self.engine().ledger(), self.events.follower().cursor()) {
+        if let Err(error) =
+            checkpoint::prepare(&self.state, self.engine().ledger(), self.events.follower().cursor()).save()
+        {
             self.reporter.notice(Level::Warning, None, format!("{error:#}"));
         }
     }

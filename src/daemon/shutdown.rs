@@ -56,6 +56,7 @@ impl Shutdown {
             self.stop_runs(&signals).await?;
         }
         self.scheduler.read_log();
+        self.scheduler.note_clean_stop();
         self.scheduler.checkpoint();
         let message = match self.active_runs() {
             0 => format!("stopped by {signal}"),

@@ -122,7 +122,7 @@ impl LockedState {
         let RequestHandler { state, scheduler, reporter, .. } = &*self.handler;
         reporter.notice(Level::Warning, None, "files were deleted from the state folder, and have been made again");
         scheduler.checkpoint();
-        pauses::store(state, scheduler.engine().pauses().clone())?;
+        pauses::prepare(state, scheduler.engine().pauses()).save()?;
         Ok(())
     }
 

@@ -97,12 +97,6 @@ impl Listener {
     fn new_site(&self) -> Result<(Rc<Site>, Rc<Token>)> {
         let token = Token::of(&self.state).context("cannot make the page's token")?;
         let site = Rc::new(Site::new(&self.state, Box::new(self.handles.clone())));
-        // The metrics count from the daemon's start, also when a reload turns `listen` on.
-        self.events.follower().replay(None, |event| {
-            if event.time >= self.handles.reporter.since {
-                site.count(&event);
-            }
-        });
         let subscriber = site.clone();
         self.events.subscribe(move |event| subscriber.count(event));
         Ok((site, Rc::new(token)))

@@ -9,30 +9,21 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::context::Context;
-use super::ledger::{Ledger, Rewound, SlotAccount};
+use super::ledger::{Ledger, Rewound, SlotAccount, THREE_HOURS};
 use crate::model::{Job, Name, Table, Trigger};
 use crate::schedule::{SlotCache, Slots, Timetable};
 use crate::sys::stable_hash;
 
 /// A slot noticed less late than this still runs, and a step back no longer than this repeats nothing.
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
-/// A larger step is taken for a correction of the clock, after which fixed-time jobs simply follow the new time.
-const THREE_HOURS: SignedDuration = SignedDuration::from_hours(3);
 const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
 
 /// Something that the agenda has found, for the engine to act on in order.
 pub enum Due {
     /// For `recurs`, see [`crate::model::RunSpec::recurs`].
-    Slot {
-        job: Name,
-        trigger: Trigger,
-        slot: Timestamp,
-        recurs: bool,
-    },
-    Missed {
-        job: Name,
-        slots: Slots,
-    },
+    Slot { job: Name, trigger: Trigger, slot: Timestamp, recurs: bool },
+    /// For `uncertain`, see [`crate::model::EventKind::Missed`].
+    Missed { job: Name, slots: Slots, uncertain: bool },
     /// The ledger has changed in a way that the log would not show, and must be saved.
     Checkpoint,
 }
@@ -54,13 +45,20 @@ impl Agenda {
     pub fn recover(&mut self, context: &Context, boot: u32) -> Vec<Due> {
         let (table, now) = (&context.table, context.now.wall);
         let mut found = Vec::new();
+        let is_new_boot = self.ledger.enter_boot(boot, context.now);
+        for (name, (since, through)) in std::mem::take(&mut self.ledger.logged_slots) {
+            let Some(job) = table.job(&name) else { continue };
+            let slots = SlotAccount { since, through, schedule: schedule_hash(job), rewound: None };
+            self.ledger.accounts.entry(name).or_default().slots = Some(slots);
+        }
         let mut replayed = std::mem::take(&mut self.ledger.replayed);
         for job in &table.jobs {
             self.skip_logged_slots(job, replayed.remove(&job.name).unwrap_or_default(), &mut found);
         }
         self.ledger.recovered = true;
         for (job, slot) in std::mem::take(&mut self.ledger.unsettled) {
-            found.push(Due::Missed { job, slots: Slots { count: 1, first: slot, last: slot } });
+            let uncertain = slot <= self.ledger.uncertain_until;
+            found.push(Due::Missed { job, slots: Slots { count: 1, first: slot, last: slot }, uncertain });
         }
         self.update_accounts(context, table);
         self.follow_step_back(context);
@@ -68,7 +66,7 @@ impl Agenda {
         for job in &table.jobs {
             self.take_late_slots(context, job, true, &mut found);
         }
-        if self.ledger.boot.replace(boot) != Some(boot) {
+        if is_new_boot {
             for job in table.jobs.iter().filter(|job| is_due_at_boot(job)) {
                 found.push(self.hand_out(job, Trigger::Boot, now));
             }
@@ -87,6 +85,7 @@ impl Agenda {
     pub fn take_due(&mut self, context: &Context) -> Vec<Due> {
         let (table, now) = (&context.table, context.now.wall);
         let mut found = Vec::new();
+        self.ledger.update_uncertainty(context.now);
         if now < self.ledger.clock {
             self.advance_marks(context);
             if self.follow_step_back(context) {
@@ -169,16 +168,14 @@ impl Agenda {
             return;
         }
         logged.sort_unstable();
-        let last_tick = self.ledger.clock;
+        let (last_tick, uncertain_until) = (self.ledger.clock, self.ledger.uncertain_until);
         let account = self.ledger.slots_mut(&job.name);
         if account.schedule != schedule_hash(job) {
             // The schedule was edited while the daemon was down, so it says nothing about the time before.
             account.through = account.through.max(last_tick);
         }
         for (first, last) in logged {
-            if let Some(slots) = timetable(job, account).between(account.through, first - NANOSECOND) {
-                found.push(Due::Missed { job: job.name.clone(), slots });
-            }
+            found.extend(missed(job, timetable(job, account), account.through, first - NANOSECOND, uncertain_until));
             account.through = account.through.max(last);
         }
     }
@@ -223,7 +220,7 @@ impl Agenda {
 
     /// Deals with all of a job's slots up to now: the latest may run, and the rest are missed.
     fn take_late_slots(&mut self, context: &Context, job: &Job, after_downtime: bool, found: &mut Vec<Due>) {
-        let latest = context.latest_due(job, context.now.wall);
+        let (latest, uncertain_until) = (context.latest_due(job, context.now.wall), self.ledger.uncertain_until);
         let account = self.ledger.slots_mut(&job.name);
         // The clock was set back and has been corrected. The slots in between were handed out before the step back.
         if let Some(rewound) = account.rewound.take_if(|rewound| rewound.high <= latest) {
@@ -245,12 +242,10 @@ impl Agenda {
         };
         let catches_up = job.timing.catch_up.is_some_and(|max_age| lateness.unsigned_abs() <= max_age);
         if !still_runs && !catches_up {
-            found.push(Due::Missed { job: job.name.clone(), slots });
+            found.extend(missed(job, timetable, after, slots.last, uncertain_until));
             return;
         }
-        if let Some(earlier) = timetable.between(after, slots.last - NANOSECOND) {
-            found.push(Due::Missed { job: job.name.clone(), slots: earlier });
-        }
+        found.extend(missed(job, timetable, after, slots.last - NANOSECOND, uncertain_until));
         found.push(self.hand_out(job, if still_runs { Trigger::Schedule } else { Trigger::CatchUp }, slots.last));
     }
 
@@ -279,6 +274,21 @@ impl Agenda {
             }
         }
     }
+}
+
+/// A job's slots after `after` and up to `until` as missed: first those that may have started, and then the others.
+fn missed(
+    job: &Job,
+    timetable: Timetable,
+    after: Timestamp,
+    until: Timestamp,
+    uncertain_until: Timestamp,
+) -> impl Iterator<Item = Due> {
+    let split = uncertain_until.min(until).max(after);
+    let parts = [(after, split, true), (split, until, false)].into_iter().filter(|(after, until, _)| after < until);
+    parts.filter_map(move |(after, until, uncertain)| {
+        Some(Due::Missed { job: job.name.clone(), slots: timetable.between(after, until)?, uncertain })
+    })
 }
 
 /// A job's slots, without the fixed-time ones that were handed out before a small step back of the clock.

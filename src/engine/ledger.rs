@@ -6,11 +6,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::interface::Now;
 use crate::model::{Blocked, Event, EventKind, Name, RunId, Trigger};
 use crate::sys::proc::ProcessId;
+
+/// A larger step is taken for a correction of the clock, after which fixed-time jobs simply follow the new time.
+pub(super) const THREE_HOURS: SignedDuration = SignedDuration::from_hours(3);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
@@ -22,6 +26,18 @@ pub struct Ledger {
     /// Slots that fell due and have no start or skip yet.
     pub(super) unsettled: BTreeSet<(Name, Timestamp)>,
     open: BTreeMap<RunId, OpenRun>,
+    /// The last daemon was shut down, and saved this after the log. Otherwise a reboot may have cost the log its end.
+    #[serde(default)]
+    pub(super) stopped_cleanly: bool,
+    /// The log may have lost its end just before the boot in `boot`.
+    #[serde(default)]
+    boot_follows_crash: bool,
+    /// A slot up to this instant may have started although the log has nothing on it.
+    #[serde(default)]
+    pub(super) uncertain_until: Timestamp,
+    /// For a ledger that is being rebuilt, the earliest and latest slot of each job in the log. Recovery empties it.
+    #[serde(skip)]
+    pub(super) logged_slots: BTreeMap<Name, (Timestamp, Timestamp)>,
     /// The first and last slots of events that the saved ledger had not reached. Recovery empties it.
     #[serde(skip)]
     pub(super) replayed: BTreeMap<Name, Vec<(Timestamp, Timestamp)>>,
@@ -115,7 +131,59 @@ impl Ledger {
         if !self.recovered && is_new && event.trigger != Trigger::Boot {
             self.replayed.entry(event.job.clone()).or_default().push((first, last));
             self.clock = self.clock.max(last);
+            // A later daemon has run, and could not save the ledger.
+            self.stopped_cleanly = false;
         }
+    }
+
+    /// Takes the place of [`Self::apply`] when the saved ledger is lost, for each event of the whole log. Each job is
+    /// then accounted for up to its latest slot there.
+    pub fn rebuild_with(&mut self, event: &Event) {
+        self.apply(event);
+        for (first, last) in self.replayed.remove(&event.job).unwrap_or_default() {
+            let (earliest, latest) = self.logged_slots.entry(event.job.clone()).or_insert((first, last));
+            (*earliest, *latest) = (first.min(*earliest), last.max(*latest));
+        }
+    }
+
+    /// For a ledger that is being rebuilt: the log shows that the `@reboot` jobs have run in this boot.
+    pub fn note_boot_jobs_ran(&mut self, boot: u32) {
+        self.boot = Some(boot);
+    }
+
+    /// A run started at this instant, and its event could not be logged.
+    pub fn note_unlogged_start(&mut self, time: Timestamp) {
+        self.uncertain_until = self.uncertain_until.max(time);
+    }
+
+    /// Up to when a slot that the log has nothing on may have started, as a daemon would judge if it started now.
+    pub fn uncertain_until(mut self, boot: u32, now: Now) -> Timestamp {
+        self.enter_boot(boot, now);
+        self.uncertain_until
+    }
+
+    /// Notes that a daemon is live in a boot, and returns whether it is the first.
+    pub(super) fn enter_boot(&mut self, boot: u32, now: Now) -> bool {
+        let has_had_daemon = self.boot.is_some() || !self.logged_slots.is_empty();
+        let is_new = self.boot.replace(boot) != Some(boot);
+        // A runner that outlives its daemon may start a slot that was unsettled at a clean stop.
+        let was_clean = std::mem::take(&mut self.stopped_cleanly) && self.unsettled.is_empty();
+        if is_new {
+            self.boot_follows_crash = has_had_daemon && !was_clean;
+        }
+        self.update_uncertainty(now);
+        is_new
+    }
+
+    /// After a crash, slots are uncertain up to the kernel's boot. A container that is restarted loses nothing from
+    /// the log, and its slots are all later than that. The boot's time is worked out anew at each tick, because a
+    /// machine often starts with its clock behind.
+    pub(super) fn update_uncertainty(&mut self, now: Now) {
+        if self.boot_follows_crash {
+            self.uncertain_until = self.uncertain_until.max(now.wall - now.uptime);
+        }
+        // A clock that was far ahead must not leave every slot uncertain until that time comes.
+        self.uncertain_until = self.uncertain_until.min(now.wall + THREE_HOURS);
     }
 
     pub(super) fn slots(&self, job: &Name) -> Option<&SlotAccount> {

@@ -10,7 +10,8 @@ mod ledger;
 mod lock_queue;
 mod registry;
 
-use std::collections::{BTreeMap, HashSet};
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -107,6 +108,12 @@ impl Engine {
         }
     }
 
+    /// Notes that the daemon is ending in order, so that the slots of its downtime certainly did not start. Call it
+    /// after [`Input::Shutdown`], before the ledger is saved for the last time.
+    pub fn note_clean_stop(&mut self) {
+        self.agenda.ledger.stopped_cleanly = self.stage == Stage::Stopping;
+    }
+
     pub fn new_run(&mut self) -> RunId {
         RunId::random(&mut self.random)
     }
@@ -158,7 +165,8 @@ impl Engine {
     }
 
     /// Acts on what the agenda has found.
-    fn dispatch(&mut self, found: Vec<Due>) {
+    fn dispatch(&mut self, mut found: Vec<Due>) {
+        self.doubt_running_slots(&mut found);
         for due in found {
             match due {
                 Due::Slot { job, trigger, slot, recurs } => {
@@ -169,11 +177,23 @@ impl Engine {
                         self.admit(spec);
                     }
                 }
-                Due::Missed { job, slots: Slots { count, first, last } } => {
+                Due::Missed { job, slots: Slots { count, first, last }, uncertain } => {
                     let spec = self.spec_for(job, Trigger::Schedule, last);
-                    self.context.log(&spec, EventKind::Missed { count, first, last });
+                    self.context.log(&spec, EventKind::Missed { count, first, last, uncertain });
                 }
                 Due::Checkpoint => self.context.actions.push(Action::Checkpoint),
+            }
+        }
+    }
+
+    /// A run of the last daemon can be running while its `start` still waits for the disk.
+    fn doubt_running_slots(&self, found: &mut [Due]) {
+        let running: LazyCell<BTreeSet<_>, _> = LazyCell::new(|| {
+            self.registry.launched().filter_map(|(spec, _)| Some((spec.job.clone(), spec.slot?))).collect()
+        });
+        for due in found {
+            if let Due::Missed { job, slots, uncertain } = due {
+                *uncertain |= running.range((job.clone(), slots.first)..=(job.clone(), slots.last)).next().is_some();
             }
         }
     }

@@ -6,11 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::database::{self, DatabaseLock, History};
 use crate::model::{Event, Notice};
-use crate::state::log::Entry;
+use crate::state::log::{self, Entry};
 use crate::state::{Cursor, StateDir};
 use crate::sys::user;
 
@@ -27,6 +28,10 @@ pub(super) struct RetainedEvent(pub Event);
 
 impl Entry for RetainedEvent {
     const LOG: &str = "kept";
+
+    fn time(&self) -> Timestamp {
+        self.0.time
+    }
 }
 
 /// How far the two logs have been indexed.
@@ -101,8 +106,11 @@ fn index_and_run<T>(
 ) -> Result<T> {
     let cursors = history.cursors::<Cursors>()?;
     let is_new = cursors.is_none();
-    let mut cursors = cursors.unwrap_or_default();
-    let unread = cursors.events.unread::<Event>(state) + cursors.notices.unread::<Notice>(state);
+    let Cursors { events, notices } = cursors.unwrap_or_default();
+    // Indexing a line twice is harmless, so a file that has lost its end is read again from its start.
+    let mut cursors = Cursors { events: events.saved_at(Timestamp::MIN), notices: notices.saved_at(Timestamp::MIN) };
+    let unread = [cursors.events.unread::<Event>(state)?, cursors.notices.unread::<Notice>(state)?];
+    let unread: u64 = unread.iter().flat_map(|files| files.values()).sum();
     let save =
         save_mode == SaveMode::Always || save_mode == SaveMode::IfFarBehind && (is_new || unread >= MIN_BYTES_TO_SAVE);
     if save {
@@ -117,6 +125,7 @@ fn index_and_run<T>(
     index_log(state, &mut cursors.notices, |notice| history.add_notice(&notice))?;
     let result = work(history)?;
     if save {
+        log::sync(state)?;
         history.commit(&cursors)?;
     }
     Ok(result)
@@ -128,6 +137,6 @@ fn index_log<E: Entry>(state: &StateDir, cursor: &mut Cursor, add: impl Fn(E) ->
         if result.is_ok() {
             result = add(entry);
         }
-    });
+    })?;
     result
 }

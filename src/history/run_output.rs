@@ -42,7 +42,7 @@ impl<'a> RunOutput<'a> {
     /// Finds `run`, or else the latest run of `job`. None if history has no such run. `zone` is for times in errors.
     pub fn find(state: &'a StateDir, job: Option<&Name>, run: Option<RunId>, zone: &Zone) -> Result<Option<Self>> {
         // Opened before history is queried, so that the run's end is seen in one or the other.
-        let log = Follower::from_now(state);
+        let log = Follower::from_now(state)?;
         let events = query(state, |history| match run {
             Some(run) => history.run(run),
             None => latest_run(history, job),
@@ -70,7 +70,7 @@ impl<'a> RunOutput<'a> {
         let mut reader = None;
         loop {
             // Checked before reading, so that nothing written before the end is left unread.
-            self.check_for_end();
+            self.check_for_end()?;
             if reader.is_none() {
                 reader = self.open()?;
             }
@@ -93,15 +93,16 @@ impl<'a> RunOutput<'a> {
         Ok(reader.is_some())
     }
 
-    fn check_for_end(&mut self) {
+    fn check_for_end(&mut self) -> io::Result<()> {
         self.log.read(|event| {
             if event.run == self.run && event.kind.is_final() {
                 self.has_ended = true;
             }
-        });
+        })?;
         if !self.runner.is_alive() {
             self.has_ended = true;
         }
+        Ok(())
     }
 
     /// None if the run has no output file, as it has none until it prints.

@@ -26,11 +26,26 @@ pub struct Event {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum EventKind {
-    Start { pid: i32, attempt: u32, waited_ms: u64, runner: ProcessId },
-    Queue { holder: Holder, position: u32 },
+    Start {
+        pid: i32,
+        attempt: u32,
+        waited_ms: u64,
+        runner: ProcessId,
+    },
+    Queue {
+        holder: Holder,
+        position: u32,
+    },
     Skip(Skip),
     Exit(Exit),
-    Missed { count: u64, first: Timestamp, last: Timestamp },
+    Missed {
+        count: u64,
+        first: Timestamp,
+        last: Timestamp,
+        /// The slots may have started, and their events been lost to a power cut or a full disk.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        uncertain: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger};
 use super::holder::Holder;
 use super::text::printable;
 use crate::schedule::Zone;
-use crate::units::{count, format_duration};
+use crate::units::{count, format_duration, format_kibibytes};
 
 impl Event {
     pub fn line(&self, zone: &Zone) -> String {
@@ -22,9 +22,10 @@ impl Event {
             }
             EventKind::Skip(skip) => self.skip_detail(skip),
             EventKind::Exit(exit) => self.exit_detail(exit),
-            EventKind::Missed { count: 1, first, .. } => format!("1 slot, {}", zone.wall_time(*first)),
-            EventKind::Missed { count: slots, first, last } => {
-                format!("{}, {} to {}", count(*slots, "slot"), zone.wall_time(*first), zone.wall_time(*last))
+            EventKind::Missed { count: slots, first, last, uncertain } => {
+                let until = if *slots == 1 { String::new() } else { format!(" to {}", zone.wall_time(*last)) };
+                let doubt = if *uncertain { ", which may have run" } else { "" };
+                format!("{}, {}{until}{doubt}", count(*slots, "slot"), zone.wall_time(*first))
             }
         };
         printable(&text).into_owned()
@@ -79,8 +80,17 @@ impl Event {
         if exit.detached > 0 {
             text += &format!(" detached={}", exit.detached);
         }
+        if let Some(peak) = exit.memory_peak_kb {
+            text += &format!(" memory={}", format_kibibytes(peak));
+        }
         if exit.shutdown {
             text += " at shutdown";
+        }
+        if exit.replaced {
+            text += ", replaced by a newer run";
+        }
+        if exit.oom_killed {
+            text += ": ran out of memory";
         }
         if let Some(error) = &exit.error {
             text += &format!(": {error}");

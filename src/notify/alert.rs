@@ -66,9 +66,13 @@ impl Alert {
     pub fn headline(&self) -> String {
         let file = || self.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default();
         let subject = self.job.as_ref().map_or_else(file, Name::to_string);
+        let kind = self.event.as_ref().map(|event| &event.kind);
         let verb = match (self.state, self.trouble) {
             (AlertState::Recovered, Trouble::TableRejected) => "is accepted again",
             (AlertState::Recovered, _) => "has recovered",
+            (_, Trouble::Failure) if matches!(kind, Some(EventKind::Exit(exit)) if exit.oom_killed) => {
+                "ran out of memory"
+            }
             (_, Trouble::Failure) => "failed",
             (_, Trouble::Timeout) => "timed out",
             (_, Trouble::SpawnFailed) => "could not start",
@@ -76,6 +80,9 @@ impl Alert {
             (_, Trouble::LockLost) => "lost its lock",
             (_, Trouble::LockError) => "cannot use its lock",
             (_, Trouble::Shutdown) => "was cut short by a shutdown",
+            (_, Trouble::Missed) if matches!(kind, Some(EventKind::Missed { uncertain: true, .. })) => {
+                "may have missed its schedule"
+            }
             (_, Trouble::Missed) => "missed its schedule",
             (_, Trouble::Blocked) => "keeps being skipped",
             (_, Trouble::TableRejected) => "has errors",

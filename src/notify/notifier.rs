@@ -2,9 +2,10 @@
 //!
 //! The position in the log, the policy's memory and the outbox are saved as one file, so after a crash they agree: the
 //! events since the save are evaluated again, and at worst a notification is sent twice.
+//! Only [`Notifier::open`] touches the state folder. Saving is left to the caller, which gets a [`Snapshot`].
 
 use std::collections::HashMap;
-use std::fs;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use super::outbox::{Dropped, Outbox};
 use super::payload::DeliveryRequest;
 use super::policy::Policy;
 use crate::model::{Command, Event, EventKind, Job, Level, Name, Notice, Notify, Origin, Problem, RunId, Table};
-use crate::state::{Cursor, Follower, StateDir};
+use crate::state::{Cursor, Follower, Snapshot, StateDir};
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
 
@@ -47,9 +48,10 @@ pub struct Notifier {
     table: Arc<Table>,
     /// False while no job has anyone to notify. Events are then ignored, and nothing is saved.
     is_active: bool,
-    /// Where the last daemon left off in the log, until the first update has caught up from there.
-    saved_cursor: Option<Cursor>,
-    daemon_started: Timestamp,
+    /// The file has to go, since nobody is left to notify.
+    has_stale_file: bool,
+    /// The events that came while it was inactive, under a table that [`Self::update`] had not been given yet.
+    early_events: Vec<Event>,
     policy: Policy,
     outbox: Outbox,
     /// The job of each running run, in case the job leaves the table before the run ends.
@@ -69,13 +71,15 @@ pub struct Delivery {
 }
 
 impl Notifier {
-    pub fn open(state: &StateDir, daemon_started: Timestamp) -> Self {
+    /// Loads what the last daemon saved, and catches up with `log`, whose further events must go to
+    /// [`Self::add_event`]. With nothing saved, earlier events cause no notifications.
+    pub fn open(state: &StateDir, table: &Arc<Table>, problems: &[Problem], log: &Follower) -> io::Result<Self> {
         let mut notifier = Self {
             state: state.clone(),
             table: Arc::default(),
             is_active: false,
-            saved_cursor: None,
-            daemon_started,
+            has_stale_file: false,
+            early_events: Vec::new(),
             policy: Policy::default(),
             outbox: Outbox::default(),
             running: HashMap::new(),
@@ -84,31 +88,43 @@ impl Notifier {
             has_reported_no_sendmail: false,
             notices: Vec::new(),
         };
-        match state.load::<Saved<Cursor, Policy, Notification>>(FILE) {
-            Ok(Some(Saved { version: VERSION, cursor, policy, outbox })) => {
-                notifier.is_active = true;
-                notifier.saved_cursor = Some(cursor);
-                notifier.policy = policy;
-                for notification in outbox {
-                    notifier.outbox.add(notification);
-                }
-            }
-            Ok(None) => {}
-            _ => {
-                let message = format!(
-                    "{} is damaged or from a later version, so alerts start afresh",
-                    state.join(FILE).display()
-                );
-                notifier.notice(Level::Warning, None, message);
-            }
+        let saved_cursor = notifier.load();
+        notifier.change_table(table, problems);
+        if let Some(cursor) = saved_cursor.filter(|_| notifier.is_active) {
+            log.replay(cursor, |event| notifier.add_event(table, &event))?;
         }
-        notifier
+        notifier.update(table, problems);
+        Ok(notifier)
     }
 
-    /// Takes note of the table in force and its problems. `log` is the follower whose events go to [`Self::add_event`].
-    pub fn update(&mut self, table: &Arc<Table>, problems: &[Problem], log: &Follower) {
+    /// Returns where the last daemon left off in the log.
+    fn load(&mut self) -> Option<Cursor> {
+        let path = self.state.join(FILE);
+        let cause = match self.state.load::<Saved<Cursor, Policy, Notification>>(FILE) {
+            Ok(Some(Saved { version: VERSION, cursor, policy, outbox })) => {
+                self.is_active = true;
+                self.policy = policy;
+                for notification in outbox {
+                    self.outbox.add(notification);
+                }
+                return Some(cursor.saved_in(&path));
+            }
+            Ok(None) => return None,
+            Ok(Some(_)) => format!("{} is from a later version", path.display()),
+            Err(error) => format!("{error:#}"),
+        };
+        self.has_stale_file = true;
+        let message = format!(
+            "{cause}; alerts start afresh, and those that were unsent are lost, so see `solocron history --failed --skipped`"
+        );
+        self.notice(Level::Warning, None, message);
+        None
+    }
+
+    /// Takes note of the table in force and its problems.
+    pub fn update(&mut self, table: &Arc<Table>, problems: &[Problem]) {
         if !Arc::ptr_eq(table, &self.table) {
-            self.change_table(table, problems, log);
+            self.change_table(table, problems);
         }
         if self.is_active {
             let notifications = self.policy.check_files(table, problems, hostname(), Timestamp::now());
@@ -116,36 +132,31 @@ impl Notifier {
         }
     }
 
-    fn change_table(&mut self, table: &Arc<Table>, problems: &[Problem], log: &Follower) {
+    fn change_table(&mut self, table: &Arc<Table>, problems: &[Problem]) {
         let previous = std::mem::replace(&mut self.table, table.clone());
         self.policy.on_reload(&previous, table, problems);
         self.save_at = Some(Duration::ZERO);
         let has_targets = table.jobs.iter().any(|job| has_addresses(job))
             || self.policy.has_removed_jobs()
             || has_addresses(&table.defaults);
-        if has_targets && !self.is_active {
+        if has_targets {
             self.is_active = true;
-            // Events from before the first address was configured cause no notifications.
-            let from =
-                if previous.jobs.is_empty() { self.daemon_started } else { Timestamp::now() - Duration::from_secs(1) };
-            log.replay(None, |event| {
-                if event.time >= from {
-                    self.add_event(table, &event);
-                }
-            });
-        } else if !has_targets && self.is_active && self.running.is_empty() {
+        } else if self.is_active && self.running.is_empty() {
             self.is_active = false;
-            self.saved_cursor = None;
+            self.has_stale_file = true;
             self.policy = Policy::default();
-            let _ = fs::remove_file(self.state.join(FILE));
-        } else if let Some(cursor) = self.saved_cursor.take() {
-            log.replay(Some(cursor), |event| self.add_event(table, &event));
+        }
+        for event in std::mem::take(&mut self.early_events) {
+            self.add_event(table, &event);
         }
     }
 
     /// Queues the notifications that an event calls for.
     pub fn add_event(&mut self, table: &Table, event: &Event) {
         if !self.is_active {
+            if !std::ptr::eq(table, &*self.table) {
+                self.early_events.push(event.clone());
+            }
             return;
         }
         let job_at_start =
@@ -217,21 +228,21 @@ impl Notifier {
         self.outbox.next_retry(uptime()).into_iter().chain(self.save_at).min()
     }
 
-    pub fn save_if_due(&mut self, log: &Follower) {
-        if self.save_at.is_some_and(|at| at <= uptime()) {
-            self.save(log);
-        }
+    pub fn snapshot_if_due(&mut self, cursor: &Cursor) -> Option<Snapshot> {
+        if self.save_at.is_some_and(|at| at <= uptime()) { self.snapshot(cursor) } else { None }
     }
 
-    pub fn save(&mut self, log: &Follower) {
+    /// What there is to save. `cursor` is how far the log's events have been passed to [`Self::add_event`].
+    pub fn snapshot(&mut self, cursor: &Cursor) -> Option<Snapshot> {
         self.save_at = None;
         self.unsaved_events = 0;
-        if self.is_active {
-            let outbox = self.outbox.notifications().collect();
-            // Notifications are still sent from memory, and a full disk is reported with the next event.
-            let _ =
-                self.state.save(FILE, &Saved { version: VERSION, cursor: log.cursor(), policy: &self.policy, outbox });
+        let has_stale_file = std::mem::take(&mut self.has_stale_file);
+        if !self.is_active {
+            return has_stale_file.then(|| Snapshot::removal(&self.state, FILE));
         }
+        let saved =
+            Saved { version: VERSION, cursor, policy: &self.policy, outbox: self.outbox.notifications().collect() };
+        Some(Snapshot::with_cursor(&self.state, FILE, &saved))
     }
 
     /// Makes every retry due now.

@@ -51,7 +51,8 @@ pub fn signal_runners(
 /// It finds them in the event log and among the processes, so neither a broken table nor a lost log hides a run.
 pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode: StopMode) -> Result<Stopped> {
     let is_chosen = |job: &Name| name.is_none_or(|name| name == job);
-    let (ledger, mut log) = checkpoint::restore(state);
+    let restored = checkpoint::restore(state).ok();
+    let (ledger, mut log) = restored.map(|restored| (restored.ledger, Some(restored.follower))).unwrap_or_default();
     let mut signalled = signal_runners(&ledger, mode, |_, job| is_chosen(job));
     let mut orphans = Vec::new();
     for (run, LiveRun { marker, job, .. }) in tree::live_runs(state, table) {
@@ -84,11 +85,14 @@ pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode
         );
         std::thread::sleep(POLL_INTERVAL);
         // A runner outlives its run while it reads the output of detached processes.
-        log.read(|event| {
-            if event.kind.is_final() {
-                signalled.remove(&event.run);
-            }
-        });
+        if let Some(log) = &mut log {
+            // After an error the next round reads the same events.
+            let _ = log.read(|event| {
+                if event.kind.is_final() {
+                    signalled.remove(&event.run);
+                }
+            });
+        }
         signalled.retain(|_, run| run.runner.is_alive());
     }
     Ok(Stopped { runs, stuck })

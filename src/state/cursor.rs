@@ -1,58 +1,74 @@
 //! A position in a log, and reading on from it.
+//!
+//! An error is never taken for an empty log or a new file: it is returned, and the cursor stays where it was.
 
-use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
-use std::time::UNIX_EPOCH;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::path::Path;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::dir::StateDir;
-use super::log::{Entry, files};
-
-/// Far longer than any real line. It bounds what a stretch of NULs, left by a power cut, can cost.
-const MAX_LINE_BYTES: u64 = 1 << 20;
+use super::lines::Lines;
+use super::log::{self, Entry, Files};
+use super::position::{self, Position, inode};
 
 /// A position in each of a log's files: after the clock is set back, an older file grows again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Cursor(BTreeMap<String, Position>);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Position {
-    /// Tells a file from an earlier one of the same name.
-    file: u64,
-    offset: u64,
+#[serde(transparent)]
+pub struct Cursor {
+    positions: Positions,
+    /// See [`Self::saved_at`]. It lasts until the first read.
+    #[serde(skip)]
+    saved_at: Option<Timestamp>,
 }
+
+/// By the name that each file had.
+type Positions = BTreeMap<String, Position>;
 
 impl Cursor {
     /// A cursor with about the last `bytes` of a log before it.
-    pub fn near_end<E: Entry>(state: &StateDir, mut bytes: u64) -> Self {
-        let position = |(name, found): (String, Metadata)| {
-            let offset = found.len().saturating_sub(bytes);
-            bytes -= found.len() - offset;
-            (name, Position { file: identity(&found), offset })
+    pub fn near_end<E: Entry>(state: &StateDir, bytes: u64) -> io::Result<Self> {
+        let positions = log::with_files::<E, _>(state, |files| {
+            let (mut positions, mut left) = (Positions::new(), bytes);
+            for (name, found) in files.iter().rev() {
+                let offset = found.len().saturating_sub(left);
+                left -= found.len() - offset;
+                let position = with_file(state, name, found, |file| Position::at(file, found, offset))?;
+                positions.insert(name.clone(), position);
+            }
+            Ok(positions)
+        })?;
+        Ok(Self { positions, saved_at: None })
+    }
+
+    /// Says when a cursor that has been loaded was saved. If a file has since lost its end, as in a power cut, reading
+    /// goes on with the first entry after that time.
+    pub fn saved_at(self, time: Timestamp) -> Self {
+        Self { saved_at: Some(time), ..self }
+    }
+
+    /// The same, for a cursor that was loaded from this file.
+    pub fn saved_in(self, path: &Path) -> Self {
+        let modified = fs::metadata(path).and_then(|file| file.modified()).ok();
+        Self { saved_at: modified.and_then(|time| time.try_into().ok()), ..self }
+    }
+
+    /// How many bytes lie ahead in each of a log's files, by name.
+    pub fn unread<E: Entry>(&self, state: &StateDir) -> io::Result<BTreeMap<String, u64>> {
+        let (files, positions) = self.locate::<E>(state)?;
+        let unread = |(name, position): (String, Position)| {
+            let bytes = files[&name].len().saturating_sub(position.offset);
+            (name, bytes)
         };
-        Self(files::<E>(state).into_iter().rev().map(position).collect())
-    }
-
-    /// How far a file has been read, under whichever name: `tidy` renames a day's file that has grown large.
-    pub fn offset_in(&self, file: &Metadata) -> u64 {
-        let wanted = identity(file);
-        self.0
-            .values()
-            .find(|position| position.file == wanted && position.offset <= file.len())
-            .map_or(0, |position| position.offset)
-    }
-
-    /// How many bytes of a log lie ahead.
-    pub fn unread<E: Entry>(&self, state: &StateDir) -> u64 {
-        files::<E>(state).values().map(|file| file.len() - self.offset_in(file)).sum()
+        Ok(positions.into_iter().map(unread).collect())
     }
 
     /// Passes on each whole line that has been added, oldest file first, and returns how many bytes that was.
-    /// A damaged line is skipped.
-    pub fn read<E: Entry>(&mut self, state: &StateDir, each: impl FnMut(E)) -> u64 {
+    /// A damaged line is skipped. After an error, the lines that were passed on will be passed on again.
+    pub fn read<E: Entry>(&mut self, state: &StateDir, each: impl FnMut(E)) -> io::Result<u64> {
         self.read_up_to(state, None, each)
     }
 
@@ -62,35 +78,36 @@ impl Cursor {
         state: &StateDir,
         end: Option<&Self>,
         mut each: impl FnMut(E),
-    ) -> u64 {
-        let files = files::<E>(state);
-        let position = |found: &Metadata| Position { file: identity(found), offset: self.offset_in(found) };
-        self.0 = files.iter().map(|(name, found)| (name.clone(), position(found))).collect();
+    ) -> io::Result<u64> {
+        let (files, mut positions) = self.locate::<E>(state)?;
         let mut total = 0;
-        for ((name, found), position) in files.iter().zip(self.0.values_mut()) {
-            let limit = end.map_or(u64::MAX, |end| end.offset_in(found));
+        for (name, position) in &mut positions {
+            let found = &files[name];
+            let limit = end.map_or(u64::MAX, |end| end.with_head(position.head, found).map_or(0, |end| end.offset));
             if position.offset >= found.len().min(limit) {
                 continue;
             }
-            let Ok(mut file) = File::open(state.log_dir().join(name)) else { continue };
-            if !file.metadata().is_ok_and(|opened| identity(&opened) == position.file) {
-                continue;
-            }
-            let _ = file.seek(SeekFrom::Start(position.offset));
-            let (mut reader, mut line) = (BufReader::new(file.take(limit - position.offset)), Vec::new());
-            while let Ok(length @ 1..) = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
-                if !line.ends_with(b"\n") && (length as u64) < MAX_LINE_BYTES {
-                    break;
+            let read = with_file(state, name, found, |file| {
+                let mut lines = Lines::new(file, position.offset..limit)?;
+                while let Some(line) = lines.next_line()? {
+                    if let Some(entry) = Self::parse(line) {
+                        each(entry);
+                    }
                 }
-                position.offset += length as u64;
-                total += length as u64;
-                if let Some(entry) = Self::parse(&line) {
-                    each(entry);
+                Position::at(file, found, lines.offset)
+            });
+            match read {
+                Ok(reached) => {
+                    total += reached.offset - position.offset;
+                    *position = reached;
                 }
-                line.clear();
+                // It has just been renamed or removed. The next read finds it under its new name.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
             }
         }
-        total
+        *self = Self { positions, saved_at: None };
+        Ok(total)
     }
 
     /// Reads one line. When a write is cut short the next entry follows the fragment on the same line, and is found there.
@@ -101,10 +118,75 @@ impl Cursor {
             serde_json::from_slice(&line[start..]).ok()
         })
     }
+
+    /// The log's files as they are now, and how far each has been read. `tidy` renames a day's file that has grown
+    /// large, and a restored backup has other inodes.
+    fn locate<E: Entry>(&self, state: &StateDir) -> io::Result<(Files, Positions)> {
+        log::with_files::<E, _>(state, |files| {
+            let without_head = self.positions_without_head(&files);
+            let mut positions = Positions::new();
+            for (name, found) in &files {
+                let position = match self.positions.get(name).filter(|position| position.is_end_of(found)) {
+                    Some(unchanged) => *unchanged,
+                    None => with_file(state, name, found, |file| {
+                        let known = self.with_head(position::head(file)?, found).or(without_head.get(name).copied());
+                        let offset = known.map_or(Ok(0), |known| self.offset_to_resume::<E>(known, file, found))?;
+                        Position::at(file, found, offset)
+                    })?,
+                };
+                positions.insert(name.clone(), position);
+            }
+            Ok((files, positions))
+        })
+    }
+
+    /// The position in the file with this head. If someone has left a copy of it in the folder, there are two.
+    fn with_head(&self, head: Option<u64>, found: &Metadata) -> Option<&Position> {
+        let candidates = self.positions.values().filter(|position| head.is_some() && position.head == head);
+        candidates.max_by_key(|position| (position.inode == inode(found), position.offset))
+    }
+
+    /// Finds the file of each position that 0.1.0 stored: by its inode or, in a copy of the folder, by its name.
+    fn positions_without_head<'a>(&self, files: &'a Files) -> HashMap<&'a String, &Position> {
+        let mut matched = HashMap::new();
+        for (name, position) in self.positions.iter().filter(|(_, position)| position.head.is_none()) {
+            let by_inode = || files.iter().find(|(_, found)| inode(found) == position.inode).map(|(name, _)| name);
+            // If it has been rotated since, it is the first file of its day that the cursor does not know.
+            let day = name.trim_end_matches("jsonl");
+            let is_same =
+                |other: &&String| *other == name || other.starts_with(day) && !self.positions.contains_key(*other);
+            if let Some(file) = by_inode().or_else(|| files.keys().find(is_same)).filter(|_| position.offset > 0) {
+                matched.insert(file, position);
+            }
+        }
+        matched
+    }
+
+    /// Where to go on in the file of a position.
+    fn offset_to_resume<E: Entry>(&self, position: &Position, file: &File, found: &Metadata) -> io::Result<u64> {
+        let Some(saved_at) = self.saved_at else { return Ok(position.offset.min(found.len())) };
+        if position.is_intact_in(file, found)? {
+            return Ok(position.offset);
+        }
+        let (mut lines, mut offset) = (Lines::new(file, 0..found.len())?, 0);
+        while let Some(line) = lines.next_line()? {
+            if Self::parse::<E>(line).is_some_and(|entry| entry.time() > saved_at) {
+                break;
+            }
+            offset = lines.offset;
+        }
+        Ok(offset)
+    }
 }
 
-/// An inode number alone can be reused by the next file, so the time of creation is mixed in.
-fn identity(file: &Metadata) -> u64 {
-    let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-    file.ino() ^ born.as_nanos() as u64
+/// Works on a file that was listed. See [`log::open_listed`].
+fn with_file<T>(
+    state: &StateDir,
+    name: &str,
+    listed: &Metadata,
+    work: impl FnOnce(&File) -> io::Result<T>,
+) -> io::Result<T> {
+    let path = state.log_dir().join(name);
+    let result = log::open_listed(&path, listed).and_then(|file| work(&file));
+    result.map_err(|error| log::failure("read", &path, error))
 }

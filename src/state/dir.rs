@@ -89,31 +89,25 @@ impl StateDir {
         open().or_else(|_| self.create(path.parent().unwrap_or(&self.root)).and_then(|()| open()))
     }
 
-    /// Replaces a JSON file inside, so that a reader finds either the old content or the new.
+    /// Replaces a JSON file inside, so that a reader finds either the old content or the new. A power cut can leave it
+    /// empty, so what cannot be made again is saved through [`super::Snapshot`].
     pub fn save(&self, name: impl AsRef<Path>, value: &impl Serialize) -> Result<()> {
-        self.replace(name.as_ref(), value, |_| Ok(()))
-    }
-
-    /// The same, and a power cut cannot leave the file empty. It waits for the disk.
-    pub fn save_durably(&self, name: impl AsRef<Path>, value: &impl Serialize) -> Result<()> {
-        self.replace(name.as_ref(), value, File::sync_data)
-    }
-
-    fn replace(&self, name: &Path, value: &impl Serialize, finish: fn(&File) -> io::Result<()>) -> Result<()> {
         let path = self.join(name);
+        let write = || self.replace(&path, &serde_json::to_vec(value)?, |_| Ok(()));
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Writes a temporary file, calls `finish` on it, and renames it to `path`.
+    pub(super) fn replace(&self, path: &Path, bytes: &[u8], finish: fn(&File) -> io::Result<()>) -> io::Result<()> {
         let temporary = path.with_added_extension(format!("{}.new", std::process::id()));
         let write = || {
-            let file = self.open(&temporary)?;
+            let mut file = self.open(&temporary)?;
             file.set_len(0)?;
-            let mut file = io::BufWriter::new(file);
-            serde_json::to_writer(&mut file, value)?;
-            file.flush()?;
-            finish(file.get_ref())?;
-            fs::rename(&temporary, &path)
+            file.write_all(bytes)?;
+            finish(&file)?;
+            fs::rename(&temporary, path)
         };
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&temporary)))
-            .with_context(|| format!("cannot write {}", path.display()))
+        write().inspect_err(|_| drop(fs::remove_file(&temporary)))
     }
 
     /// Reads what [`Self::save`] wrote, or None where there is no such file.
@@ -122,9 +116,18 @@ impl StateDir {
         match self.verify().and_then(|()| fs::read(&path)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             read => read
-                .and_then(|bytes| Ok(serde_json::from_slice(&bytes)?))
+                .and_then(|bytes| Ok(Some(serde_json::from_slice(&bytes)?)))
                 .with_context(|| format!("cannot read {}", path.display())),
         }
+    }
+}
+
+/// Makes a folder's entries durable.
+pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some file systems have no such operation.
+        Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => Ok(()),
+        result => result,
     }
 }
 

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::dir::StateDir;
+use super::snapshot::Snapshot;
 use crate::model::{Name, Pause};
 
 const FILE: &str = "pauses.json";
@@ -41,11 +42,11 @@ pub fn change<'a>(
         };
     }
     pauses.retain(|_, pause| pause.is_active_at(Timestamp::now()));
-    store(state, pauses)
+    prepare(state, &pauses).save()?;
+    Ok(pauses)
 }
 
-pub fn store(state: &StateDir, pauses: BTreeMap<Name, Pause>) -> Result<BTreeMap<Name, Pause>> {
-    let stored = Stored { version: VERSION, pauses };
-    state.save_durably(FILE, &stored)?;
-    Ok(stored.pauses)
+/// This does no I/O.
+pub fn prepare(state: &StateDir, pauses: &BTreeMap<Name, Pause>) -> Snapshot {
+    Snapshot::of(state, FILE, &Stored { version: VERSION, pauses: pauses.clone() })
 }

@@ -9,9 +9,10 @@ use super::fleet::add_fleet_state;
 use super::jobs::assemble;
 use crate::control::{Client, Frame, Reply, Request};
 use crate::engine::{Engine, Input, Now};
-use crate::model::{Health, Job, Name, Status, unknown_job};
+use crate::model::{Health, Job, Name, Problem, Status, unknown_job};
 use crate::run::tree;
-use crate::state::{StateDir, checkpoint, pauses};
+use crate::state::checkpoint::{self, Restored};
+use crate::state::{StateDir, pauses};
 use crate::sys::clock::uptime;
 use crate::sys::{hostname, random_generator};
 use crate::table::{InvalidTable, Loaded};
@@ -36,7 +37,7 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     if let Some(name) = name.filter(|name| table.job(name).is_none()) {
         return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
     }
-    let (ledger, _) = checkpoint::restore(state);
+    let Restored { ledger, warning, .. } = checkpoint::restore(state)?;
     let mut engine = Engine::new(table.clone(), ledger, hostname(), random_generator());
     let now = Now { wall: Timestamp::now(), uptime: uptime() };
     engine.step(now, Input::Pauses(pauses::load(state)?));
@@ -45,6 +46,8 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     }
     let wanted = |job: &Job| name.is_none_or(|name| *name == job.name);
     let jobs: Vec<Arc<Job>> = table.jobs.iter().filter(|job| wanted(job)).cloned().collect();
-    let health = Health { problems: loaded.problems, ..Health::default() };
+    let mut problems = loaded.problems;
+    problems.extend(warning.map(|warning| Problem::warning(state.root(), warning)));
+    let health = Health { problems, ..Health::default() };
     Ok(add_fleet_state(&jobs, assemble(&engine, health, wanted)))
 }

@@ -1,11 +1,9 @@
 //! The file in the state folder that says that a takeover is in effect, and what undoing it has to reverse.
 
-use std::{fs, io};
-
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::state::StateDir;
+use crate::state::{Snapshot, StateDir};
 
 const FILE: &str = "takeover.json";
 const VERSION: u32 = 1;
@@ -24,10 +22,9 @@ pub fn load(state: &StateDir) -> Result<Option<Vec<String>>> {
 }
 
 pub fn save(state: &StateDir, masked: &[String]) -> Result<()> {
-    state.save(FILE, &Record { version: VERSION, masked: masked.to_vec() })?;
-    Ok(())
+    Snapshot::of(state, FILE, &Record { version: VERSION, masked: masked.to_vec() }).save()
 }
 
-pub fn remove(state: &StateDir) -> io::Result<()> {
-    fs::remove_file(state.join(FILE))
+pub fn remove(state: &StateDir) -> Result<()> {
+    Snapshot::removal(state, FILE).save()
 }

@@ -63,6 +63,8 @@ function add(parent, tag, className) {
 // Where an instant lies in the view, in percent.
 const across = time => (time - ms(data.from)) / (ms(data.until) - ms(data.from)) * 100;
 
+const outcomeOf = exit => exit.oom_killed ? "out of memory" : exit.replaced ? "replaced" : exit.outcome.replace("_", " ");
+
 // What one job's track shows: runs as bars, and below them the skips and waits, each with the holder that caused it.
 function marksOf(job) {
   const marks = [], now = ms(data.now);
@@ -72,7 +74,7 @@ function marksOf(job) {
     const { run, holder } = event, time = ms(event.time);
     const mark = (kind, from, to, text, more) => marks.push({ key: run + kind + from, run, kind, from, to, text, ...more });
     if (event.event === "exit") {
-      const text = `${event.outcome.replace("_", " ")} after ${length(event.duration_ms)}`;
+      const text = `${outcomeOf(event)} after ${length(event.duration_ms)}`;
       const start = event.outcome === "lost" && of(run, other => other.event === "start");
       mark(event.outcome === "success" ? "success" : "failed", start ? ms(start.time) : time - event.duration_ms, time, text);
       if (running.get(run) <= time) running.delete(run);
@@ -80,7 +82,7 @@ function marksOf(job) {
       const tone = ["paused", "claimed"].includes(event.reason) ? " calm" : event.reason === "lock_error" ? " broken" : "";
       mark("skip" + tone, time, time, `skipped: ${event.reason.replace("_", " ")}`, { holder });
     } else if (event.event === "missed") {
-      mark("missed", ms(event.first), ms(event.last), `${event.count} missed`);
+      mark("missed", ms(event.first), ms(event.last), `${event.count} missed${event.uncertain ? ", which may have run" : ""}`);
     } else if (event.event === "queue") {
       const end = of(run, other => other.event !== "queue"), to = end ? ms(end.time) : job.queued ? now : time;
       mark("wait", time, to, `waited ${length(to - time)}`, { holder });
@@ -111,7 +113,7 @@ function noteOf(job) {
   const now = ms(data.now), last = job.last_exit, words = [];
   const [run] = job.running;
   if (run) words.push(`running ${length(now - ms(run.since))}${run.host ? " on " + run.host : ""}`);
-  else if (last) words.push(`${last.outcome.replace("_", " ")} ${length(now - ms(last.time))} ago`);
+  else if (last) words.push(`${outcomeOf(last)} ${length(now - ms(last.time))} ago`);
   if (job.queued) words.push(`${job.queued} queued`);
   if (job.blocked) words.push(job.blocked.latest.reason === "lock_error" ? "lock error" : `${job.blocked.skips} skips in a row`);
   if (job.pause) words.push("paused");

@@ -98,6 +98,7 @@ pub fn run(state: &StateDir, table: &Table, daemon: Health, run: RunId) -> Resul
             status: None,
             daemon: daemon.clone(),
             horizon: None,
+            uncertain_until: None,
             now: Timestamp::now(),
         };
         Ok(Some((why::explain_run(history, &info, run)?, info.name)))

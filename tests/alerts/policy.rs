@@ -86,7 +86,7 @@ fn a_job_that_flaps_recovers_only_after_an_hour_of_success() {
 
 #[test]
 fn each_kind_of_trouble_is_alerted_once() {
-    let missed = EventKind::Missed { count: 1, first: at(0), last: at(0) };
+    let missed = EventKind::Missed { count: 1, first: at(0), last: at(0), uncertain: false };
     let cut_short = EventKind::Exit(Exit { outcome: Outcome::Stopped, shutdown: true, ..Exit::default() });
     let kinds = [missed, exit(Outcome::Timeout), exit(Outcome::LockLost), exit(Outcome::Lost), cut_short];
     let reported: Vec<_> =

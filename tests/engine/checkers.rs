@@ -12,6 +12,8 @@ pub const HOST: &str = "simulated";
 #[derive(Default)]
 pub struct History {
     pub log: Vec<Event>,
+    /// The events that power cuts took from the end of the log.
+    pub lost: Vec<Event>,
     pub work: Vec<Work>,
     pub tenures: Vec<Tenure>,
     pub rewinds: Vec<Rewind>,
@@ -67,6 +69,7 @@ impl History {
 pub fn check(history: &History) -> u64 {
     no_overlap(history);
     progress(history);
+    no_start_is_denied(history);
     let slots = each_slot_once(history);
     every_start_exits(history);
     slots
@@ -81,6 +84,26 @@ fn no_overlap(history: &History) {
                 "overlap of {} under {}",
                 job.name,
                 key.1
+            );
+        }
+    }
+}
+
+/// A slot that started is never called missed without `uncertain`, unless the clock brought it round again.
+fn no_start_is_denied(history: &History) {
+    let starts = history.log.iter().chain(&history.lost).filter(|event| matches!(event.kind, EventKind::Start { .. }));
+    let started: BTreeSet<(&Name, Timestamp)> = starts.filter_map(|start| Some((&start.job, start.slot?))).collect();
+    for event in &history.log {
+        let EventKind::Missed { first, last, uncertain: false, .. } = event.kind else { continue };
+        // The slot of `@reboot`, which is never a whole second here, can lie between two that were missed.
+        let is_covered = |slot: &Timestamp| first == last || slot.subsec_nanosecond() == 0;
+        for (name, slot) in started.range((&event.job, first)..=(&event.job, last)).filter(|(_, slot)| is_covered(slot))
+        {
+            let job = &history.tenures.iter().find(|tenure| tenure.job.name == **name).unwrap().job;
+            let came_again = |rewind: &Rewind| rewind.to - job.jitter_on(HOST) <= *slot && *slot <= rewind.from;
+            assert!(
+                history.rewinds.iter().any(came_again),
+                "{name} at {slot} started, and is called missed: {event:?}"
             );
         }
     }
@@ -103,7 +126,7 @@ fn each_slot_once(history: &History) -> u64 {
         // The slot of `@reboot` is the instant the daemon started, which here is never a whole second.
         let Some(slot) = event.slot.filter(|slot| slot.subsec_nanosecond() == 0) else { continue };
         match event.kind {
-            EventKind::Missed { count, first, last } => {
+            EventKind::Missed { count, first, last, .. } => {
                 let covered =
                     slots.range_mut((&event.job, first)..=(&event.job, last)).map(|(_, slot)| slot.2 += 1).count();
                 assert!(

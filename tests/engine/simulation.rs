@@ -158,6 +158,13 @@ impl World {
         self.runners.retain(|_, runner| runner.work.is_some());
     }
 
+    /// A power cut takes some of what was logged since the last checkpoint, which synced the log.
+    fn lose_log_tail(&mut self) {
+        let log = &mut self.history.log;
+        let kept = log.len().saturating_sub(self.random.usize(..12)).max(self.saved.1);
+        self.history.lost.extend(log.drain(kept..));
+    }
+
     fn follow(&mut self) {
         let Some(engine) = &mut self.engine else { return };
         self.history.log[self.followed..].iter().for_each(|event| _ = engine.ledger_mut().apply(event));
@@ -273,6 +280,7 @@ impl World {
                     .values()
                     .filter_map(|runner| runner.work)
                     .for_each(|work| self.history.work[work].to = self.sequence);
+                self.lose_log_tail();
                 self.sleep(size);
                 (self.boot, self.now.uptime, self.outsider_until) =
                     (self.boot + 1, Duration::from_secs(10), Duration::ZERO);
@@ -330,6 +338,9 @@ impl World {
             self.pass(wait);
         }
         self.is_stopping = false;
+        if let Some(engine) = &mut self.engine {
+            engine.note_clean_stop();
+        }
         self.checkpoint();
         self.crash();
     }
@@ -381,7 +392,13 @@ fn the_checkers_notice_each_fault_that_they_are_for() {
         matches!(event.kind, EventKind::Start { .. }) && event.trigger == Trigger::Schedule
     };
     type Fault<'a> = (&'a str, &'a dyn Fn(&mut History));
-    let faults: [Fault; 4] = [
+    let faults: [Fault; 5] = [
+        ("started, and is called missed", &|history| {
+            let start = history.log.iter().rposition(is_start).unwrap();
+            history.lost.push(history.log[start].clone());
+            let slot = history.log[start].slot.unwrap();
+            history.log[start].kind = EventKind::Missed { count: 1, first: slot, last: slot, uncertain: false };
+        }),
         ("overlap", &|history| history.work.iter_mut().for_each(|work| work.to = u64::MAX)),
         ("started twice", &|history| {
             history.log.extend(history.log.iter().rfind(|event| is_start(event) && event.time < history.end).cloned())

@@ -228,13 +228,13 @@ fn a_cursor_sees_each_event_once_while_todays_file_is_renamed_again_and_again() 
     let model: Event = serde_json::from_value(sandbox.events().remove(0)).unwrap();
     let state = StateDir::locate(Some(&sandbox.path("other"))).unwrap();
     let (mut cursor, mut seen) = (Cursor::default(), Vec::new());
-    let mut read = || cursor.read(&state, |event: Event| seen.push(event.host.parse::<usize>().unwrap()));
+    let mut read = || cursor.read(&state, |event: Event| seen.push(event.host.parse::<usize>().unwrap())).unwrap();
     std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
             for number in 0..3000 {
                 log::append(&state, &Event { host: number.to_string(), ..model.clone() }).unwrap();
                 if number % 20 == 0 {
-                    let today = state.log_dir().join(log::files::<Event>(&state).pop_last().unwrap().0);
+                    let today = state.log_dir().join(log::files::<Event>(&state).unwrap().pop_last().unwrap().0);
                     fs::rename(&today, today.with_extension(format!("{number:012}.jsonl"))).unwrap();
                 }
             }

@@ -50,7 +50,8 @@ impl TidyRecord {
     pub fn current(state: &StateDir, retention: impl Fn() -> Retention) -> Option<Self> {
         Self::load(state).or_else(|| {
             let record = Self { logged: 0, ..Self::new(state, retention(), None) };
-            let is_new = log::files::<Event>(state).keys().all(|name| *name == log_files::name::<Event>(record.time));
+            let is_new = log::files::<Event>(state)
+                .is_ok_and(|files| files.keys().all(|name| *name == log_files::name::<Event>(record.time)));
             is_new.then_some(record)
         })
     }

@@ -59,7 +59,7 @@ impl EventTrimmer<'_> {
     /// Removes the log files that have expired, and then the oldest of the others until the events fit in `room`.
     pub fn trim(&mut self, room: u64) -> Result<()> {
         let state = self.pass.state;
-        let files = log_files::closed(state);
+        let files = log_files::closed(state)?;
         let mut before = self.pass.cutoff;
         if files.iter().any(|file| file.unread && file.end <= before) {
             self.has_found_unread = true;

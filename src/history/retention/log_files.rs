@@ -4,7 +4,9 @@
 //! instead, by a rename to `LOG.DATE.TIME.jsonl`, and writers begin a new one. Only closed files and past days are
 //! removed.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::io;
 use std::path::PathBuf;
 
 use jiff::civil::{Date, Time};
@@ -18,7 +20,7 @@ use crate::model::{Event, Notice};
 use crate::state::log::{self, Entry};
 use crate::state::{Cursor, StateDir};
 
-/// The state files in which the daemon saves how far it has read the logs.
+/// The state files in which the daemon saves how far it has read the event log.
 const CURSOR_FILES: [&str; 2] = ["ledger.json", "alerts.json"];
 
 pub struct LogFile {
@@ -54,34 +56,37 @@ pub fn rotate_large(state: &StateDir, max_bytes: u64) {
 /// The room that the logs take.
 pub fn size(state: &StateDir) -> u64 {
     let logs = [log::files::<Event>(state), log::files::<Notice>(state), log::files::<RetainedEvent>(state)];
-    logs.iter().flatten().map(|(_, file)| space::disk_size(file)).sum()
+    logs.iter().flatten().flatten().map(|(_, file)| space::disk_size(file)).sum()
 }
 
 /// The files that are no longer written to, in the order of their ends. After a clock error some end in the future.
-pub fn closed(state: &StateDir) -> Vec<LogFile> {
-    #[derive(Deserialize)]
-    struct SavedCursors {
-        cursor: Option<Cursor>,
-        notices: Option<Cursor>,
-    }
-    let saved = CURSOR_FILES.iter().filter_map(|file| state.load::<SavedCursors>(file).ok().flatten());
-    let (events, notices): (Vec<_>, Vec<_>) = saved.map(|saved| (saved.cursor, saved.notices)).unzip();
-    let mut files: Vec<_> = list::<Event>(state, &events).chain(list::<Notice>(state, &notices)).collect();
+pub fn closed(state: &StateDir) -> io::Result<Vec<LogFile>> {
+    let unread = unread_files(state)?;
     let now = Timestamp::now();
-    files.retain(|file| !file.path.ends_with(name::<Event>(now)) && !file.path.ends_with(name::<Notice>(now)));
+    let mut files = Vec::new();
+    for (file, found) in log::files::<Event>(state)?.into_iter().chain(log::files::<Notice>(state)?) {
+        if let Some(end) = end_of(&file).filter(|_| file != name::<Event>(now) && file != name::<Notice>(now)) {
+            let (size, unread) = (space::disk_size(&found), unread.contains(&file));
+            files.push(LogFile { path: state.log_dir().join(file), size, end, unread });
+        }
+    }
     files.sort_by_key(|file| file.end);
-    files
+    Ok(files)
 }
 
-fn list<E: Entry>(state: &StateDir, cursors: &[Option<Cursor>]) -> impl Iterator<Item = LogFile> {
-    log::files::<E>(state).into_iter().filter_map(move |(name, file)| {
-        Some(LogFile {
-            end: end_of(&name)?,
-            size: space::disk_size(&file),
-            unread: cursors.iter().flatten().any(|cursor| cursor.offset_in(&file) < file.len()),
-            path: state.log_dir().join(name),
-        })
-    })
+/// The names of the files that a saved cursor has not read to their end. A damaged state file has read nothing.
+fn unread_files(state: &StateDir) -> io::Result<BTreeSet<String>> {
+    #[derive(Default, Deserialize)]
+    struct Saved {
+        cursor: Cursor,
+    }
+    let mut names = BTreeSet::new();
+    for file in CURSOR_FILES {
+        let Some(saved) = state.load(file).unwrap_or_else(|_| Some(Saved::default())) else { continue };
+        let unread = saved.cursor.saved_in(&state.join(file)).unread::<Event>(state)?;
+        names.extend(unread.into_iter().filter(|(_, bytes)| *bytes > 0).map(|(name, _)| name));
+    }
+    Ok(names)
 }
 
 /// The [`LogFile::end`] that a file's name gives. Unlike its modification time, the name survives a backup. None for a

@@ -47,6 +47,21 @@ impl Explainer<'_> {
         Ok(())
     }
 
+    /// Explains a slot that is one of `slots` whose events may have been lost.
+    pub(super) fn explain_uncertain(&mut self, slot: Timestamp, slots: u64) {
+        let name = &self.info.name;
+        let mut text = format!(
+            "{name} was due at {} and may have run: history has no start for it, but the machine went down or the log \
+             could not be written, so a start may have been lost.",
+            self.format_time(slot)
+        );
+        if slots > 1 {
+            text += &format!(" In all, that goes for {}.", count(slots, "slot"));
+        }
+        self.add_cause(Cause::Uncertain, text);
+        self.advise("Check whether its work was done before you repeat it, since that could be a second run.");
+    }
+
     /// Explains a slot of the present schedule that history has nothing on.
     pub(super) fn explain_no_record(&mut self, slot: Timestamp) -> Result<()> {
         let JobInfo { name, now, timing, horizon, daemon, .. } = self.info;
@@ -74,6 +89,10 @@ impl Explainer<'_> {
                 ),
             )
         } else if let Some(downtime) = self.downtime(slot + jitter)? {
+            if self.info.uncertain_until.is_some_and(|until| slot <= until) {
+                self.explain_uncertain(slot, 1);
+                return Ok(());
+            }
             self.advise(format!("`solocron run {name}` runs it now."));
             (Cause::DaemonDown, format!("{name} was due at {at} and did not run: {downtime}"))
         } else if let Some(rejection) = self.rejection_at(slot)? {

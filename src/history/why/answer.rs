@@ -24,6 +24,7 @@ pub enum Cause {
     LockError,
     DaemonDown,
     ClockJumped,
+    Uncertain,
     TableRejected,
     TableChanged,
     Disabled,

@@ -5,11 +5,14 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 
+use crate::engine::Now;
 use crate::history::retention;
 use crate::model::{Health, JobState, JobStatus, Name, Problem, Sources};
 use crate::schedule::{Schedule, Zone};
-use crate::state::StateDir;
+use crate::state::{StateDir, checkpoint};
+use crate::sys::clock::uptime;
 use crate::sys::hostname;
+use crate::sys::proc::container_boot_id;
 use crate::table::Loaded;
 
 pub struct JobInfo {
@@ -21,6 +24,8 @@ pub struct JobInfo {
     pub daemon: Health,
     /// Up to here, history has only each job's last runs.
     pub horizon: Option<Timestamp>,
+    /// Up to here, a slot that history has nothing on may have started.
+    pub uncertain_until: Option<Timestamp>,
     pub now: Timestamp,
 }
 
@@ -70,7 +75,11 @@ impl JobInfo {
             (Some(job), None) => (job.timing.timezone.clone(), None),
             (None, None) => (host_zone(), None),
         };
-        Self { name, zone, timing, status, daemon, horizon: retention::horizon(state), now: Timestamp::now() }
+        let now = Timestamp::now();
+        let ledger = checkpoint::restore(state).ok().map(|restored| restored.ledger);
+        let uncertain_until =
+            ledger.map(|ledger| ledger.uncertain_until(container_boot_id(), Now { wall: now, uptime: uptime() }));
+        Self { name, zone, timing, status, daemon, horizon: retention::horizon(state), uncertain_until, now }
     }
 
     /// Whether the table lacks the job, and has no error that could be the reason.

@@ -11,7 +11,7 @@ use super::explainer::Explainer;
 use super::job_info::JobInfo;
 use crate::history::database::History;
 use crate::model::{Event, EventKind, Exit, Holder, Outcome, Reason, RunId, Skip, Trigger};
-use crate::units::{format_age, format_duration};
+use crate::units::{format_age, format_duration, format_kibibytes};
 
 /// Explains one run.
 pub fn explain_run(history: &History, info: &JobInfo, run: RunId) -> Result<Answer> {
@@ -40,6 +40,10 @@ impl Explainer<'_> {
             };
         }
         let ending = match &last.kind {
+            EventKind::Missed { count, first, uncertain: true, .. } => {
+                self.explain_uncertain(slot.unwrap_or(*first), *count);
+                None
+            }
             EventKind::Missed { count, first, .. } => {
                 self.explain_missed(slot.unwrap_or(*first), *count, last.time)?;
                 None
@@ -199,10 +203,16 @@ impl Explainer<'_> {
         };
         let (cause, mut text) = match exit.outcome {
             Outcome::Success => (Cause::Ran, format!("It succeeded after {after}.")),
+            Outcome::Failure if exit.oom_killed => {
+                (Cause::Failed, format!("It ran out of memory, and failed with {status} after {after}."))
+            }
             Outcome::Failure => (Cause::Failed, format!("It failed with {status} after {after}.")),
             Outcome::Timeout => (Cause::TimedOut, format!("It ran into its `timeout`, and was ended after {after}.")),
             Outcome::Stopped if exit.shutdown => {
                 (Cause::Stopped, format!("The daemon's shutdown cut it short after {after}."))
+            }
+            Outcome::Stopped if exit.replaced => {
+                (Cause::Stopped, format!("A newer run replaced it after {after} (`overlap = \"replace\"`)."))
             }
             Outcome::Stopped => (
                 Cause::Stopped,
@@ -212,6 +222,12 @@ impl Explainer<'_> {
             Outcome::SpawnFailed => (Cause::SpawnFailed, format!("Its command could not be started: {error}.")),
             Outcome::Lost => (Cause::Lost, format!("How it ended is not known: {error}.")),
         };
+        if exit.oom_killed && exit.outcome != Outcome::Failure {
+            text += " It ran out of memory before that.";
+        }
+        if let Some(peak) = exit.memory_peak_kb {
+            text += &format!(" Its memory peaked at {}.", format_kibibytes(peak));
+        }
         if exit.attempt > 1 {
             text += &format!(" That was attempt {}.", exit.attempt);
         }
@@ -230,6 +246,9 @@ impl Explainer<'_> {
             self.advise(format!("`solocron logs {} --run {}` shows its output.", event.job, event.run));
         }
         match (cause, exit.code, exit.signal) {
+            _ if exit.oom_killed => self.advise(
+                "Raise `memory_max` if the work needs more. If the job has none, the host or container ran short: see `journalctl -k`.",
+            ),
             (Cause::Failed, Some(126 | 127), _) => self
                 .advise("A shell exits with that status when it cannot find or run a program: check the job's `PATH`."),
             (Cause::Failed, Some(137), _) | (Cause::Failed, _, Some(9)) => {
