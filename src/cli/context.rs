@@ -92,6 +92,12 @@ impl Context {
         self.socket.as_deref().map_or(Ok(None), Client::connect)
     }
 
+    /// Whether this user's own daemon is there, and does not answer promptly.
+    pub fn has_silent_daemon(&self) -> Result<bool> {
+        let is_own = self.socket.as_ref().is_some_and(|socket| *socket == control::socket_path(&self.state));
+        Ok(is_own && self.daemon()?.is_some_and(|daemon| !daemon.is_responsive()))
+    }
+
     /// A connection to the state folder's daemon, whichever table it runs.
     pub fn any_daemon(&self) -> Result<Option<Client>> {
         Client::connect(&control::socket_path(&self.state))

@@ -109,8 +109,8 @@ fn run_locked(state: StateDir, job: Job, args: &Args) -> Result<u8> {
         uptime(),
         args.wait,
     );
-    let runner = Runner::new(state.clone(), Arc::new(job), Signals::listen(true)?)?;
-    let last = runner.run(spec, Caller::Terminal(&args.command, &|report| print::report(&report)))?;
+    let runner = Runner::in_this_process(state.clone(), Arc::new(job), Signals::listen(true)?)?;
+    let last = runner.run(spec, Caller::Terminal(&args.command, print::report))?;
     retention::tidy_if_due(&state);
     Ok(last.map_or(125, |what| what.exit_status(args.conflict_exit_code)))
 }

@@ -112,9 +112,11 @@ pub fn main() -> ExitCode {
     sys::original_umask();
     sys::use_builtin_name_services();
     let arguments: Vec<OsString> = std::env::args_os().collect();
-    // Every run starts a runner, so these two are recognised without the cost of building the parser.
+    // These two stay in memory, so they are recognised without building the parser.
     let result = match &arguments[..] {
-        [program, only] if program == "solocron" && only == "runner" => crate::run::serve().map(|()| ExitCode::SUCCESS),
+        [program, only] if program == "solocron" && only == "runner" => {
+            crate::run::serve_forks().map(|()| ExitCode::SUCCESS)
+        }
         [program, only] if program == "solocron" && only == "drain" => {
             crate::run::drain().map(|()| ExitCode::SUCCESS).map_err(Into::into)
         }

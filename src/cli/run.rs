@@ -78,7 +78,7 @@ fn without_daemon(context: Context, args: Args) -> Result<Option<EventKind>> {
     let job = context.jobs_with_store(Some(&args.job))?.remove(0);
     print::to_stderr("no daemon runs this table, so the job gets this shell's environment");
     sys::fd::hide_inherited();
-    let runner = Runner::new(context.state.clone(), job, Signals::listen(false)?)?;
+    let runner = Runner::in_this_process(context.state.clone(), job, Signals::listen(false)?)?;
     // A thread does the printing, so that a reader that stalls cannot delay the timeout.
     let (ours, theirs) = UnixStream::pair()?;
     let printer = std::thread::Builder::new().spawn(move || {

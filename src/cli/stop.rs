@@ -27,7 +27,14 @@ pub struct Args {
 pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table }: Args) -> Result<ExitCode> {
     let context = Context::new(state, &table)?;
     let mut runs = 0;
-    match context.daemon()? {
+    // A daemon that is stopped or hangs must not keep a run from being ended.
+    let daemon = if context.has_silent_daemon()? {
+        print::to_stderr("the daemon does not answer, so its runners are asked directly");
+        None
+    } else {
+        context.daemon()?
+    };
+    match daemon {
         Some(daemon) => {
             daemon.ask(&Request::Stop { job, graceful }, |frame| {
                 if let Frame::Message(Reply::Stopping(_)) = frame {

@@ -19,13 +19,27 @@ impl Client {
         Ok(socket.map(Self))
     }
 
+    /// Whether the daemon answers within a moment. This uses up the connection.
+    pub fn is_responsive(self) -> bool {
+        self.ask_within(&Request::Health, Some(Duration::from_secs(2)), drop).is_ok()
+    }
+
     /// Passes each part of the answer to `each`, and returns the summary that ends it.
-    pub fn ask(&self, request: &Request, mut each: impl FnMut(Frame<Reply>)) -> Result<String> {
+    pub fn ask(&self, request: &Request, each: impl FnMut(Frame<Reply>)) -> Result<String> {
         let timeout = match request {
             Request::Run { .. } | Request::Stop { .. } => None,
             Request::Health | Request::Sources => Some(Duration::from_secs(5)),
             _ => Some(Duration::from_secs(60)),
         };
+        self.ask_within(request, timeout, each)
+    }
+
+    fn ask_within(
+        &self,
+        request: &Request,
+        timeout: Option<Duration>,
+        mut each: impl FnMut(Frame<Reply>),
+    ) -> Result<String> {
         self.0.set_read_timeout(timeout)?;
         // A daemon that refuses the connection closes it at once, and its answer says why.
         let _ = (&self.0).write_all(&frame::encode(request)?);

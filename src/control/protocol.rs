@@ -1,5 +1,5 @@
 //! The messages. After an upgrade an old runner talks to a new daemon, so `Attach` and `Report` may only gain
-//! optional fields, unless `VERSION` changes.
+//! optional fields and new variants, unless `VERSION` changes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,9 +16,23 @@ pub const VERSION: u32 = 1;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RunnerCommand {
     /// `is_early` is set for a runner that is started ahead of its slot.
-    Prepare { state: StateDir, job: Arc<Job>, is_early: bool },
-    /// `burst_size` is how many runs are being started at this instant.
-    Go { spec: RunSpec, burst_size: u32 },
+    Prepare {
+        state: StateDir,
+        job: Arc<Job>,
+        is_early: bool,
+    },
+    Go(RunSpec),
+}
+
+/// The answer to `Prepare`. Until a runner is told to go it has claimed nothing, so another can be tried in its place.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Readiness {
+    Ready(ProcessId),
+    /// `is_shortage` means that processes or memory have run out, which may pass.
+    Failed {
+        cause: String,
+        is_shortage: bool,
+    },
 }
 
 /// From a runner, between its frames of output.
@@ -36,6 +50,10 @@ pub enum Report {
     Notice(Notice),
     /// Something in the run cannot be ended, so a shutdown need not wait for it.
     Stuck,
+    /// The uptime by which the run's processes must have been killed. If the runner is silent then, the daemon does it.
+    KillAt(Option<Duration>),
+    /// The run holds its lock, and waits until a process can be created for its command.
+    CannotFork(String),
 }
 
 /// From a runner that has lost its daemon, to the next one.

@@ -1,8 +1,8 @@
 //! Edits a user's crontab in their editor, for `crontab -e`. An edit that cannot be installed is never thrown away.
 
-use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal};
@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use super::host::spool::normalize;
 use super::user_crontab::UserCrontab;
 use crate::model::Problem;
-use crate::sys::spawn::{self, Spawn};
+use crate::sys::spawn::{self, ProcessGroup};
 
 const TEMPLATE: &str = "# minute hour day month weekday  command\n";
 
@@ -67,11 +67,11 @@ fn run_editor(file: &Path) -> Result<()> {
     let usual = ["/usr/bin/sensible-editor", "/usr/bin/editor"].into_iter().find(|path| Path::new(path).exists());
     let editor = chosen.unwrap_or_else(|| usual.unwrap_or("vi").into());
     let text = [editor.as_os_str(), "\"$1\"".as_ref()].join(" ".as_ref());
-    let argv: [OsString; 5] = ["sh".into(), "-c".into(), text, "sh".into(), file.into()];
+    let mut shell = Command::new("/bin/sh");
+    shell.arg("-c").arg(text).arg("sh").arg(file);
     // Ctrl-C is for the editor. It reaches this process too, so it is blocked here.
     SigSet::from_iter([Signal::SIGINT, Signal::SIGQUIT]).thread_block()?;
-    let pid =
-        Spawn { argv: &argv, env: &spawn::entries(std::env::vars_os()), ..Spawn::default() }.start("/bin/sh".as_ref());
+    let pid = spawn::start(&mut shell, ProcessGroup::Inherit);
     let ended = waitpid(Pid::from_raw(pid.context("cannot start the editor")?), None)?;
     ensure!(
         matches!(ended, WaitStatus::Exited(_, 0)),

@@ -15,7 +15,7 @@ pub fn record_handover(jobs: &mut [Job]) {
         }
     }
     for process in cron::running_jobs() {
-        let (arguments, user) = (process.arguments(), process.uid().map(user::name_of));
+        let (arguments, user) = (process.arguments(), process.uid().ok().flatten().map(user::name_of));
         let has_same_command = |job: &Job| match (&job.command, &arguments[..]) {
             (Command::Shell(command), [_, _, text]) => command.trim_end() == text.trim_end(),
             _ => false,

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::io::{BufReader, Seek};
-use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::children::Children;
+use super::disk::Disk;
 use super::event_feed::EventFeed;
 use super::reporter::Reporter;
 use crate::model::{Level, Table};
@@ -22,7 +22,7 @@ use crate::sys::clock::uptime;
 use crate::sys::fd;
 use crate::sys::proc::Process;
 use crate::sys::signal::Signal;
-use crate::sys::spawn::ProcessGroup;
+use crate::sys::spawn::{self, ProcessGroup};
 use crate::units::count;
 
 /// `solocron deliver` has shorter limits of its own. This one is for a name look-up that hangs.
@@ -37,6 +37,7 @@ pub struct Alerts {
     delivery_ended: watch::Sender<()>,
     events: Rc<EventFeed>,
     children: Rc<Children>,
+    disk: Rc<Disk>,
     reporter: Rc<Reporter>,
 }
 
@@ -46,6 +47,7 @@ impl Alerts {
         tables: watch::Receiver<Arc<Table>>,
         events: Rc<EventFeed>,
         children: Rc<Children>,
+        disk: Rc<Disk>,
         reporter: Rc<Reporter>,
     ) -> Result<Rc<Self>> {
         let notifier = Notifier::open(state, &tables.borrow(), &reporter.problems().borrow(), &events.follower())?;
@@ -54,8 +56,16 @@ impl Alerts {
             let (notifier, tables) = (notifier.clone(), tables.clone());
             move |event| notifier.borrow_mut().add_event(&tables.borrow(), event)
         });
-        let alerts =
-            Self { notifier, tables, new_events, delivery_ended: watch::Sender::new(()), events, children, reporter };
+        let alerts = Self {
+            notifier,
+            tables,
+            new_events,
+            delivery_ended: watch::Sender::new(()),
+            events,
+            children,
+            disk,
+            reporter,
+        };
         Ok(Rc::new(alerts))
     }
 
@@ -106,7 +116,14 @@ impl Alerts {
     }
 
     fn save(&self) {
-        save(self.notifier.borrow_mut().snapshot(self.events.follower().cursor()));
+        self.write(self.notifier.borrow_mut().snapshot(self.events.follower().cursor()));
+    }
+
+    fn write(&self, snapshot: Option<Snapshot>) {
+        if let Some(snapshot) = snapshot {
+            // Notifications are still sent from memory, and a full disk is reported with the next event.
+            drop(self.disk.submit(|| snapshot.save()));
+        }
     }
 
     fn start_deliveries(self: &Rc<Self>) {
@@ -117,7 +134,7 @@ impl Alerts {
         for notice in notifier.take_notices() {
             self.reporter.console.notice(&notice);
         }
-        save(notifier.snapshot_if_due(self.events.follower().cursor()));
+        self.write(notifier.snapshot_if_due(self.events.follower().cursor()));
     }
 
     async fn deliver(self: Rc<Self>, delivery: Delivery) {
@@ -132,10 +149,11 @@ impl Alerts {
     /// Returns the child's own result, or an error if it gave none.
     async fn deliver_in_child(&self, request: &DeliveryRequest) -> Result<Result<(), Failure>> {
         let (input, mut answer) = (fd::memory_file(&serde_json::to_vec(request)?)?, fd::memory_file(b"")?);
-        let stdio = [Some(input.as_fd()), Some(answer.as_fd())];
-        let pid = self.children.start(&["deliver"], stdio, ProcessGroup::NewSession)?;
+        let mut command = self.children.command();
+        command.arg("deliver").stdin(input).stdout(answer.try_clone()?);
+        let pid = spawn::start(&mut command, ProcessGroup::NewSession).context("cannot create a process")?;
         let (exit, child) = (self.children.exit_of(pid), Process::of(pid));
-        drop(input);
+        drop(command);
         if timeout(DELIVERY_TIMEOUT, exit).await.is_err()
             && let Some(child) = child
         {
@@ -143,12 +161,5 @@ impl Alerts {
         }
         answer.rewind()?;
         serde_json::from_reader(BufReader::new(answer)).ok().context("the process that sends it hung or was killed")
-    }
-}
-
-fn save(snapshot: Option<Snapshot>) {
-    if let Some(snapshot) = snapshot {
-        // Notifications are still sent from memory, and a full disk is reported with the next event.
-        let _ = snapshot.save();
     }
 }

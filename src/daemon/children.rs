@@ -2,26 +2,21 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::OsString;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::process::ExitStatus;
+use std::process::{Command, ExitStatus, Stdio};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::oneshot;
 
 use crate::model::Marker;
 use crate::sys::signal::{Reaped, reap};
-use crate::sys::spawn::{self, ProcessGroup, SELF, Spawn, SpawnError};
+use crate::sys::spawn;
 
 /// Variables that are about the daemon itself and would mislead a job.
 const DAEMON_ONLY_VARIABLES: [&str; 5] =
     ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM", Marker::VARIABLE];
 
 pub struct Children {
-    env: Vec<OsString>,
-    null: File,
     /// The limit that the daemon was started with, and that jobs get.
     open_files: (u64, u64),
     awaited: RefCell<HashMap<i32, oneshot::Sender<ExitStatus>>>,
@@ -32,36 +27,18 @@ impl Children {
         // Each run costs the daemon one descriptor.
         let open_files @ (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-        let env = spawn::entries(
-            std::env::vars_os().filter(|(name, _)| !DAEMON_ONLY_VARIABLES.iter().any(|own| name == own)),
-        );
-        Ok(Self {
-            env,
-            null: File::options().read(true).write(true).open("/dev/null")?,
-            open_files,
-            awaited: RefCell::default(),
-        })
+        Ok(Self { open_files, awaited: RefCell::default() })
     }
 
-    /// Starts this program again, with `stdio` as its input and output. Its other streams are /dev/null and
-    /// never the console, which it might outlive.
-    pub fn start(
-        &self,
-        arguments: &[&str],
-        stdio: [Option<BorrowedFd>; 2],
-        process_group: ProcessGroup,
-    ) -> Result<i32, SpawnError> {
-        let argv: Vec<OsString> = ["solocron"].iter().chain(arguments).map(OsString::from).collect();
-        let stdio = [stdio[0], stdio[1], None].map(|fd| fd.or(Some(self.null.as_fd())));
-        Spawn {
-            argv: &argv,
-            env: &self.env,
-            stdio,
-            open_files: Some(self.open_files),
-            process_group,
-            ..Spawn::default()
+    /// This program, to be started again. Its streams are /dev/null and never the console, which it might outlive.
+    pub fn command(&self) -> Command {
+        let mut command = spawn::own_program();
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        for name in DAEMON_ONLY_VARIABLES {
+            command.env_remove(name);
         }
-        .start(SELF.as_ref())
+        spawn::limit_open_files(&mut command, self.open_files);
+        command
     }
 
     /// The status of a child. Call it before the next `await` after starting that child.

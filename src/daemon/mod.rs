@@ -3,19 +3,26 @@
 //! It is a set of tasks on one thread. This file creates the shared handles, and gives each task those that it needs:
 //!
 //! - [`Scheduler`] owns the engine and the runs.
-//! - [`EventFeed`] reads the event log, once for every task that reacts to events.
+//! - [`LedgerSync`] reads the event log into the ledger, and [`EventFeed`] passes each event on to other tasks.
 //! - [`Reporter`] has the console and the daemon's health.
 //! - [`Children`] starts and reaps child processes.
+//! - [`Disk`] is the thread that uses the state folder.
 //!
-//! Slow work goes to a thread of its own or to a child process. What still blocks this thread is reading and writing the
-//! state folder's log and checkpoints, starting a runner, and sending it its job.
+//! Once the daemon has started, this thread waits for no disk and no other process. Other slow work goes to a thread of
+//! its own or to a child process.
 
 mod alerts;
 mod children;
 mod console;
+mod disk;
 mod event_feed;
+mod launch_queue;
 mod launcher;
+mod ledger_sync;
+mod log_sync;
+mod orphans;
 mod output;
+mod pacer;
 mod prestart;
 mod reload;
 mod reload_handle;
@@ -31,6 +38,7 @@ mod stores;
 mod supervisor;
 mod systemd;
 mod timers;
+mod watchdog;
 mod web;
 
 use std::net::SocketAddr;
@@ -41,8 +49,13 @@ use alerts::Alerts;
 use anyhow::Result;
 use children::Children;
 use console::Console;
+use disk::Disk;
 use event_feed::EventFeed;
+use launch_queue::LaunchQueue;
 use launcher::Launcher;
+use ledger_sync::LedgerSync;
+use orphans::Orphans;
+use pacer::Pacer;
 use reload::Reloader;
 use reload_handle::ReloadHandle;
 use reporter::Reporter;
@@ -56,6 +69,7 @@ use tokio::task::spawn_local;
 use crate::engine::{Engine, Input};
 use crate::loader;
 use crate::model::{Level, Milestone, Sources};
+use crate::run::Cgroups;
 use crate::schedule::tzdb_in_use;
 use crate::state::{StateDir, checkpoint, pauses};
 use crate::sys::proc::{self, ProcessId};
@@ -91,8 +105,10 @@ pub fn run(state: StateDir, options: Options) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
         let lock = StateLock::acquire(&state).await?;
-        let reporter = Rc::new(Reporter::new(&state, Console::start(options.console)?));
-        let shutdown = start(state, lock, options, loaded, &reporter).await?;
+        state_lock::wait_for_starting_runs(&state).await;
+        let disk = Rc::new(Disk::start()?);
+        let reporter = Rc::new(Reporter::new(&state, Console::start(options.console)?, disk.clone()));
+        let shutdown = start(state, lock, options, loaded, disk, &reporter).await?;
         let result = tokio::select! {
             result = shutdown.run(sys::fd::watched(signals)?) => result,
             error = reporter.fatal_error() => Err(error),
@@ -108,6 +124,7 @@ async fn start(
     lock: StateLock,
     options: Options,
     loaded: Loaded,
+    disk: Rc<Disk>,
     reporter: &Rc<Reporter>,
 ) -> Result<Shutdown> {
     let Loaded { table, problems, watch: watched, retry, .. } = loaded;
@@ -124,16 +141,34 @@ async fn start(
     let events = Rc::new(EventFeed::new(follower));
     let children = Rc::new(Children::new()?);
     let launcher = Rc::new(Launcher::new(&state, children.clone()));
-    let (scheduler, to_supervise) = Scheduler::new(&state, engine, launcher.clone(), events.clone(), reporter.clone())?;
-    let supervisor = Rc::new(Supervisor::new(&state, scheduler.clone(), reporter.clone()));
+    let pacer = Rc::new(Pacer::new(launcher.clone()));
+    let (scheduler, to_launch) =
+        Scheduler::start(&state, engine, launcher.clone(), events.clone(), disk.clone(), reporter.clone())?;
+    let ledger = LedgerSync::start(&state, scheduler.clone(), events.clone(), disk.clone(), reporter.clone());
+    let orphans = Orphans::start(&state, scheduler.clone(), ledger.clone(), reporter.clone());
+    let supervisor = Rc::new(Supervisor {
+        scheduler: scheduler.clone(),
+        launcher: launcher.clone(),
+        ledger: ledger.clone(),
+        orphans: orphans.clone(),
+        reporter: reporter.clone(),
+    });
     let (reloads, reload_requests) = ReloadHandle::new();
     reporter.milestone(Milestone::DaemonStarted, started);
     reporter.set_problems(problems);
     if let Some(warning) = warning {
         reporter.notice(Level::Warning, None, warning);
     }
+    if let Some(problem) = Cgroups::find().problem() {
+        reporter.notice(
+            Level::Warning,
+            None,
+            format!("runs get no cgroup, although {} names one: {problem}", Cgroups::VARIABLE),
+        );
+    }
     // This comes before the feed first reads, so that the events of the recovery below cause alerts.
-    let alerts = Alerts::start(&state, scheduler.tables(), events.clone(), children.clone(), reporter.clone())?;
+    let alerts =
+        Alerts::start(&state, scheduler.tables(), events.clone(), children.clone(), disk.clone(), reporter.clone())?;
     // With its pauses unreadable the daemon would run what somebody has stopped for a reason.
     scheduler.input(Input::Pauses(pauses::load(&state)?));
 
@@ -141,29 +176,43 @@ async fn start(
         state: state.clone(),
         sources: sources.clone(),
         scheduler: scheduler.clone(),
+        ledger: ledger.clone(),
         supervisor: supervisor.clone(),
         reporter: reporter.clone(),
         reloads: reloads.clone(),
     };
-    let locked_state = LockedState::open(lock, Rc::new(requests))?;
-    web::start(&state, listen, scheduler.clone(), events.clone(), reporter.clone())?;
-    spawn_local(supervisor.clone().run(to_supervise));
+    let locked_state = LockedState::open(lock, Rc::new(requests), disk.clone()).await?;
+    web::start(&state, listen, scheduler.clone(), ledger.clone(), events.clone(), reporter.clone()).await?;
+    let launch_queue = LaunchQueue {
+        scheduler: scheduler.clone(),
+        launcher: launcher.clone(),
+        pacer: pacer.clone(),
+        ledger: ledger.clone(),
+        supervisor: supervisor.clone(),
+        reporter: reporter.clone(),
+        waiting: Default::default(),
+        next_report: Default::default(),
+    };
+    spawn_local(Rc::new(launch_queue).run(to_launch));
 
     // The registry must have the runs of the last daemon before the first slot is decided.
     supervisor.wait_for_earlier_runners().await;
-    scheduler.read_log();
-    supervisor.adopt_orphans().await;
+    while !ledger.read_log().await {
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+    orphans.adopt().await;
     scheduler.input(Input::Start { boot: proc::container_boot_id() });
 
     let reloader = Reloader::new(sources, watched, reload_requests, locked_state, scheduler.clone(), reporter.clone());
     spawn_local(scheduler.clone().run_timers());
-    spawn_local(scheduler.clone().follow_log());
-    spawn_local(prestart::run(scheduler.clone(), launcher));
+    spawn_local(ledger.clone().follow_log());
+    spawn_local(log_sync::run(state.clone(), events.clone(), reporter.clone()));
+    spawn_local(prestart::run(scheduler.clone(), launcher, pacer));
     spawn_local(reloader.run(retry));
     spawn_local(stores::run(scheduler.clone(), reporter.clone()));
-    spawn_local(retention::run(state, scheduler.clone(), events, children.clone(), reporter.clone()));
+    spawn_local(retention::run(state, scheduler.clone(), ledger.clone(), events, children.clone(), reporter.clone()));
     spawn_local(alerts.clone().run());
     spawn_local(systemd::run(scheduler.table().jobs.len(), reporter.clone()));
     sys::trim_heap();
-    Ok(Shutdown { scheduler, alerts, children, reloads, reporter: reporter.clone(), detach_runs })
+    Ok(Shutdown { scheduler, ledger, disk, alerts, children, reloads, reporter: reporter.clone(), detach_runs })
 }

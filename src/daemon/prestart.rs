@@ -11,17 +11,18 @@ use jiff::Timestamp;
 use tokio::time::timeout;
 
 use super::launcher::Launcher;
+use super::pacer::Pacer;
 use super::scheduler::Scheduler;
 use crate::model::{Job, Table};
 
 const MAX_RUNNERS: usize = 1024;
 /// Short, so that the processor's caches are still warm at the slot.
 const LEAD: Duration = Duration::from_millis(10);
-const LEAD_PER_JOB: Duration = Duration::from_millis(5);
+const LEAD_PER_JOB: Duration = Duration::from_millis(2);
 /// Starting a runner this close to the slot would delay the runners that are ready.
 const MIN_LEAD: Duration = Duration::from_millis(5);
 
-pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>) {
+pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>, pacer: Rc<Pacer>) {
     let mut changes = scheduler.changes();
     // The slot for which runners have been started, and the table that was in force then.
     let mut prepared: Option<(Timestamp, Arc<Table>)> = None;
@@ -40,7 +41,7 @@ pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>) {
         match next.filter(|_| prepared.is_none()) {
             Some((slot, lead)) if time_until(slot) <= lead => {
                 let table = scheduler.table();
-                start_runners(&scheduler, &launcher, now, slot).await;
+                start_runners(&scheduler, &launcher, &pacer, now, slot).await;
                 prepared = Some((slot, table));
             }
             Some((slot, lead)) => {
@@ -62,23 +63,26 @@ fn time_until(slot: Timestamp) -> Duration {
 }
 
 /// Starts a runner for each idle job that is due at `slot`, which is the first after `now`.
-async fn start_runners(scheduler: &Scheduler, launcher: &Launcher, now: Timestamp, slot: Timestamp) {
+async fn start_runners(scheduler: &Scheduler, launcher: &Launcher, pacer: &Pacer, now: Timestamp, slot: Timestamp) {
     let table = scheduler.table();
     let jobs: Vec<Arc<Job>> = match scheduler.engine().due_after(now) {
         Some((_, jobs)) => jobs.take(MAX_RUNNERS).cloned().collect(),
         None => return,
     };
-    for job in jobs {
+    for (started, job) in (0..).zip(jobs) {
         if time_until(slot) < MIN_LEAD || !Arc::ptr_eq(&table, &scheduler.table()) {
             return;
         }
         if !scheduler.engine().is_idle(&job) {
             continue;
         }
-        if launcher.prestart(&job).is_err() {
-            // Runners that only wait must not use up the last processes. If the error lasts, the slot reports it.
+        // Runners that only wait leave room for as many commands, and for the runs of other jobs.
+        if pacer.take_room(started * 2 + 1).is_err() {
+            return;
+        }
+        if launcher.prestart(&job).await.is_err() {
+            // If the error lasts, the slot reports it.
             return launcher.cancel_prestarted();
         }
-        tokio::task::yield_now().await;
     }
 }

@@ -33,6 +33,8 @@ const REMOVAL_DELAY: Duration = Duration::from_secs(2);
 const WRITER_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often the table is loaded while its errors may be due to a name service that is down.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+/// How often the daemon's own files are tried again, while they cannot be made.
+const RESTORE_INTERVAL: Duration = Duration::from_secs(1);
 /// How often files that keep changing are read, before they are taken as they are.
 const MAX_LOADS: u32 = 20;
 
@@ -68,12 +70,18 @@ impl Reloader {
 
     /// The task. `should_retry` is [`Loaded::retry`] of the table that the daemon started with.
     pub async fn run(mut self, mut should_retry: bool) {
-        self.update_watches();
+        self.update_watches().await;
         let mut is_due = self.was_saved_since_start();
         loop {
             let retry_at = should_retry.then(|| Instant::now() + RETRY_INTERVAL);
             while !is_due && self.pending.is_empty() {
-                is_due = self.wait(retry_at).await || retry_at.is_some_and(|at| Instant::now() >= at);
+                let restore_at = self.locked_state.is_incomplete.then(|| Instant::now() + RESTORE_INTERVAL);
+                let until = retry_at.into_iter().chain(restore_at).min();
+                is_due = self.wait(until).await || retry_at.is_some_and(|at| Instant::now() >= at);
+                if restore_at.is_some_and(|at| Instant::now() >= at) {
+                    self.locked_state.restore().await;
+                    is_due |= self.update_watches().await;
+                }
             }
             self.sleep_unless_asked(DEBOUNCE).await;
             self.locked_state.restore().await;
@@ -86,7 +94,7 @@ impl Reloader {
             }
             // The state folder may have been deleted while the table was being read.
             self.locked_state.restore().await;
-            is_due = self.update_watches();
+            is_due = self.update_watches().await;
             sys::trim_heap();
         }
     }
@@ -97,10 +105,13 @@ impl Reloader {
         modified.any(|at| Timestamp::try_from(at + DEBOUNCE).is_ok_and(|at| at > self.reporter.since))
     }
 
-    /// Returns whether any watch is new, in which case a change may have gone unnoticed.
-    fn update_watches(&mut self) -> bool {
-        let Some(watcher) = &mut self.watcher else { return false };
-        let has_new = watcher.get_mut().watch(&self.watched, &self.locked_state.paths());
+    /// Returns whether the watches have changed, in which case an edit may have gone unnoticed.
+    async fn update_watches(&mut self) -> bool {
+        let Some(mut watcher) = self.watcher.take() else { return false };
+        let (watched, own_files) = (self.watched.clone(), self.locked_state.paths());
+        // Any of the paths may be on a mount that hangs.
+        let (has_new, watcher) = run_blocking(move || (watcher.get_mut().watch(&watched, &own_files), watcher)).await;
+        self.watcher = Some(watcher);
         has_new.inspect_err(|error| cannot_watch(&self.reporter, error)).unwrap_or(false)
     }
 
@@ -155,12 +166,12 @@ impl Reloader {
         let (mut loads, mut last_removed) = (0, Vec::new());
         loop {
             loads += 1;
-            self.update_watches();
+            self.update_watches().await;
             self.wait_for_writers().await;
             let (sources, last_good) = (self.sources.clone(), self.scheduler.table());
             let mut loaded = run_blocking(move || loader::reload(&sources, &last_good)).await;
             self.watched = std::mem::take(&mut loaded.watch);
-            let has_new_watch = self.update_watches();
+            let has_new_watch = self.update_watches().await;
             let has_changed = self.take_changes();
             let removed = removals_to_confirm(&self.scheduler.table(), &loaded);
             if (has_new_watch || has_changed) && loads < MAX_LOADS {

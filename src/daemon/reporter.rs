@@ -2,11 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 
 use super::console::Console;
+use super::disk::Disk;
 use crate::model::{Blocked, EventKind, Health, Level, Milestone, Name, Notice, Problem};
 use crate::state::{StateDir, log};
 use crate::units::format_age;
@@ -20,6 +22,7 @@ pub struct Reporter {
     /// When the daemon started.
     pub since: Timestamp,
     state: StateDir,
+    disk: Rc<Disk>,
     /// What makes the daemon unhealthy, by subject.
     faults: RefCell<BTreeMap<&'static str, String>>,
     /// What is wrong with the table's files as they are now saved.
@@ -31,11 +34,12 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(state: &StateDir, console: Console) -> Self {
+    pub fn new(state: &StateDir, console: Console, disk: Rc<Disk>) -> Self {
         Self {
             console,
             since: Timestamp::now(),
             state: state.clone(),
+            disk,
             faults: RefCell::default(),
             problems: watch::Sender::default(),
             page: RefCell::default(),
@@ -55,7 +59,8 @@ impl Reporter {
         let notice = Notice { milestone: Some(milestone), ..Notice::new(Timestamp::now(), level, None, message) };
         self.console.notice(&notice);
         // A log that cannot be written is reported with the next event.
-        let _ = log::append(&self.state, &notice);
+        let state = self.state.clone();
+        drop(self.disk.submit(move || log::append(&state, &notice)));
     }
 
     /// Reports a series of skips as an error: at each lock error, and at the 3rd, 6th, 12th and so on of busy skips.

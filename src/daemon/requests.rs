@@ -9,8 +9,10 @@ use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
+use super::ledger_sync::LedgerSync;
+use super::log_sync;
 use super::reload_handle::ReloadHandle;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
@@ -23,6 +25,8 @@ use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::thread::run_blocking;
 use crate::{crontab, status, store};
+
+const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Who is asking, according to the kernel.
 pub struct Peer {
@@ -47,6 +51,7 @@ pub struct RequestHandler {
     pub state: StateDir,
     pub sources: Sources,
     pub scheduler: Rc<Scheduler>,
+    pub ledger: Rc<LedgerSync>,
     pub supervisor: Rc<Supervisor>,
     pub reporter: Rc<Reporter>,
     pub reloads: ReloadHandle,
@@ -74,13 +79,16 @@ impl RequestHandler {
             Request::Run { job, wait } => {
                 self.select_jobs(peer, Some(&job))?;
                 self.run(job, wait, socket).await;
+                self.sync_log().await;
             }
             Request::Stop { job, graceful } => {
+                self.ledger.read_log().await;
                 let runs = self.stop(peer, job, if graceful { StopMode::Graceful } else { StopMode::Immediate })?;
                 send_replies(socket, runs.iter().copied().map(Reply::Stopping)).await?;
                 for run in runs {
                     self.wait_for_end(run).await?;
                 }
+                self.sync_log().await;
             }
             Request::Pause { job, duration } => {
                 return self.set_pause(peer, job, Some(Pause::starting(Timestamp::now(), duration))).await;
@@ -111,6 +119,7 @@ impl RequestHandler {
 
     async fn status(&self, peer: &Peer, name: Option<Name>) -> Result<Status> {
         let jobs = self.select_jobs(peer, name.as_ref())?;
+        self.ledger.read_log().await;
         let local = self.scheduler.status(|job| peer.owns(job) && name.as_ref().is_none_or(|name| *name == job.name));
         if jobs.iter().all(|job| job.store.lock_store.is_none()) {
             return Ok(local);
@@ -120,7 +129,7 @@ impl RequestHandler {
 
     /// Starts a manual run and forwards its frames until it has ended. It is stopped if the caller hangs up.
     async fn run(&self, job: Name, wait: Option<Duration>, socket: &mut UnixStream) {
-        let run = self.scheduler.new_run();
+        let run = self.scheduler.engine_mut().new_run();
         let mut frames = self.scheduler.runs().add_caller(run);
         let wait = wait.map(|wait| wait.min(crate::units::MAX_DURATION));
         self.scheduler.input(Input::Run(RunSpec::on_request(run, job, Trigger::Manual, uptime(), wait)));
@@ -144,7 +153,6 @@ impl RequestHandler {
 
     /// Asks runs to stop, including those of a job that has left the table, and those that no daemon started.
     fn stop(&self, peer: &Peer, name: Option<Name>, mode: StopMode) -> Result<Vec<RunId>> {
-        self.scheduler.read_log();
         let table = self.scheduler.table();
         let may_stop = |job: &Name| table.job(job).map_or(peer.restricted_to.is_none(), |job| peer.owns(job));
         let is_chosen = |job: &Name| name.as_ref().is_none_or(|name| name == job) && may_stop(job);
@@ -167,15 +175,22 @@ impl RequestHandler {
     }
 
     async fn wait_for_end(&self, run: RunId) -> Result<()> {
-        while self.scheduler.runs().is_active(run) || self.scheduler.engine().ledger().open_runs().contains_key(&run) {
+        // A run that this daemon does not follow is known only from the log.
+        let is_open =
+            async || self.ledger.read_log().await && self.scheduler.engine().ledger().open_runs().contains_key(&run);
+        while is_open().await || self.scheduler.runs().is_active(run) {
             ensure!(
                 !self.scheduler.runs().is_stuck(run),
                 "a process of run {run} cannot be ended, and keeps the lock; `solocron status` names it"
             );
             sleep(Duration::from_millis(20)).await;
-            self.scheduler.read_log();
         }
         Ok(())
+    }
+
+    /// What a command has been told of must outlast a power cut. A stalled disk is not waited for.
+    async fn sync_log(&self) {
+        let _ = timeout(SYNC_TIMEOUT, log_sync::sync(&self.state)).await;
     }
 
     /// Pauses jobs, or with no pause resumes them.

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::io::{self, Seek};
-use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -12,6 +11,7 @@ use tokio::time::sleep;
 
 use super::children::Children;
 use super::event_feed::EventFeed;
+use super::ledger_sync::LedgerSync;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
 use crate::history::retention::{self, TidyRecord, UnreadLogs};
@@ -19,11 +19,13 @@ use crate::model::{Event, EventKind, Level, Retention, Table};
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::fd;
-use crate::sys::spawn::ProcessGroup;
+use crate::sys::spawn::{self, ProcessGroup};
+use crate::sys::thread::run_blocking;
 
 pub async fn run(
     state: StateDir,
     scheduler: Rc<Scheduler>,
+    ledger: Rc<LedgerSync>,
     events: Rc<EventFeed>,
     children: Rc<Children>,
     reporter: Rc<Reporter>,
@@ -32,9 +34,13 @@ pub async fn run(
     let mut bytes_read = events.subscribe(output_counter(scheduler.tables(), output_bytes.clone()));
     // Each load of the table replaces its problems, and may change its limits.
     let mut reloads = reporter.problems();
-    let mut last = TidyRecord::current(&state, || scheduler.table().retention);
-    let mut log_bytes =
-        last.as_ref().map_or(0, |last| retention::event_log_bytes(&state, last.time).saturating_sub(last.logged));
+    let (own_state, limits) = (state.clone(), scheduler.table().retention);
+    let (mut log_bytes, mut last) = run_blocking(move || {
+        let last = TidyRecord::current(&own_state, || limits);
+        let since = |last: &TidyRecord| retention::event_log_bytes(&own_state, last.time).saturating_sub(last.logged);
+        (last.as_ref().map_or(0, since), last)
+    })
+    .await;
     let mut counted_up_to = *bytes_read.borrow();
     loop {
         let limits = scheduler.table().retention;
@@ -43,10 +49,11 @@ pub async fn run(
             log_bytes = 0;
             output_bytes.set(0);
             let began = uptime();
-            if let Err(error) = tidy(&state, limits, &scheduler, &children).await {
+            if let Err(error) = tidy(&state, limits, &ledger, &children).await {
                 reporter.notice(Level::Warning, None, format!("cannot tidy the state folder: {error:#}"));
             }
-            last = Some(TidyRecord::new(&state, limits, None));
+            let state = state.clone();
+            last = Some(run_blocking(move || TidyRecord::new(&state, limits, None)).await);
             // Under a flood of events, tidying takes no more than half of one processor.
             sleep(uptime() - began).await;
         }
@@ -70,10 +77,10 @@ fn output_counter(tables: watch::Receiver<Arc<Table>>, total: Rc<Cell<u64>>) -> 
     }
 }
 
-async fn tidy(state: &StateDir, limits: Retention, scheduler: &Rc<Scheduler>, children: &Children) -> Result<()> {
+async fn tidy(state: &StateDir, limits: Retention, ledger: &LedgerSync, children: &Children) -> Result<()> {
     // A file of the log may go only once the checkpoint is past it.
     if tidy_in_child(state, limits, UnreadLogs::Keep, children).await? {
-        scheduler.checkpoint();
+        ledger.checkpoint().await;
         tidy_in_child(state, limits, UnreadLogs::Remove, children).await?;
     }
     Ok(())
@@ -83,8 +90,9 @@ async fn tidy(state: &StateDir, limits: Retention, scheduler: &Rc<Scheduler>, ch
 async fn tidy_in_child(state: &StateDir, limits: Retention, unread: UnreadLogs, children: &Children) -> Result<bool> {
     let arguments = serde_json::to_string(&(state, limits, unread))?;
     let mut error_message = fd::memory_file(b"")?;
-    let stdio = [None, Some(error_message.as_fd())];
-    let pid = children.start(&["tidy", "--for-daemon", &arguments], stdio, ProcessGroup::New)?;
+    let mut command = children.command();
+    command.args(["tidy", "--for-daemon", &arguments]).stdout(error_message.try_clone()?);
+    let pid = spawn::start(&mut command, ProcessGroup::New)?;
     let status = children.exit_of(pid).await?;
     error_message.rewind()?;
     ensure!(status.code() != Some(1), io::read_to_string(error_message)?);

@@ -2,25 +2,33 @@
 //! `solocron run` command waits for it.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
-use crate::model::{RunId, StopMode};
+use crate::model::{Event, RunId, RunSpec, Settings, StopMode};
+use crate::run::stop;
+use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 
 #[derive(Default)]
 pub struct Runs(HashMap<RunId, Run>);
 
-/// A run has an entry for as long as it has either field.
+/// A run has an entry for as long as it has either of the first two fields.
 #[derive(Default)]
 struct Run {
-    /// None before the run is launched and after it has ended.
+    /// None before the engine has launched the run, and after it has ended.
     supervised_by: Option<SupervisedBy>,
     /// Takes encoded frames for the command that asked for the run.
     caller: Option<mpsc::Sender<Vec<u8>>>,
+    /// A process of the run cannot be killed.
+    is_stuck: bool,
 }
 
 enum SupervisedBy {
+    /// It waits in the launch queue.
+    Nobody(RunSpec),
     Runner(RunnerState),
     /// The runner is dead, and a task of the daemon stands in for it.
     Daemon(mpsc::UnboundedSender<StopMode>),
@@ -28,16 +36,35 @@ enum SupervisedBy {
 
 pub struct RunnerState {
     id: ProcessId,
-    /// The log has the run's last event, so the run is not lost whatever happens to the runner.
-    pub has_logged_end: bool,
-    /// A process of the run cannot be killed.
-    pub is_stuck: bool,
+    settings: Arc<Settings>,
+    /// The uptime by which the run's processes must have been killed. See [`super::watchdog`].
+    pub kill_at: watch::Sender<Option<Duration>>,
+    /// The run's last event, once that has been read from the log.
+    pub logged_end: Option<Box<Event>>,
 }
 
 impl Runs {
-    pub fn set_runner(&mut self, run: RunId, id: ProcessId) {
-        let runner = RunnerState { id, has_logged_end: false, is_stuck: false };
+    pub fn set_unlaunched(&mut self, spec: RunSpec) {
+        let run = spec.run;
+        self.0.entry(run).or_default().supervised_by = Some(SupervisedBy::Nobody(spec));
+    }
+
+    /// The run, if it still waits for a runner.
+    pub fn unlaunched(&self, run: RunId) -> Option<&RunSpec> {
+        if let Some(SupervisedBy::Nobody(spec)) = self.supervised_by(run) { Some(spec) } else { None }
+    }
+
+    /// Returns the receiver of [`RunnerState::kill_at`], which is closed when the run has ended.
+    pub fn set_runner(
+        &mut self,
+        run: RunId,
+        id: ProcessId,
+        settings: Arc<Settings>,
+    ) -> watch::Receiver<Option<Duration>> {
+        let (kill_at, receiver) = watch::channel(None);
+        let runner = RunnerState { id, settings, kill_at, logged_end: None };
         self.0.entry(run).or_default().supervised_by = Some(SupervisedBy::Runner(runner));
+        receiver
     }
 
     /// Notes that the daemon stands in for the run's runner. Returns the requests to stop the run.
@@ -67,7 +94,11 @@ impl Runs {
     }
 
     pub fn is_stuck(&self, run: RunId) -> bool {
-        matches!(self.supervised_by(run), Some(SupervisedBy::Runner(runner)) if runner.is_stuck)
+        self.0.get(&run).is_some_and(|run| run.is_stuck && run.supervised_by.is_some())
+    }
+
+    pub fn set_stuck(&mut self, run: RunId) {
+        self.change(run, |run| run.is_stuck = true);
     }
 
     /// Whether the run has been launched or adopted, and has not ended.
@@ -83,12 +114,19 @@ impl Runs {
     pub fn stop(&self, run: RunId, mode: StopMode) {
         match self.supervised_by(run) {
             Some(SupervisedBy::Runner(runner)) => {
-                runner.id.signal(mode.signal());
+                stop::signal(runner.id, mode);
+                // A runner that acts on the signal replaces this with its own time.
+                if let Some((wait, kill_delay)) =
+                    mode.delays(&runner.settings.supervision).filter(|_| !self.is_stuck(run))
+                {
+                    let latest = uptime() + wait + kill_delay + stop::KILL_MARGIN;
+                    runner.kill_at.send_modify(|at| *at = Some(at.map_or(latest, |at| at.min(latest))));
+                }
             }
             Some(SupervisedBy::Daemon(stops)) => {
                 let _ = stops.send(mode);
             }
-            None => {}
+            Some(SupervisedBy::Nobody(_)) | None => {}
         }
     }
 

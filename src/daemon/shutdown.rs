@@ -13,6 +13,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::alerts::Alerts;
 use super::children::Children;
+use super::disk::Disk;
+use super::ledger_sync::LedgerSync;
 use super::reload_handle::ReloadHandle;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
@@ -30,6 +32,8 @@ const LAUNCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Shutdown {
     pub scheduler: Rc<Scheduler>,
+    pub ledger: Rc<LedgerSync>,
+    pub disk: Rc<Disk>,
     pub alerts: Rc<Alerts>,
     pub children: Rc<Children>,
     pub reloads: ReloadHandle,
@@ -55,16 +59,20 @@ impl Shutdown {
             self.reporter.notice(Level::Info, None, message);
             self.stop_runs(&signals).await?;
         }
-        self.scheduler.read_log();
-        self.scheduler.note_clean_stop();
-        self.scheduler.checkpoint();
+        self.ledger.read_log().await;
+        self.scheduler.engine_mut().note_clean_stop();
+        self.ledger.checkpoint().await;
         let message = match self.active_runs() {
             0 => format!("stopped by {signal}"),
             runs => format!("stopped by {signal}, leaving {} running", count(runs, "run")),
         };
         self.reporter.milestone(Milestone::DaemonStopped, message);
         tokio::select! {
-            () = self.alerts.finish() => {}
+            () = async {
+                self.alerts.finish().await;
+                // All that was given to the disk's thread before this has then been written.
+                self.disk.submit(|| ()).await;
+            } => {}
             _ = self.next_stop_signal(&signals) => {}
         }
         // This lets callers of `solocron run` get their last frames.
@@ -85,7 +93,7 @@ impl Shutdown {
             // A runner of an earlier daemon may still attach, so each round asks those not yet asked.
             let new: Vec<RunId> = self.scheduler.runs().active().filter(|run| asked.insert(*run)).collect();
             for run in new {
-                self.scheduler.runs().stop(run, mode);
+                self.scheduler.stop(run, mode);
             }
             tokio::select! {
                 _ = changes.changed() => {}

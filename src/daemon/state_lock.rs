@@ -1,32 +1,37 @@
 //! The daemon's own files in the state folder: the lock that keeps a second daemon out, the control sockets, and the
 //! record of which table it runs. All are made again if the folder is deleted.
 
-use std::fs::{self, File, Metadata, Permissions, TryLockError};
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::fmt;
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;
 
+use super::disk::Disk;
 use super::requests::RequestHandler;
 use super::server;
 use crate::control::{self, PUBLIC_SOCKET};
 use crate::model::Level;
-use crate::state::{LastTable, StateDir, pauses};
+use crate::state::{LastTable, Starting, StateDir, pauses};
 use crate::sys::clock::uptime;
-use crate::sys::user;
+use crate::sys::{file, user};
 use crate::table::StoreVariable;
 
 const LOCK_FILE: &str = "daemon.lock";
 /// A daemon that has just been killed may take a moment to release the lock.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long the runners of the last daemon get to log whether their slot starts.
+const STARTING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The flock on `daemon.lock`.
-pub struct StateLock(File);
+#[derive(Clone)]
+pub struct StateLock(Arc<File>);
 
 /// Another daemon has the lock.
 #[derive(Debug)]
@@ -63,12 +68,19 @@ impl StateLock {
         }
         // The PID serves only the message above. It is padded, to cover a longer one.
         let _ = file.write_all_at(format!("{:<10}\n", std::process::id()).as_bytes(), 0);
-        Ok(Self(file))
+        Ok(Self(Arc::new(file)))
     }
 
     fn is_still_at(&self, path: &Path) -> bool {
-        let inode = |file: io::Result<Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
-        inode(fs::metadata(path)) == inode(self.0.metadata())
+        file::is_same(fs::metadata(path), self.0.metadata())
+    }
+}
+
+/// See [`Starting`]. Call it before the log is read.
+pub async fn wait_for_starting_runs(state: &StateDir) {
+    let deadline = uptime() + STARTING_TIMEOUT;
+    while Starting::is_any(state) && uptime() < deadline {
+        sleep(Duration::from_millis(10)).await;
     }
 }
 
@@ -76,13 +88,20 @@ impl StateLock {
 pub struct LockedState {
     lock: StateLock,
     handler: Rc<RequestHandler>,
+    disk: Rc<Disk>,
     servers: Vec<JoinHandle<()>>,
+    /// Some file could not be made, and [`Self::restore`] should be called again soon.
+    pub is_incomplete: bool,
 }
 
 impl LockedState {
-    pub fn open(lock: StateLock, handler: Rc<RequestHandler>) -> Result<Self> {
-        let mut locked = Self { lock, handler, servers: Vec::new() };
-        locked.listen()?;
+    /// On a disk with no room for the socket, jobs run without it.
+    pub async fn open(lock: StateLock, handler: Rc<RequestHandler>, disk: Rc<Disk>) -> Result<Self> {
+        let mut locked = Self { lock, handler, disk, servers: Vec::new(), is_incomplete: false };
+        match locked.listen().await {
+            Err(error) if error.downcast_ref().is_some_and(file::is_disk_full) => locked.report(Some(error)),
+            listening => listening?,
+        }
         Ok(locked)
     }
 
@@ -93,45 +112,57 @@ impl LockedState {
 
     /// Makes the daemon's files again if they have been deleted.
     pub async fn restore(&mut self) {
-        let [lock_file, socket] = self.paths();
-        let has_lock = self.lock.is_still_at(&lock_file);
-        if has_lock && socket.exists() {
+        let ([lock_file, socket], lock) = (self.paths(), self.lock.clone());
+        let look = self.disk.submit(move || (lock.is_still_at(&lock_file), socket.exists()));
+        let Some((has_lock, has_socket)) = self.disk.unless_stalled(look).await else { return };
+        if has_lock && has_socket && !self.is_incomplete {
             return;
         }
         let error = self.recreate_files(has_lock).await.err();
-        let reporter = &self.handler.reporter;
         if error.as_ref().is_some_and(|error| error.is::<AlreadyInUse>()) {
-            reporter.abort(anyhow!("another daemon has taken over the state folder, and with it the runs"));
+            self.handler
+                .reporter
+                .abort(anyhow!("another daemon has taken over the state folder, and with it the runs"));
         }
-        reporter.set_fault("the state folder", error.map(|error| format!("{error:#}")));
+        self.report(error);
     }
 
     pub fn save_last_table(&self) {
         let RequestHandler { state, sources, scheduler, .. } = &*self.handler;
         let store_in_env = StoreVariable::read() == StoreVariable::Url;
+        let (state, last) = (
+            state.clone(),
+            LastTable { sources: sources.clone(), retention: scheduler.table().retention, store_in_env },
+        );
         // Without this file, commands ask the daemon. A full disk is reported with the next event.
-        let _ =
-            LastTable { sources: sources.clone(), retention: scheduler.table().retention, store_in_env }.save(state);
+        drop(self.disk.submit(move || last.save(&state)));
+    }
+
+    fn report(&mut self, error: Option<anyhow::Error>) {
+        self.is_incomplete = error.is_some();
+        self.handler.reporter.set_fault("the state folder", error.map(|error| format!("{error:#}")));
     }
 
     async fn recreate_files(&mut self, has_lock: bool) -> Result<()> {
         if !has_lock {
             self.lock = StateLock::acquire(&self.handler.state).await?;
         }
-        self.listen()?;
-        let RequestHandler { state, scheduler, reporter, .. } = &*self.handler;
-        reporter.notice(Level::Warning, None, "files were deleted from the state folder, and have been made again");
-        scheduler.checkpoint();
-        pauses::prepare(state, scheduler.engine().pauses()).save()?;
-        Ok(())
+        self.listen().await?;
+        let RequestHandler { state, scheduler, ledger, reporter, .. } = &*self.handler;
+        if !self.is_incomplete {
+            reporter.notice(Level::Warning, None, "files were deleted from the state folder, and have been made again");
+        }
+        ledger.checkpoint().await;
+        let pauses = pauses::prepare(state, scheduler.engine().pauses());
+        self.disk.submit(|| pauses.save()).await
     }
 
-    fn listen(&mut self) -> Result<()> {
+    async fn listen(&mut self) -> Result<()> {
         for server in self.servers.drain(..) {
             server.abort();
         }
         self.save_last_table();
-        self.listen_at(&control::socket_path(&self.handler.state), 0o600)?;
+        let listening = self.listen_at(control::socket_path(&self.handler.state), 0o600).await;
         if user::uid() == 0 && self.handler.state.is_default {
             let socket = Path::new(PUBLIC_SOCKET);
             let folder = socket.parent().unwrap_or(socket);
@@ -140,15 +171,16 @@ impl LockedState {
                 .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))
                 .is_ok()
             {
-                self.listen_at(socket, 0o666)?;
+                self.listen_at(socket.to_owned(), 0o666).await?;
             }
         }
-        Ok(())
+        listening
     }
 
-    fn listen_at(&mut self, path: &Path, mode: u32) -> Result<()> {
-        let listener = control::listen(path, mode).and_then(tokio::net::UnixListener::from_std);
-        let listener = listener.with_context(|| format!("cannot listen at {}", path.display()))?;
+    async fn listen_at(&mut self, path: PathBuf, mode: u32) -> Result<()> {
+        let failure = format!("cannot listen at {}", path.display());
+        let listener = self.disk.submit(move || control::listen(&path, mode)).await;
+        let listener = listener.and_then(tokio::net::UnixListener::from_std).context(failure)?;
         self.servers.push(spawn_local(server::run(listener, self.handler.clone())));
         Ok(())
     }

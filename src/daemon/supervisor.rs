@@ -1,5 +1,7 @@
-//! Follows each run to its end: by its runner's reports, or by standing in for a runner that has been killed.
+//! Follows each runner's reports and output to the end of its run, and notices if it dies before that.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,60 +9,58 @@ use std::time::Duration;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
+use super::launcher::{Launcher, RunnerProcess};
+use super::ledger_sync::LedgerSync;
+use super::orphans::Orphans;
 use super::output::OutputLines;
+use super::pacer::Ticket;
 use super::reporter::Reporter;
-use super::scheduler::{Scheduler, ToSupervise};
+use super::scheduler::Scheduler;
+use super::watchdog::Watchdog;
 use crate::control::{self, Attach, Frame, Reply, Report};
 use crate::engine::{Input, OpenRun};
-use crate::lock::holder_of;
-use crate::model::{EventKind, Holder, Job, Level, RunId, RunSpec, StopMode, Trigger};
-use crate::run::{OrphanedRun, tree};
-use crate::state::StateDir;
+use crate::model::{EventKind, Job, Outcome, RunId, RunSpec, Trigger};
 use crate::sys::clock::uptime;
-use crate::sys::thread::run_blocking;
+use crate::sys::proc::ProcessId;
+use crate::sys::signal::Signal;
 
 /// How long the runners of an earlier daemon get to attach. One that takes longer is still guarded by its lock.
 const ATTACH_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
-    state: StateDir,
-    scheduler: Rc<Scheduler>,
-    reporter: Rc<Reporter>,
+    pub scheduler: Rc<Scheduler>,
+    pub launcher: Rc<Launcher>,
+    pub ledger: Rc<LedgerSync>,
+    pub orphans: Rc<Orphans>,
+    pub reporter: Rc<Reporter>,
+}
+
+/// A runner that is being followed.
+struct Followed {
+    runner: ProcessId,
+    spec: RunSpec,
+    /// None for a job that has left the table.
+    job: Option<Arc<Job>>,
+    /// None for a runner of an earlier daemon.
+    ticket: Option<Ticket>,
+    watchdog: Watchdog,
 }
 
 impl Supervisor {
-    pub fn new(state: &StateDir, scheduler: Rc<Scheduler>, reporter: Rc<Reporter>) -> Self {
-        Self { state: state.clone(), scheduler, reporter }
-    }
-
-    /// The task that starts a task for each run that the scheduler hands over.
-    pub async fn run(self: Rc<Self>, mut work: mpsc::UnboundedReceiver<ToSupervise>) {
-        while let Some(work) = work.recv().await {
-            let supervisor = self.clone();
-            spawn_local(async move {
-                match work {
-                    ToSupervise::Launched { socket, job, spec } => {
-                        match socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket)) {
-                            Ok(socket) => supervisor.follow_runner(socket, spec, Some(job)).await,
-                            // The runner takes the closed socket for a lost daemon, and attaches again.
-                            Err(_) => supervisor.scheduler.end_run(spec.run),
-                        }
-                    }
-                    ToSupervise::Orphans => supervisor.adopt_orphans().await,
-                }
-            });
-        }
+    /// Follows a runner that has just been told to go.
+    pub fn follow(self: &Rc<Self>, runner: RunnerProcess, job: Arc<Job>, spec: RunSpec, ticket: Ticket) {
+        let (supervisor, followed) = (self.clone(), self.register(runner.id, spec, Some(job), Some(ticket)));
+        spawn_local(async move { supervisor.read_reports(runner.socket, followed).await });
     }
 
     /// Follows a runner that an earlier daemon started, and that has connected to this one.
     pub async fn attach(&self, socket: UnixStream, attach: Attach) {
         let Attach { runner, spec, lock, fingerprints, holder, .. } = attach;
-        self.scheduler.runs().set_runner(spec.run, runner);
-        self.scheduler.input(Input::Adopt { spec: spec.clone(), lock, fingerprints, holder });
-        let job = self.scheduler.table().job(&spec.job).cloned();
-        self.follow_runner(socket, spec, job).await;
+        let followed = self.register(runner, spec.clone(), self.scheduler.table().job(&spec.job).cloned(), None);
+        self.scheduler.input(Input::Adopt { spec, lock, fingerprints, holder });
+        self.read_reports(socket, followed).await;
     }
 
     pub async fn wait_for_earlier_runners(&self) {
@@ -73,52 +73,60 @@ impl Supervisor {
         }
     }
 
-    /// Adds to the registry the runs that still have processes, and whose runner died while no daemon followed it.
-    pub async fn adopt_orphans(self: &Rc<Self>) {
-        let (state, table) = (self.state.clone(), self.scheduler.table());
-        for (run, orphan) in run_blocking(move || tree::orphaned_runs(&state, &table)).await {
-            if self.scheduler.runs().is_active(run) {
-                continue;
-            }
-            let stops = self.scheduler.runs().set_orphaned(run);
-            self.scheduler.input(orphan.adoption());
-            let supervisor = self.clone();
-            spawn_local(async move {
-                supervisor.follow_orphan(run, Some(orphan.job), stops).await;
-                supervisor.scheduler.end_run(run);
-            });
-        }
+    fn register(&self, runner: ProcessId, spec: RunSpec, job: Option<Arc<Job>>, ticket: Option<Ticket>) -> Followed {
+        let settings = job.as_ref().map(|job| job.settings.clone()).unwrap_or_default();
+        let watchdog = Watchdog::new(runner, self.scheduler.runs().set_runner(spec.run, runner, settings));
+        Followed { runner, spec, job, ticket, watchdog }
     }
 
     /// Reads a runner's reports until it exits, which is after its run has ended if detached processes go on printing.
-    async fn follow_runner(&self, socket: UnixStream, spec: RunSpec, job: Option<Arc<Job>>) {
-        let (run, console) = (spec.run, &self.reporter.console);
+    async fn read_reports(&self, socket: UnixStream, mut followed: Followed) {
+        let (run, console) = (followed.spec.run, &self.reporter.console);
         let (mut socket, mut lines) = (tokio::io::BufReader::with_capacity(1024, socket), OutputLines::default());
+        let mut has_detached = false;
         loop {
             let caller = self.scheduler.runs().caller(run);
-            let Ok(frame) = control::read_async(&mut socket).await else { break };
+            let frame = tokio::select! {
+                biased;
+                frame = control::read_async(&mut socket) => frame,
+                never = followed.watchdog.watch(|| self.scheduler.mark_stuck(run)) => match never {},
+            };
+            let Ok(frame) = frame else { break };
             match &frame {
-                Frame::Output(stream, bytes) => lines.show(console, &spec, *stream, bytes).await,
+                Frame::Output(stream, bytes) => lines.show(console, &followed.spec, *stream, bytes).await,
                 Frame::Message(report) => {
-                    if matches!(report, Report::Event { event, .. } if matches!(event.kind, EventKind::Exit(_))) {
-                        lines.finish(console, &spec).await;
+                    if let Report::Event { event, .. } = report
+                        && let EventKind::Exit(exit) = &event.kind
+                    {
+                        has_detached |= exit.detached > 0;
+                        lines.finish(console, &followed.spec).await;
                     }
-                    self.handle_report(run, report);
+                    self.handle_report(&followed, report);
                 }
             }
             if let Some(caller) = caller {
                 forward(&caller, frame).await;
             }
         }
-        lines.finish(console, &spec).await;
+        lines.finish(console, &followed.spec).await;
+        if has_detached {
+            self.orphans.needs_sweep.notify_one();
+        }
         let is_active = self.scheduler.runs().is_active(run);
         if is_active {
-            self.handle_dead_runner(&spec, job).await;
+            // Most runs never need this future, which is a large one.
+            Box::pin(self.handle_dead_runner(followed)).await;
         }
         self.scheduler.runs().remove_caller(run);
     }
 
-    fn handle_report(&self, run: RunId, report: &Report) {
+    fn handle_report(&self, followed: &Followed, report: &Report) {
+        let run = followed.spec.run;
+        match (report, &followed.ticket) {
+            (Report::CannotFork(cause), Some(ticket)) => ticket.note_cannot_fork(cause.clone()),
+            (Report::Event { .. } | Report::Waiting(_) | Report::Holding(_), Some(ticket)) => ticket.note_started(),
+            _ => {}
+        }
         match report {
             Report::Event { event, unlogged } => {
                 self.scheduler.announce(event, unlogged.as_deref());
@@ -131,55 +139,41 @@ impl Supervisor {
             Report::Holding(holder) => self.scheduler.input(Input::Holding(run, holder.clone())),
             Report::Notice(notice) => self.reporter.console.notice(notice),
             Report::Stuck => self.scheduler.mark_stuck(run),
+            Report::KillAt(at) => {
+                if let Some(runner) = self.scheduler.runs().runner(run) {
+                    runner.kill_at.send_replace(*at);
+                }
+            }
+            Report::CannotFork(_) => {}
         }
     }
 
     /// Ends a run whose runner has gone without reporting its end.
-    async fn handle_dead_runner(&self, spec: &RunSpec, job: Option<Arc<Job>>) {
+    async fn handle_dead_runner(&self, followed: Followed) {
+        let Followed { runner, spec, job, ticket, watchdog } = followed;
+        let is_ours = ticket.is_some();
+        drop(ticket);
+        let status = async { if is_ours { self.launcher.death_of(runner).await } else { None } };
         // It may have died between logging the end and reporting it.
-        self.scheduler.read_new_events();
-        let is_lost = self.scheduler.runs().runner(spec.run).is_some_and(|runner| !runner.has_logged_end);
-        if is_lost {
-            self.scheduler.log_lost(spec);
-            let stops = self.scheduler.runs().set_orphaned(spec.run);
-            self.follow_orphan(spec.run, job, stops).await;
+        let (status, _) = tokio::join!(status, self.ledger.read_new_events());
+        let logged_end = self.scheduler.runs().runner(spec.run).map(|runner| runner.logged_end.take());
+        match logged_end {
+            Some(None) => self.scheduler.log_failure(&spec, Outcome::Lost, cause_of_death(status, &watchdog)),
+            // A runner that crashes logs that itself.
+            Some(Some(event)) if event.kind.is_lost() => self.reporter.console.event(&event),
+            Some(Some(_)) | None => return self.scheduler.end_run(spec.run),
         }
-        self.scheduler.end_run(spec.run);
+        let stops = self.scheduler.runs().set_orphaned(spec.run);
+        self.orphans.follow(spec.run, job, stops).await;
     }
+}
 
-    /// Returns when no process of the run is left.
-    async fn follow_orphan(&self, run: RunId, job: Option<Arc<Job>>, mut stops: mpsc::UnboundedReceiver<StopMode>) {
-        let (state, name) = (self.state.clone(), job.as_ref().map(|job| job.name.clone()));
-        let mut orphan = run_blocking(move || OrphanedRun::find(&state, run, job)).await;
-        let mut named = None;
-        while let Some(oldest) = orphan.oldest() {
-            if named != Some(oldest.id) {
-                named = Some(oldest.id);
-                let holder = Holder { job: name.clone(), run: Some(run), ..holder_of(oldest) };
-                self.scheduler.input(Input::Holding(run, holder));
-            }
-            let was_terminating = orphan.is_terminating();
-            // The first poll comes at once for a run that is already overdue.
-            if was_terminating || !orphan.needs_poll() {
-                match timeout(OrphanedRun::POLL_INTERVAL, stops.recv()).await {
-                    Ok(Some(mode)) => orphan.stop(mode),
-                    // The run has been ended by other means.
-                    Ok(None) => return,
-                    Err(_elapsed) => {}
-                }
-            }
-            if orphan.needs_poll() {
-                orphan = run_blocking(move || {
-                    orphan.poll();
-                    orphan
-                })
-                .await;
-            }
-            if orphan.is_terminating() && !was_terminating {
-                let message = format!("ending what is left of run {run}, whose runner was killed");
-                self.reporter.notice(Level::Warning, name.as_ref(), message);
-            }
-        }
+fn cause_of_death(status: Option<ExitStatus>, watchdog: &Watchdog) -> String {
+    match (status.and_then(|status| Signal::try_from(status.signal()?).ok()), status.and_then(|status| status.code())) {
+        _ if watchdog.has_killed_runner => "its runner was frozen past the run's deadline, and was killed".into(),
+        (Some(signal), _) => format!("its runner was killed by {signal}"),
+        (_, Some(code)) => format!("its runner failed with status {code}"),
+        _ => "its runner was killed".into(),
     }
 }
 
@@ -187,6 +181,7 @@ impl Supervisor {
 async fn forward(caller: &mpsc::Sender<Vec<u8>>, frame: Frame<Report>) {
     let encoded = match frame {
         Frame::Output(stream, bytes) => Ok(control::encode_output(stream, &bytes)),
+        Frame::Message(Report::KillAt(_) | Report::CannotFork(_)) => return,
         Frame::Message(report) => control::encode(&Reply::Report(report)),
     };
     if let Ok(encoded) = encoded {

@@ -1,6 +1,7 @@
 //! Listens at the `listen` address, and follows a reload that changes it. With none, this only waits for a new table.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,26 +12,29 @@ use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;
 
 use super::event_feed::EventFeed;
+use super::ledger_sync::LedgerSync;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
 use crate::model::{Health, Job, Level, Status, Table};
 use crate::state::StateDir;
+use crate::sys::thread::run_blocking;
 use crate::web::{self, DaemonView, Site, Token};
 
 /// How often an address that a reload named, and that was in use, is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Fails if the address cannot be had at start-up, when somebody is there to see it. `listen` overrides the table's.
-pub fn start(
+pub async fn start(
     state: &StateDir,
     listen: Option<SocketAddr>,
     scheduler: Rc<Scheduler>,
+    ledger: Rc<LedgerSync>,
     events: Rc<EventFeed>,
     reporter: Rc<Reporter>,
 ) -> Result<()> {
-    let handles = Handles { scheduler, reporter };
+    let handles = Handles { scheduler, ledger, reporter };
     let mut listener = Listener { state: state.clone(), listen, handles, events, site: None, serving: None };
-    listener.bind()?;
+    listener.bind().await?;
     spawn_local(listener.follow_table());
     Ok(())
 }
@@ -38,6 +42,7 @@ pub fn start(
 #[derive(Clone)]
 struct Handles {
     scheduler: Rc<Scheduler>,
+    ledger: Rc<LedgerSync>,
     reporter: Rc<Reporter>,
 }
 
@@ -52,6 +57,10 @@ impl DaemonView for Handles {
 
     fn health(&self) -> Health {
         self.reporter.health()
+    }
+
+    fn refresh(&self) -> Pin<Box<dyn Future<Output = bool> + '_>> {
+        Box::pin(self.ledger.read_log())
     }
 
     fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status {
@@ -75,7 +84,7 @@ impl Listener {
     }
 
     /// Starts serving, unless no address is wanted or it is already served.
-    fn bind(&mut self) -> Result<()> {
+    async fn bind(&mut self) -> Result<()> {
         let (Some(address), None) = (self.wanted_address(), &self.serving) else { return Ok(()) };
         let bind = || {
             let socket = std::net::TcpListener::bind(address)?;
@@ -85,7 +94,10 @@ impl Listener {
         let socket = bind().with_context(|| format!("cannot listen on {address}"))?;
         let (site, token) = match &self.site {
             Some(site) => site.clone(),
-            None => self.site.insert(self.new_site()?).clone(),
+            None => {
+                let site = self.new_site().await?;
+                self.site.insert(site).clone()
+            }
         };
         let (bound, reporter) = (socket.local_addr()?, &self.handles.reporter);
         reporter.set_page_link(Some(token.link(bound)));
@@ -94,8 +106,9 @@ impl Listener {
         Ok(())
     }
 
-    fn new_site(&self) -> Result<(Rc<Site>, Rc<Token>)> {
-        let token = Token::of(&self.state).context("cannot make the page's token")?;
+    async fn new_site(&self) -> Result<(Rc<Site>, Rc<Token>)> {
+        let state = self.state.clone();
+        let token = run_blocking(move || Token::of(&state)).await.context("cannot make the page's token")?;
         let site = Rc::new(Site::new(&self.state, Box::new(self.handles.clone())));
         let subscriber = site.clone();
         self.events.subscribe(move |event| subscriber.count(event));
@@ -112,7 +125,7 @@ impl Listener {
                 let _ = server.await;
                 self.handles.reporter.set_page_link(None);
             }
-            let error = self.bind().err().map(|error| format!("{error:#}"));
+            let error = self.bind().await.err().map(|error| format!("{error:#}"));
             let has_failed = error.is_some();
             self.handles.reporter.set_fault("`listen`", error);
             tokio::select! {

@@ -1,7 +1,6 @@
 //! Finds what is wrong with the running processes.
 
 use std::collections::{BTreeMap, HashSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -12,7 +11,8 @@ use super::trigger::Trigger;
 use crate::crontab::host::cron::{self, OtherCron};
 use crate::lock::holder_of;
 use crate::state::StateDir;
-use crate::sys::proc::{self, Flocked, Process};
+use crate::sys::flocks::{self, Flocked};
+use crate::sys::proc::Process;
 use crate::units::format_age;
 
 /// One process that waits for a lock is normal. This many are reported.
@@ -47,13 +47,13 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
     let mut processes: Vec<Process> = Process::all().collect();
     processes.sort_by_key(|process| (process.started, process.id.pid));
     for process in processes {
-        for file in proc::flocks(process.id.pid) {
+        for file in flocks::of(process.id.pid).unwrap_or_default() {
             held.entry((file.device, file.inode)).or_insert((file, process.clone()));
         }
     }
     let known: HashSet<&Path> =
         triggers.iter().flat_map(|trigger| &trigger.analysis.locks).filter_map(|lock| lock.path.as_deref()).collect();
-    let waiters = waiters();
+    let waiters = flocks::waiters();
     let mut findings = Vec::new();
     for (file, holder) in held.values() {
         let path = Path::new(&file.path);
@@ -65,16 +65,14 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
             let remedy = "let the holder finish or end it, and stop whatever deletes the file";
             findings.push(Finding::new(FindingKind::DeletedLock, message, vec![place(holder, "holds it")], remedy));
         }
-        // Another file system can have the same inode, and the device numbers in /proc/locks do not always match stat's.
-        // So each waiter's open files are compared too.
-        let waiting = waiters.get(&file.inode).into_iter().flatten().filter(|waiter| has_open(waiter, file));
-        let mut waiting: Vec<&Process> = waiting.collect();
+        let waiting = waiters.get(&(file.device, file.inode)).into_iter().flatten();
+        let mut waiting: Vec<Process> = waiting.filter_map(|pid| Process::of(*pid)).collect();
         waiting.sort_by_key(|waiter| waiter.started);
         if waiting.len() >= PILE_UP_COUNT {
             let message = format!("{} processes are waiting for the lock {}", waiting.len(), file.path);
             let remedy =
                 "end the waiters, or they will all run in turn; then see why the holder is slow, and give flock -n";
-            let places = vec![place(holder, "holds it"), place(waiting[0], "waits longest")];
+            let places = vec![place(holder, "holds it"), place(&waiting[0], "waits longest")];
             findings.push(Finding::new(FindingKind::WaitersPileUp, message, places, remedy));
         }
     }
@@ -85,25 +83,4 @@ pub fn place(process: &Process, role: &str) -> Place {
     let (program, age) =
         (holder_of(process).program.unwrap_or_default(), format_age(process.since(), Timestamp::now()));
     Place::process(process.id.pid, format!("{program}, started {age} ago, {role}"))
-}
-
-/// By inode, the processes that are blocked in flock(2). A line for one is `1: -> FLOCK ADVISORY WRITE 4711 08:01:42 0 EOF`.
-fn waiters() -> BTreeMap<u64, Vec<Process>> {
-    let waiter = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, "->", "FLOCK", _, _, pid, file, ..] => {
-            Some((file.rsplit(':').next()?.parse().ok()?, Process::of(pid.parse().ok()?)?))
-        }
-        _ => None,
-    };
-    let mut waiters: BTreeMap<u64, Vec<Process>> = BTreeMap::new();
-    for (inode, process) in std::fs::read_to_string("/proc/locks").unwrap_or_default().lines().filter_map(waiter) {
-        waiters.entry(inode).or_default().push(process);
-    }
-    waiters
-}
-
-fn has_open(process: &Process, file: &Flocked) -> bool {
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", process.id.pid)).into_iter().flatten().flatten();
-    let mut opened = descriptors.filter_map(|descriptor| descriptor.path().metadata().ok());
-    opened.any(|opened| (opened.dev(), opened.ino()) == (file.device, file.inode))
 }

@@ -153,7 +153,7 @@ impl Engine {
         self.stage == Stage::Running && self.registry.is_free(&job.lock) && !self.is_paused(&job.name)
     }
 
-    fn is_paused(&self, job: &Name) -> bool {
+    pub fn is_paused(&self, job: &Name) -> bool {
         self.pauses.get(job).is_some_and(|pause| pause.is_active_at(self.context.now.wall))
     }
 

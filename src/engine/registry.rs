@@ -150,7 +150,8 @@ impl Registry {
         for spec in self.take_unlaunched(|_, spec| is_chosen(spec)) {
             context.log(&spec, EventKind::skip(reason, None));
         }
-        self.cancel_in_runners(context, is_chosen);
+        let mode = if reason == Reason::Paused { StopMode::Pause } else { StopMode::IfWaiting };
+        self.cancel_in_runners(context, mode, is_chosen);
     }
 
     /// Follows the context's new table, and leaves running runs alone. Returns the waiting runs that no longer belong
@@ -160,7 +161,7 @@ impl Registry {
         let mut runs: Vec<RunId> = self.runs.keys().copied().collect();
         runs.sort_unstable();
         self.follow_jobs(context, ledger, &runs);
-        self.cancel_in_runners(context, |spec| table.job(&spec.job).is_none());
+        self.cancel_in_runners(context, StopMode::IfWaiting, |spec| table.job(&spec.job).is_none());
         let belongs =
             |lock: &Name, job: &Job| job.lock == *lock && job.timing.enabled && job.locking.overlap != Overlap::Allow;
         self.take_unlaunched(|lock, spec| !table.job(&spec.job).is_some_and(|job| belongs(lock, job)))
@@ -262,7 +263,7 @@ impl Registry {
         let (job, is_manual) = (job_of(context, &spec), spec.trigger == Trigger::Manual);
         let skip = |reason| EventKind::skip(reason, Some(holder.clone()));
         if !is_manual && job.locking.overlap == Overlap::Replace && self.can_replace(context, queue, &job) {
-            context.actions.extend(queue.active.iter().map(|run| Action::Stop(*run, StopMode::Immediate)));
+            context.actions.extend(queue.active.iter().map(|run| Action::Stop(*run, StopMode::Replace)));
             for older in queue.take_waiting(|older| older.spec.job == job.name && older.is_replacement) {
                 context.log(&older.spec, skip(Reason::Busy));
             }
@@ -312,11 +313,11 @@ impl Registry {
         }
     }
 
-    fn cancel_in_runners(&self, context: &mut Context, is_chosen: impl Fn(&RunSpec) -> bool) {
+    fn cancel_in_runners(&self, context: &mut Context, mode: StopMode, is_chosen: impl Fn(&RunSpec) -> bool) {
         let waiting = self.launched().filter(|(spec, phase)| matches!(phase, Phase::Waiting(_)) && is_chosen(spec));
         // Sorted, so that a simulation replays the same way.
         let runs: BTreeSet<RunId> = waiting.map(|(spec, _)| spec.run).collect();
-        context.actions.extend(runs.into_iter().map(|run| Action::Stop(run, StopMode::IfWaiting)));
+        context.actions.extend(runs.into_iter().map(|run| Action::Stop(run, mode)));
     }
 
     /// Removes the chosen runs from every queue, and returns them oldest first. `is_chosen` is given the lock's name too.

@@ -8,21 +8,29 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
 use super::holder::{holder_of, is_trusted};
-use crate::model::{Holder, Job};
+use crate::model::{FORK_SERVER_NAME, Holder, Job, RUNNER_NAME};
 use crate::shell::words;
 use crate::sys::file::{decode, read_limited};
-use crate::sys::proc::Process;
+use crate::sys::proc::{self, Process};
 use crate::sys::user::{self, Account};
 
+pub const CANNOT_LOOK: &str = "cannot look for other copies of the job";
+
+/// Whether [`holder`] has anything to look for.
+pub fn is_possible(job: &Job) -> bool {
+    job.handover.is_some() || job.locking.unless_pidfile.is_some() || job.locking.unless_process.is_some()
+}
+
 pub fn holder(job: &Job, account: Option<&Account>) -> Result<Option<Holder>> {
-    let mut found = job.handover.iter().flat_map(|handover| &handover.running).find_map(|copy| copy.find());
+    let mut from_cron = job.handover.iter().flat_map(|handover| &handover.running);
+    let mut found = from_cron.find_map(|copy| copy.try_find().transpose()).transpose().context(CANNOT_LOOK)?;
     if let (None, Some(path)) = (&found, &job.locking.unless_pidfile) {
         let user = || account.map_or_else(|| user::name_of(user::uid()), |account| account.name.clone());
         found = by_pidfile(path, account)
             .with_context(|| format!("cannot use the PID file {} as user {}", path.display(), user()))?;
     }
     if let (None, Some(pattern)) = (&found, &job.locking.unless_process) {
-        found = by_command_line(&regex_lite::Regex::new(pattern)?, account);
+        found = by_command_line(&regex_lite::Regex::new(pattern)?, account).context(CANNOT_LOOK)?;
     }
     Ok(found.as_ref().map(holder_of))
 }
@@ -38,29 +46,35 @@ fn by_pidfile(path: &Path, account: Option<&Account>) -> Result<Option<Process>>
     let Ok(pid) = first.parse::<i32>() else { bail!("it does not start with a process id") };
     // The process that wrote its PID was there before the file. The slack covers coarse file times.
     let slack = Duration::from_millis(if written.subsec_nanosecond() == 0 { 2000 } else { 50 });
-    Ok(Process::of(pid).filter(|process| process.since() <= written + slack && !is_ours(process, &process.arguments())))
+    Ok(Process::try_of(pid)?
+        .filter(|process| process.since() <= written + slack && !is_ours(process, &process.arguments())))
 }
 
-fn by_command_line(pattern: &regex_lite::Regex, account: Option<&Account>) -> Option<Process> {
+fn by_command_line(pattern: &regex_lite::Regex, account: Option<&Account>) -> io::Result<Option<Process>> {
     // The shell or sudo that started `solocron run backup` has "backup" in its command line too.
     let parent = |process: &Process| Process::of(process.parent);
     let ancestors: Vec<_> =
         std::iter::successors(Process::of(std::process::id() as i32), parent).map(|process| process.id).collect();
-    let matches = |process: &Process| {
-        let arguments = process.arguments();
-        !arguments.is_empty()
+    let mut processes = Process::try_all()?;
+    proc::sort_oldest_first(&mut processes);
+    for process in processes {
+        let arguments = process.try_arguments()?;
+        if !arguments.is_empty()
             && pattern.is_match(&arguments.join(" "))
             && !ancestors.contains(&process.id)
-            && !is_ours(process, &arguments)
-            && is_trusted(process, || account.map(|account| account.uid))
-    };
-    Process::all().filter(matches).min_by_key(|process| process.started)
+            && !is_ours(&process, &arguments)
+            && is_trusted(&process, || account.map(|account| account.uid))?
+        {
+            return Ok(Some(process));
+        }
+    }
+    Ok(None)
 }
 
 /// Whether a process is solocron, or only a shell or wrapper around it.
 fn is_ours(process: &Process, arguments: &[String]) -> bool {
     let program = |pid: &dyn std::fmt::Display| std::fs::read_link(format!("/proc/{pid}/exe")).ok();
-    ["solocron", crate::model::RUNNER_NAME].contains(&process.name.as_str())
+    ["solocron", RUNNER_NAME, FORK_SERVER_NAME].contains(&process.name.as_str())
         || words::program(arguments) == "solocron"
         || program(&process.id.pid).is_some_and(|path| Some(path) == program(&"self"))
 }

@@ -2,21 +2,18 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use nix::fcntl::OFlag;
 
+use crate::sys::clock::uptime;
 use crate::sys::fd::open_resolved;
+use crate::sys::file::is_same;
 
 pub enum Flock {
     Taken(File),
     Busy(fs::Metadata),
-}
-
-/// The device and inode of a file.
-pub fn inode(file: &fs::Metadata) -> (u64, u64) {
-    (file.dev(), file.ino())
 }
 
 /// The path with its links resolved, whether or not the file and its folders exist now.
@@ -56,16 +53,33 @@ pub fn try_lock(path: &Path) -> io::Result<Flock> {
             file = open_resolved(path, OFlag::O_RDWR)?;
             tried = file.try_lock();
         }
-        let opened = file.metadata()?;
         match tried {
-            Err(TryLockError::WouldBlock) => return Ok(Flock::Busy(opened)),
+            Err(TryLockError::WouldBlock) => return Ok(Flock::Busy(file.metadata()?)),
             Err(TryLockError::Error(error)) => return Err(error),
             // A lock belongs to an inode. If the path now names another, this lock excludes nobody.
-            Ok(()) if fs::metadata(path).is_ok_and(|named| inode(&named) == inode(&opened)) => {
-                return Ok(Flock::Taken(file));
-            }
+            Ok(()) if is_same(fs::metadata(path), file.metadata()) => return Ok(Flock::Taken(file)),
             Ok(()) => {}
         }
     }
     Err(io::Error::other("it is being replaced over and over"))
+}
+
+/// Waits for the flock on one of solocron's own files, which others hold only while they work on it.
+pub fn lock_in_state_folder(file: &File, timeout: Duration) -> io::Result<()> {
+    let (start, mut delay) = (uptime(), Duration::from_micros(200));
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if uptime() - start < timeout => std::thread::sleep(delay),
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::other("a stalled solocron process is keeping its record locked"));
+            }
+            tried => return Ok(tried?),
+        }
+        delay = (delay * 2).min(Duration::from_millis(20));
+        if uptime() - start > Duration::from_millis(50) {
+            // If the holder waits for a frozen disk, this makes this thread wait for it too. That is seen as a stall,
+            // which the runner can work around, where a thread that keeps trying only seems slow.
+            let _ = file.set_modified(SystemTime::now());
+        }
+    }
 }

@@ -1,5 +1,7 @@
 //! Names a process as a lock's holder, and decides which processes are believed to be one.
 
+use std::io;
+
 use crate::model::Holder;
 use crate::shell::words;
 use crate::sys::proc::Process;
@@ -21,6 +23,6 @@ pub fn holder_of(process: &Process) -> Holder {
 ///
 /// Any user can give a process any variables and command line, and could otherwise keep a job from running for ever.
 /// `job_uid` is called only when needed, since looking up a user can be slow.
-pub fn is_trusted(process: &Process, job_uid: impl FnOnce() -> Option<u32>) -> bool {
-    process.uid().is_some_and(|uid| uid == 0 || uid == user::uid() || Some(uid) == job_uid())
+pub fn is_trusted(process: &Process, job_uid: impl FnOnce() -> Option<u32>) -> io::Result<bool> {
+    Ok(process.uid()?.is_some_and(|uid| uid == 0 || uid == user::uid() || Some(uid) == job_uid()))
 }

@@ -4,27 +4,28 @@
 //! 2. The record, which still names a live runner after the lock file has been deleted.
 //! 3. `/proc`, asked only when the record is missing, the last run did not end cleanly, or the file is a new one.
 
-use std::fs::{File, Metadata};
+use std::fs::Metadata;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
 use super::file::{self, Flock};
-use super::proc_scan;
+use super::fileless::{self, FilelessLock};
+use super::held::{Handoff, HeldLock, KernelLock};
+use super::proc_scan::{self, Scan};
 use super::record::{self, Opener, Record, RecordFile, RecordedHolder};
 use super::result::LockResult;
-use crate::model::{Holder, Job, LockFile, Marker, RunSpec};
+use super::shared_scan::{self, Freshness};
+use crate::model::{Holder, Job, LockFile, Marker, RunId, RunSpec};
 use crate::state::StateDir;
 use crate::sys;
-use crate::sys::proc::{self, Process};
+use crate::sys::file::{inode, is_disk_full};
+use crate::sys::proc::{self, ProcessId};
 use crate::sys::user::{self, Account};
 
-/// How many started slots a record remembers. They keep a restarted daemon from starting a slot that an earlier
-/// daemon's runner has started and not logged yet. Older slots are in the daemon's ledger.
-const MAX_CLAIMS: usize = 16;
-
+#[derive(Clone)]
 pub struct LocalLock {
     state: StateDir,
     kind: LockFile,
@@ -51,13 +52,25 @@ pub enum Conflict {
     },
 }
 
-pub struct HeldLock {
-    file: Option<File>,
-    record: RecordFile,
-    pub marker: Marker,
-    /// The hash of the run's job and slot, as the record has it.
-    claim: Option<u64>,
+/// A run that wants a lock, unless its job allows overlap, and its slot.
+#[derive(Clone)]
+pub struct LockRequest {
+    pub spec: RunSpec,
+    pub runner: ProcessId,
+    pub holder: Holder,
+    /// See [`Marker`] for these two.
+    pub exclusive: bool,
+    pub detaches: bool,
 }
+
+/// Whether a try may write to the state folder.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    ReadWrite,
+    ReadOnly,
+}
+
+type Tried = LockResult<HeldLock, Conflict>;
 
 impl Conflict {
     pub fn holder(self) -> Holder {
@@ -97,85 +110,113 @@ impl LocalLock {
         if self.account.is_some() { Opener::OtherUser } else { Opener::Daemon }
     }
 
+    fn record_path(&self, lock: &Resolved) -> PathBuf {
+        record::path(&self.state, lock.id, self.opener())
+    }
+
+    /// Opens the lock's record. At a lock's first use this creates it and, if that is `exclusive`, the lock's file.
+    fn open_record(&self, lock: &Resolved, exclusive: bool) -> io::Result<RecordFile> {
+        let path = self.record_path(lock);
+        let record = RecordFile::open(&self.state, &path)?;
+        if record.exists() {
+            return Ok(record);
+        }
+        shared_scan::adding_files(&self.state, || {
+            RecordFile::create(&self.state, &path);
+            if exclusive && self.kind == LockFile::InState {
+                // Locking it meets any error again.
+                let _ = self.with_file(|| file::open(&lock.path));
+            }
+        });
+        RecordFile::open(&self.state, &path)
+    }
+
     /// Does ahead of a slot what makes a lock's first use in a boot slow: creating its files, and scanning `/proc`.
     ///
     /// It holds and claims nothing. Any error or holder is met again by [`Self::try_acquire`], which reports it.
-    pub fn prepare(&self) {
-        let Ok(lock) = self.resolve() else { return };
-        let _ = RecordFile::open(&self.state, lock.id, self.opener()).update(|record| {
-            let Ok(file) = self.with_file(|| file::open(&lock.path)?.metadata()) else { return };
-            let inode = file.as_ref().map(file::inode);
-            if record.held_by.is_none() && !record.is_current(inode) {
-                self.scan(&lock, record, inode);
+    pub fn prepare(&self) -> io::Result<()> {
+        let lock = self.resolve()?;
+        self.open_record(&lock, true)?.update(|record| {
+            let inode = self.with_file(|| file::open(&lock.path)?.metadata())?.as_ref().map(inode);
+            if record.held_by.is_none() {
+                self.find_hidden_holder(&lock, record, inode, None, Access::ReadWrite)?;
             }
-        });
+            Ok(())
+        })?
     }
 
-    /// Tries for the lock, unless the job allows overlap, and for the run's slot. `marker_for` is given the lock's id.
-    pub fn try_acquire(
-        &self,
-        spec: &RunSpec,
-        marker_for: impl FnOnce(u64) -> Marker,
-        holder: &Holder,
-    ) -> Result<LockResult<HeldLock, Conflict>> {
-        let failure = || {
-            let user = self.account.as_ref().map_or_else(|| user::name_of(user::uid()), |account| account.name.clone());
-            format!("cannot lock {} as user {user}", self.path.display())
-        };
-        let lock = self.resolve().with_context(failure)?;
-        let marker = marker_for(lock.id);
-        let claim =
-            spec.slot.map(|slot| sys::stable_hash([spec.job.as_str().as_bytes(), &slot.as_nanosecond().to_le_bytes()]));
-        let record_file = RecordFile::open(&self.state, lock.id, self.opener());
-        let tried = record_file.update(|record| {
-            if !spec.recurs && claim.is_some_and(|claim| record.claims.contains(&claim)) {
-                return Ok(LockResult::Claimed(None));
-            }
-            let mut file = None;
-            if marker.exclusive {
-                match self.try_exclusive(&lock, record)? {
-                    Ok(taken) => file = taken,
-                    Err(obstacle) => return Ok(LockResult::Busy(obstacle)),
+    /// One try. Should it stall, `handoff` has how far it has come.
+    pub fn try_acquire(&self, request: &LockRequest, handoff: &Handoff) -> Result<Tried> {
+        let acquire = || {
+            let lock = self.resolve()?;
+            let record_file = self.open_record(&lock, request.exclusive)?;
+            let tried = record_file.update(|record| {
+                let tried = self.decide(request, &lock, record, handoff, Access::ReadWrite)?;
+                if let LockResult::Granted(held) = &tried {
+                    handoff.note_granted(held)?;
+                    held.enter_in(record, &request.holder);
                 }
-                record.held_by = Some(RecordedHolder { marker, holder: holder.clone(), process: None });
+                io::Result::Ok(tried)
+            })??;
+            if matches!(tried, LockResult::Granted(_)) && request.exclusive && !record_file.exists() {
+                shared_scan::discard(&self.state);
             }
-            record.claims.extend(claim);
-            record.claims.drain(..record.claims.len().saturating_sub(MAX_CLAIMS));
-            Ok(LockResult::Granted(file))
-        });
-        Ok(match tried.flatten().with_context(failure)? {
-            LockResult::Granted(file) => LockResult::Granted(HeldLock { file, record: record_file, marker, claim }),
-            LockResult::Busy(obstacle) => LockResult::Busy(obstacle),
-            LockResult::Claimed(_) | LockResult::Paused => LockResult::Claimed(None),
-        })
+            io::Result::Ok(tried)
+        };
+        acquire().with_context(|| self.failure())
     }
 
-    fn records(&self, lock: u64) -> impl Iterator<Item = Record> {
-        let openers = [Opener::Daemon, Opener::OtherUser].into_iter();
-        openers.filter_map(move |opener| Record::peek(&record::path(&self.state, lock, opener)))
+    /// Whether [`Self::try_acquire_read_only`] is safe. With no flock, only the record keeps two runners apart.
+    pub fn works_read_only(&self, request: &LockRequest) -> bool {
+        self.kind != LockFile::Off || !request.exclusive
     }
 
-    /// The runs that the lock's records name as holders.
-    pub fn recorded_holders(&self) -> impl Iterator<Item = RecordedHolder> {
-        self.id().into_iter().flat_map(|lock| self.records(lock)).filter_map(|record| record.held_by)
+    /// One try that writes nothing to the state folder, for when that has stalled. A lock that it grants has yet to be
+    /// entered in its record, with [`HeldLock::enter_late`].
+    pub fn try_acquire_read_only(&self, request: &LockRequest) -> Result<Tried> {
+        let acquire = || {
+            let lock = self.resolve()?;
+            let mut record = Record::peek(&self.record_path(&lock))?.unwrap_or_default();
+            self.decide(request, &lock, &mut record, &Handoff::default(), Access::ReadOnly)
+        };
+        acquire().with_context(|| self.failure())
+    }
+
+    /// The start of every error's message.
+    fn failure(&self) -> String {
+        let user = self.account.as_ref().map_or_else(|| user::name_of(user::uid()), |account| account.name.clone());
+        format!("cannot lock {} as user {user}", self.path.display())
+    }
+
+    pub fn path(&self) -> &std::path::Path {
+        &self.path
+    }
+
+    pub fn is_in_state_folder(&self) -> bool {
+        !matches!(self.kind, LockFile::At(_))
+    }
+
+    /// What the lock's records say of a run, if they name it as the holder.
+    pub fn recorded_holder(&self, run: RunId) -> io::Result<Option<RecordedHolder>> {
+        self.id().map_or(Ok(None), |lock| record::holder(&self.state, lock, run))
     }
 
     /// Whether the records show that a run ended cleanly. A process that still has its marker then got it by other means,
     /// as through `at`, and is no part of the run.
-    pub fn has_released(&self, marker: Marker) -> bool {
-        let records: Vec<Record> = self.records(marker.lock).collect();
+    pub fn has_released(&self, marker: Marker) -> io::Result<bool> {
+        let records = record::both(&self.state, marker.lock)?;
         let names_run = |record: &Record| record.held_by.as_ref().is_some_and(|held_by| held_by.marker == marker);
-        marker.exclusive
+        Ok(marker.exclusive
             && records.iter().any(|record| record.boot == Some(proc::boot_id()))
-            && !records.iter().any(names_run)
+            && !records.iter().any(names_run))
     }
 
     /// Whether this process is inside a run that holds the lock now.
     pub fn is_held_by_caller(&self) -> bool {
         let (Ok(list), Some(lock)) = (std::env::var(Marker::VARIABLE), self.id()) else { return false };
         let is_recorded = |marker: Marker| {
-            let held_by = RecordFile::open(&self.state, lock, self.opener())
-                .update(|record| record.held_by.as_ref().map(|held_by| held_by.marker));
+            let record = RecordFile::open(&self.state, &record::path(&self.state, lock, self.opener()));
+            let held_by = record.and_then(|file| file.update(|record| Some(record.held_by.as_ref()?.marker)));
             held_by.is_ok_and(|held_by| held_by == Some(marker))
         };
         // The runner of a run that detaches outlives its hold on the lock.
@@ -183,44 +224,154 @@ impl LocalLock {
         Marker::parse_list(&list).any(|marker| marker.lock == lock && marker.exclusive && holds(marker))
     }
 
-    /// Makes the three checks, with the record locked. Returns the flocked file, if the job has one.
-    fn try_exclusive(&self, lock: &Resolved, record: &mut Record) -> io::Result<Result<Option<File>, Conflict>> {
-        if let Some(held_by) = record.held_by.as_ref().filter(|held_by| held_by.is_alive()) {
-            return Ok(Err(Conflict::Known(held_by.holder.clone())));
+    fn decide(
+        &self,
+        request: &LockRequest,
+        lock: &Resolved,
+        record: &mut Record,
+        handoff: &Handoff,
+        access: Access,
+    ) -> io::Result<Tried> {
+        let &LockRequest { ref spec, runner, exclusive, detaches, .. } = request;
+        let claim =
+            spec.slot.map(|slot| sys::stable_hash([spec.job.as_str().as_bytes(), &slot.as_nanosecond().to_le_bytes()]));
+        if !spec.recurs && claim.is_some_and(|claim| record.claims.contains(&claim)) {
+            return Ok(LockResult::Claimed(None));
         }
-        let file = match self.with_file(|| file::try_lock(&lock.path))? {
-            Some(Flock::Busy(file)) => return Ok(Err(Conflict::Flock { file, lock: lock.id })),
-            Some(Flock::Taken(file)) => Some(file),
-            None => None,
+        let mut kernel_lock = None;
+        if exclusive {
+            let tried = self.try_exclusive(lock, record, handoff, access);
+            if !matches!(tried, Ok(Ok(_))) {
+                handoff.free_taken();
+            }
+            match tried? {
+                Ok(taken) => kernel_lock = taken,
+                Err(conflict) => return Ok(LockResult::Busy(conflict)),
+            }
+        }
+        Ok(LockResult::Granted(HeldLock {
+            marker: Marker { lock: lock.id, run: spec.run, runner, exclusive, detaches },
+            proof: sys::random_number(),
+            kernel_lock,
+            state: self.state.clone(),
+            record: self.record_path(lock),
+            claim,
+        }))
+    }
+
+    /// Makes the three checks.
+    fn try_exclusive(
+        &self,
+        lock: &Resolved,
+        record: &mut Record,
+        handoff: &Handoff,
+        access: Access,
+    ) -> io::Result<Result<Option<Arc<KernelLock>>, Conflict>> {
+        let recorded = record.held_by.as_ref().filter(|held_by| held_by.is_alive());
+        let busy = |held_by: &RecordedHolder| Ok(Err(Conflict::Known(held_by.holder.clone())));
+        if let Some(held_by) = recorded.filter(|_| access == Access::ReadWrite) {
+            return busy(held_by);
+        }
+        let kernel_lock = match self.try_kernel_lock(lock, access)? {
+            Ok(taken) => taken.map(Arc::new),
+            Err(conflict) => return Ok(Err(conflict)),
         };
+        handoff.note_taken(kernel_lock.as_ref())?;
+        let inode = match kernel_lock.as_deref() {
+            Some(KernelLock::Flock(file)) => Some(inode(&file.metadata()?)),
+            Some(KernelLock::Fileless(_)) | None => None,
+        };
+        // On a stalled disk a runner outlives its run, and cannot say so in the record. But it has unlocked its file.
+        let has_unlocked = |held_by: &RecordedHolder| {
+            inode.is_some() && record.inode == inode && !held_by.process.is_some_and(ProcessId::is_alive)
+        };
+        if let Some(held_by) = recorded.filter(|held_by| !has_unlocked(held_by)) {
+            return busy(held_by);
+        }
         // Jobs of several users can share a file that the table names. A run is in the other record only if its user
         // could open this very file, and so could hold it with flock(1) anyway.
         let other_holder = match self.kind {
-            LockFile::At(_) => Record::peek(&record::path(&self.state, lock.id, self.opener().counterpart())),
+            LockFile::At(_) => Record::peek(&record::path(&self.state, lock.id, self.opener().counterpart()))?,
             LockFile::InState | LockFile::Off => None,
         }
+        .filter(|other| !other.is_of_earlier_boot())
         .and_then(|other| other.held_by);
         if let Some(held_by) = other_holder.as_ref().filter(|held_by| held_by.is_alive()) {
-            return Ok(Err(Conflict::Known(held_by.holder.clone())));
+            return busy(held_by);
         }
-        let inode = file.as_ref().map(File::metadata).transpose()?.as_ref().map(file::inode);
-        let ended_cleanly = record.held_by.is_none() && other_holder.is_none();
-        if !(ended_cleanly && record.is_current(inode))
-            && let Some(holder) = self.scan(lock, record, inode)
-        {
-            return Ok(Err(Conflict::Known(holder)));
-        }
-        // A script that redirects a low descriptor must not close the lock by accident.
-        Ok(Ok(file.map(|file| sys::fd::copy_high(&file).map_or(file, File::from))))
+        Ok(match self.find_hidden_holder(lock, record, inode, other_holder, access)? {
+            Some(holder) => Err(Conflict::Known(holder)),
+            None => Ok(kernel_lock),
+        })
     }
 
-    /// Looks in `/proc` for a holder that the record does not show. If there is none, the record is made current.
-    fn scan(&self, lock: &Resolved, record: &mut Record, inode: Option<(u64, u64)>) -> Option<Holder> {
-        let holder = proc_scan::find_hidden_holder(&self.state, lock.id, self.job_uid);
-        if holder.is_none() {
-            (record.boot, record.inode, record.held_by) = (Some(proc::boot_id()), inode, None);
+    /// Takes the flock, or its stand-in if the file cannot be created. A job with no lock file takes neither.
+    fn try_kernel_lock(&self, lock: &Resolved, access: Access) -> io::Result<Result<Option<KernelLock>, Conflict>> {
+        let is_missing = || io::Result::Ok(self.kind == LockFile::InState && !lock.path.try_exists()?);
+        let take_file = || {
+            Ok(match self.with_file(|| file::try_lock(&lock.path))? {
+                Some(Flock::Busy(file)) => Err(Conflict::Flock { file, lock: lock.id }),
+                // A script that redirects a low descriptor must not close the lock by accident.
+                Some(Flock::Taken(file)) => {
+                    Ok(Some(KernelLock::Flock(sys::fd::copy_high(&file).map_or(file, Into::into))))
+                }
+                None => Ok(None),
+            })
+        };
+        if access == Access::ReadWrite || !is_missing()? {
+            match take_file() {
+                Err(error) if is_disk_full(&error) && self.state.root().exists() && is_missing()? => {}
+                taken => return taken,
+            }
         }
-        holder
+        match FilelessLock::try_take(&self.state, lock.id)? {
+            Some(taken) if is_missing()? => Ok(Ok(Some(KernelLock::Fileless(taken)))),
+            Some(_) => {
+                // Another runner has just created the file, and may have got the lock.
+                take_file()
+            }
+            None => Ok(Err(Conflict::Known(self.holder_by_scan(lock, None)?.unwrap_or_default()))),
+        }
+    }
+
+    /// Looks for a holder that neither the flock nor the record shows, unless the record rules that out. If there is
+    /// none, the record is made current. `other_holder` is a dead one from the lock's other record.
+    fn find_hidden_holder(
+        &self,
+        lock: &Resolved,
+        record: &mut Record,
+        inode: Option<(u64, u64)>,
+        other_holder: Option<RecordedHolder>,
+        access: Access,
+    ) -> io::Result<Option<Holder>> {
+        let is_unused = other_holder.is_none() && (record.is_new || record.is_of_earlier_boot());
+        let is_clean = other_holder.is_none() && record.held_by.is_none() && record.is_current(inode);
+        if access == Access::ReadWrite && is_clean {
+            return Ok(None);
+        }
+        let proof = record.held_by.as_ref().or(other_holder.as_ref()).and_then(|held_by| held_by.proof);
+        let holder = if self.kind == LockFile::InState && inode.is_some() && fileless::is_held(&self.state, lock.id)? {
+            Some(self.holder_by_scan(lock, proof)?.unwrap_or_default())
+        } else if access == Access::ReadOnly {
+            // Since the disk stalled, other runs may have held the lock without a record too.
+            self.holder_by_scan(lock, proof)?
+        } else if is_unused && !record.is_new && record.inode == inode {
+            None
+        } else {
+            // Anyone may delete a file that the table names, and nothing shows that afterwards.
+            let freshness =
+                if is_unused && self.is_in_state_folder() { Freshness::SinceLastDeletion } else { Freshness::Now };
+            let scan = shared_scan::unless_known_free(&self.state, lock.id, freshness)?;
+            scan.map(|scan| scan.hidden_holder(lock.id, proof, self.job_uid)).transpose()?.flatten()
+        };
+        if holder.is_none() {
+            (record.boot, record.inode, record.held_by, record.is_new) = (Some(proc::boot_id()), inode, None, false);
+        }
+        Ok(holder)
+    }
+
+    fn holder_by_scan(&self, lock: &Resolved, proof: Option<u64>) -> io::Result<Option<Holder>> {
+        Scan::for_locks()?.hidden_holder(lock.id, proof, self.job_uid)
     }
 
     /// Works on the lock file, if there is one. A file that the table names is shared with the job's user and made as theirs.
@@ -229,60 +380,6 @@ impl LocalLock {
             LockFile::Off => Ok(None),
             LockFile::InState => self.state.verify().and_then(|()| work()).map(Some),
             LockFile::At(_) => user::with_rights(self.account.as_ref(), || sys::with_original_umask(work)).map(Some),
-        }
-    }
-}
-
-impl HeldLock {
-    /// The descriptor for the command to inherit, which keeps the lock should the runner be killed.
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.file.as_ref().map(File::as_fd)
-    }
-
-    pub fn set_holder(&self, holder: &Holder) {
-        let process = holder.pid.and_then(Process::of).map(|process| process.id);
-        self.update_if_holder(|record| {
-            record.held_by = Some(RecordedHolder { marker: self.marker, holder: holder.clone(), process })
-        });
-    }
-
-    /// Makes the claim outlast a power cut.
-    pub fn sync(&self) -> io::Result<()> {
-        self.record.sync()
-    }
-
-    /// Gives back the slot too, for a run that did not start after all.
-    pub fn abandon(self) {
-        let _ = self.record.update(|record| record.claims.retain(|claim| Some(*claim) != self.claim));
-        self.release();
-    }
-
-    /// Unlocks explicitly, which also frees the lock from any detached process that inherited the descriptor.
-    pub fn release(self) {
-        self.update_if_holder(|record| {
-            record.held_by = None;
-            // While the record is locked, so that the next runner finds both free together.
-            self.unlock();
-        });
-        // The record may have been deleted, or be unusable.
-        self.unlock();
-    }
-
-    fn unlock(&self) {
-        if let Some(file) = &self.file {
-            // Should this fail, the lock goes when the descriptor is closed.
-            let _ = file.unlock();
-        }
-    }
-
-    /// Changes the record if it still names this run. A record that is out of date only costs a search of `/proc`.
-    fn update_if_holder(&self, change: impl FnOnce(&mut Record)) {
-        if self.marker.exclusive {
-            let _ = self.record.update(|record| {
-                if record.held_by.as_ref().is_some_and(|held_by| held_by.marker == self.marker) {
-                    change(record);
-                }
-            });
         }
     }
 }

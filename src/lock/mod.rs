@@ -1,14 +1,19 @@
 //! Locks on this host: the flock and its record, and the search for copies of a job that hold neither.
 
+pub mod cgroup_name;
 pub mod external_copy;
 mod file;
+mod fileless;
+mod held;
 mod holder;
 mod local;
 pub mod proc_scan;
 mod record;
 mod result;
+mod shared_scan;
 
-pub use holder::{holder_of, is_trusted};
-pub use local::{Conflict, HeldLock, LocalLock};
-pub use record::{RecordedHolder, recorded_holders, remove_unused_record};
+pub use held::{Handoff, HeldLock};
+pub use holder::holder_of;
+pub use local::{Conflict, LocalLock, LockRequest};
+pub use record::{RecordedHolder, holder as recorded_holder, recorded_holders, remove_unused_record};
 pub use result::LockResult;

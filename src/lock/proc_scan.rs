@@ -1,17 +1,17 @@
 //! Looks through `/proc` for holders that the lock file cannot show: survivors of a killed runner, and holders of a
 //! file that has been deleted.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::fs::Metadata;
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+use super::cgroup_name;
 use super::holder::{holder_of, is_trusted};
-use crate::model::{Holder, Marker};
+use crate::model::{Holder, Marker, Name, RunId};
 use crate::shell::words;
-use crate::state::StateDir;
-use crate::sys::clock::uptime;
+use crate::sys::flocks::{self, Flocked};
 use crate::sys::proc::{self, Process};
 use crate::sys::stable_hash;
 
@@ -20,53 +20,155 @@ pub fn lock_id(real_path: &Path) -> u64 {
     stable_hash([real_path.as_os_str().as_encoded_bytes()])
 }
 
-/// Every other PID in this namespace. `/proc` is listed three times, because a process can fork and exit during a scan.
-fn all_pids() -> impl Iterator<Item = i32> {
-    let mut seen = HashSet::from([std::process::id() as i32]);
-    (0..3).flat_map(|_| proc::pids()).filter(move |pid| seen.insert(*pid) && proc::is_in_same_pid_namespace(*pid))
+/// What one look through `/proc` has found.
+#[derive(Default)]
+pub struct Scan {
+    marked: HashMap<RunId, Vec<Marked>>,
+    by_session: HashMap<i32, Vec<Process>>,
+    /// By lock, the processes that have a flock on a file that was the lock's and has been deleted.
+    on_deleted_files: HashMap<u64, Vec<Process>>,
 }
 
-fn markers(pid: i32) -> Vec<Marker> {
-    proc::variable(pid, Marker::VARIABLE).map(|list| Marker::kept_alive_by(pid, &list).collect()).unwrap_or_default()
+/// A process that keeps a run alive, unless it only poses as one. See [`Self::is_genuine`].
+pub struct Marked {
+    pub process: Process,
+    pub marker: Marker,
+    pub job: Option<Name>,
+    evidence: Evidence,
 }
 
-/// Each process that keeps some run alive, with that run's marker. Anyone can forge a marker, so check the user.
-pub fn marked() -> impl Iterator<Item = (Process, Marker)> {
-    all_pids().flat_map(|pid| markers(pid).into_iter().filter_map(move |marker| Some((Process::of(pid)?, marker))))
+enum Evidence {
+    /// It is in the run's cgroup.
+    Cgroup,
+    /// It has the run's marker in its environment, and these proofs. See [`Marker::entries`].
+    Variable { proofs: Vec<u64> },
 }
 
-/// The locks that a process holds by marker or by a deleted file.
-fn hidden_locks_of(pid: i32) -> impl Iterator<Item = u64> {
-    let by_marker = markers(pid).into_iter().filter(|marker| marker.exclusive).map(|marker| marker.lock);
-    by_marker.chain(proc::flocks(pid).into_iter().filter(|file| file.deleted).map(|file| lock_id(file.path.as_ref())))
-}
-
-/// The oldest process of a trusted user that holds a lock where its file does not show it.
-pub fn find_hidden_holder(state: &StateDir, lock: u64, job_uid: u32) -> Option<Holder> {
-    if !possibly_held_locks(state).contains(&lock) {
-        return None;
+impl Marked {
+    /// `proof` is the one in the lock's record. `job_uid` is called only when needed.
+    pub fn is_genuine(&self, proof: Option<u64>, job_uid: impl FnOnce() -> Option<u32>) -> io::Result<bool> {
+        match &self.evidence {
+            Evidence::Cgroup => Ok(true),
+            Evidence::Variable { proofs } if proof.is_some_and(|proof| proofs.contains(&proof)) => Ok(true),
+            Evidence::Variable { .. } => is_trusted(&self.process, job_uid),
+        }
     }
-    let holders = all_pids().filter(|pid| hidden_locks_of(*pid).any(|held| held == lock)).filter_map(Process::of);
-    describe(holders.filter(|process| is_trusted(process, || Some(job_uid))).collect(), lock)
+}
+
+impl Scan {
+    /// Finds the processes of runs.
+    pub fn for_runs() -> io::Result<Self> {
+        Self::take(false)
+    }
+
+    /// Also finds the flocks on deleted files, which takes a look at every descriptor of every process.
+    pub fn for_locks() -> io::Result<Self> {
+        Self::take(true)
+    }
+
+    fn take(with_flocks: bool) -> io::Result<Self> {
+        let (mut scan, mut seen) = (Self::default(), HashSet::new());
+        // `/proc` is listed three times, because a process can fork and exit during a scan.
+        for _ in 0..3 {
+            for pid in proc::pids()?.into_iter().filter(|pid| seen.insert(*pid)) {
+                if let Some(process) = Process::try_of(pid)?.filter(|process| !process.is_kernel_thread()) {
+                    scan.add(process, with_flocks)?;
+                }
+            }
+        }
+        Ok(scan)
+    }
+
+    fn add(&mut self, process: Process, with_flocks: bool) -> io::Result<()> {
+        let is_here = proc::is_in_same_pid_namespace(process.id.pid);
+        for marked in markers_of(&process, is_here)? {
+            self.marked.entry(marked.marker.run).or_default().push(marked);
+        }
+        if with_flocks && is_here {
+            for file in flocks::on_deleted_files(process.id.pid)? {
+                self.on_deleted_files.entry(lock_id(file.path.as_ref())).or_default().push(process.clone());
+            }
+        }
+        self.by_session.entry(process.session).or_default().push(process);
+        Ok(())
+    }
+
+    /// Leaves out this process, which may be inside a run.
+    pub fn marked(&self) -> impl Iterator<Item = &Marked> {
+        self.marked.values().flatten().filter(|marked| is_other(&marked.process))
+    }
+
+    pub fn marked_by(&self, run: RunId) -> impl Iterator<Item = &Marked> {
+        self.marked.get(&run).into_iter().flatten().filter(|marked| is_other(&marked.process))
+    }
+
+    pub fn in_session(&self, session: i32) -> &[Process] {
+        self.by_session.get(&session).map_or(&[], Vec::as_slice)
+    }
+
+    /// The locks that any process may hold where their file does not show it. That includes this process.
+    pub fn possibly_held_locks(&self) -> HashSet<u64> {
+        let markers = self.marked.values().flatten().map(|marked| marked.marker).filter(|marker| marker.exclusive);
+        markers.map(|marker| marker.lock).chain(self.on_deleted_files.keys().copied()).collect()
+    }
+
+    /// The oldest process that is believed to hold a lock where its file does not show it.
+    pub fn hidden_holder(&self, lock: u64, proof: Option<u64>, job_uid: u32) -> io::Result<Option<Holder>> {
+        let mut holders = Vec::new();
+        for marked in self.marked().filter(|marked| marked.marker.exclusive && marked.marker.lock == lock) {
+            if marked.is_genuine(proof, || Some(job_uid))? {
+                holders.push(marked.process.clone());
+            }
+        }
+        for process in self.on_deleted_files.get(&lock).into_iter().flatten().filter(|process| is_other(process)) {
+            if is_trusted(process, || Some(job_uid))? {
+                holders.push(process.clone());
+            }
+        }
+        Ok(describe(holders, lock))
+    }
+}
+
+fn is_other(process: &Process) -> bool {
+    process.id.pid != std::process::id() as i32
+}
+
+/// The runs that a process keeps alive. In another PID namespace, only its cgroup counts.
+fn markers_of(process: &Process, is_here: bool) -> io::Result<Vec<Marked>> {
+    let pid = process.id.pid;
+    let mut found = Vec::new();
+    // Of a run that detaches, only the command counts, and a cgroup does not say which process that is.
+    for run in cgroup_name::around(pid)?.into_iter().filter(|run| !run.marker.detaches) {
+        found.push(Marked { process: process.clone(), marker: run.marker, job: run.job, evidence: Evidence::Cgroup });
+    }
+    let environment = if is_here { process.environment()? } else { proc::Environment::default() };
+    let list = environment.get(Marker::VARIABLE).unwrap_or_default();
+    for marker in Marker::kept_alive_by(pid, &list) {
+        let job = environment.get("SOLOCRON_JOB").and_then(|job| job.parse().ok());
+        let evidence = Evidence::Variable { proofs: Marker::proofs_in(&list).collect() };
+        found.push(Marked { process: process.clone(), marker, job, evidence });
+    }
+    Ok(found)
 }
 
 /// Who has the flock on this file, as far as this user can see.
-pub fn flock_holder(file: &std::fs::Metadata, lock: u64) -> Holder {
-    let holds = |pid: &i32| proc::flocks(*pid).iter().any(|held| (held.device, held.inode) == super::file::inode(file));
-    let mut holders: Vec<Process> = proc::pids().filter(holds).filter_map(Process::of).collect();
+pub fn flock_holder(file: &Metadata, lock: u64) -> Holder {
+    let is_file =
+        |held: &Flocked| held.inode == file.ino() && (held.device == file.dev() || lock_id(held.path.as_ref()) == lock);
+    let holds = |pid: &i32| flocks::of(*pid).is_ok_and(|held| held.iter().any(is_file));
+    let pids = proc::pids().unwrap_or_default().into_iter();
+    let mut holders: Vec<Process> = pids.filter(holds).filter_map(Process::of).collect();
     if holders.is_empty() {
-        holders.extend(proc::flock_taker(file).and_then(Process::of));
+        holders.extend(flocks::taker(file).and_then(Process::of));
     }
     describe(holders, lock).unwrap_or_default()
 }
 
 /// Names the oldest of the holders. Where they belong to a run, that is the oldest of the run's own processes.
 fn describe(mut holders: Vec<Process>, lock: u64) -> Option<Holder> {
-    holders.sort_by_key(|process| (process.started, process.id.pid));
-    let of_run = holders
-        .iter()
-        .find_map(|process| Some((process, markers(process.id.pid).into_iter().find(|marker| marker.lock == lock)?)));
-    let Some((process, marker)) = of_run else {
+    proc::sort_oldest_first(&mut holders);
+    let mut markers = holders.iter().flat_map(|process| markers_of(process, true).unwrap_or_default());
+    let Some(Marked { process, marker, job, .. }) = markers.find(|marked| marked.marker.lock == lock) else {
         let mut holder = holder_of(holders.first()?);
         if holder.program.as_deref() == Some("flock") {
             // `flock -n 9` names no command, but its parent shell holds the descriptor too.
@@ -74,42 +176,5 @@ fn describe(mut holders: Vec<Process>, lock: u64) -> Option<Holder> {
         }
         return Some(holder);
     };
-    let job = proc::variable(process.id.pid, "SOLOCRON_JOB").and_then(|job| job.parse().ok());
-    Some(Holder { job, run: Some(marker.run), ..holder_of(process) })
-}
-
-/// The result of a scan, and the uptime at which it began.
-#[derive(Serialize, Deserialize)]
-struct SharedScan {
-    boot: u32,
-    began: Duration,
-    locks: HashSet<u64>,
-}
-
-/// The locks that any process may hold by a marker or a deleted file, from a scan that began after this call did.
-///
-/// A thousand new jobs can ask at once. So one runner scans while the others wait, and saves its result for all those
-/// that were already waiting when it began.
-fn possibly_held_locks(state: &StateDir) -> HashSet<u64> {
-    const FILE: &str = "records/survey.json";
-    let asked = uptime();
-    let scan_lock = state.open(&state.join("records/survey.lock")).ok();
-    while scan_lock.as_ref().is_some_and(|scan_lock| scan_lock.try_lock().is_err())
-        && uptime() - asked < Duration::from_secs(3)
-    {
-        std::thread::sleep(Duration::from_millis(5).max((uptime() - asked) / 4));
-        let shared = state.load::<SharedScan>(FILE).ok().flatten();
-        if let Some(scan) =
-            shared.filter(|scan| scan.boot == proc::boot_id() && (asked..uptime()).contains(&scan.began))
-        {
-            return scan.locks;
-        }
-    }
-    let began = uptime();
-    // The other runners need this process in the result, since it may itself be inside a run.
-    let pids = all_pids().chain([std::process::id() as i32]);
-    let scan = SharedScan { boot: proc::boot_id(), began, locks: pids.flat_map(hidden_locks_of).collect() };
-    // Without the file, each waiting runner scans for itself.
-    let _ = state.save(FILE, &scan);
-    scan.locks
+    Some(Holder { job, run: Some(marker.run), ..holder_of(&process) })
 }

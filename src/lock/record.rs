@@ -3,7 +3,7 @@
 //! It is rewritten in place, under its own flock and at a fixed size, so that it can still be written on a full disk.
 //! A record that is missing or damaged says nothing, and sends the reader to look in `/proc`.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -11,12 +11,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Holder, Marker};
+use super::file::lock_in_state_folder;
+use crate::model::{Holder, Marker, RunId};
 use crate::state::StateDir;
-use crate::sys::clock::uptime;
-use crate::sys::proc::{self, ProcessId};
+use crate::sys::proc::{self, ProcessId, if_visible};
 
 const SIZE: usize = 2048;
+const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
+/// How many started slots a record remembers. They keep a restarted daemon from starting a slot that an earlier
+/// daemon's runner has started and not logged yet. Older slots are in the daemon's ledger.
+const MAX_CLAIMS: usize = 16;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Record {
@@ -29,6 +33,9 @@ pub struct Record {
     pub held_by: Option<RecordedHolder>,
     /// Hashes of job and slot, the newest last.
     pub claims: Vec<u64>,
+    /// It has just been created, and no run has held the lock under it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_new: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +45,8 @@ pub struct RecordedHolder {
     /// The process that `holder` names. It identifies the run where the marker cannot be read: without CAP_SYS_PTRACE,
     /// not even root can read the environment of another user's process.
     pub process: Option<ProcessId>,
+    /// See [`Marker::entries`].
+    pub proof: Option<u64>,
 }
 
 impl RecordedHolder {
@@ -52,9 +61,19 @@ impl Record {
         self.boot == Some(proc::boot_id()) && self.inode == inode
     }
 
+    /// Whether the machine has restarted since it was written. No run that it knows of can then have survived.
+    pub fn is_of_earlier_boot(&self) -> bool {
+        self.boot.is_some_and(|boot| boot != proc::boot_id())
+    }
+
+    pub fn add_claim(&mut self, claim: Option<u64>) {
+        self.claims.extend(claim);
+        self.claims.drain(..self.claims.len().saturating_sub(MAX_CLAIMS));
+    }
+
     /// Reads a record without locking or creating it.
-    pub fn peek(path: &Path) -> Option<Self> {
-        serde_json::from_slice(std::fs::read(path).ok()?.trim_ascii_end()).ok()
+    pub fn peek(path: &Path) -> io::Result<Option<Self>> {
+        Ok(if_visible(std::fs::read(path))?.and_then(|bytes| serde_json::from_slice(bytes.trim_ascii_end()).ok()))
     }
 }
 
@@ -80,24 +99,50 @@ pub fn path(state: &StateDir, lock: u64, opener: Opener) -> PathBuf {
     state.join(format!("records/{lock:016x}{suffix}"))
 }
 
+/// The records of a lock, for either [`Opener`].
+pub fn both(state: &StateDir, lock: u64) -> io::Result<Vec<Record>> {
+    let peek = |opener| Record::peek(&path(state, lock, opener)).transpose();
+    [Opener::Daemon, Opener::OtherUser].into_iter().filter_map(peek).collect()
+}
+
+/// What a lock's records say of a run, if they name it as the holder.
+pub fn holder(state: &StateDir, lock: u64, run: RunId) -> io::Result<Option<RecordedHolder>> {
+    Ok(both(state, lock)?.into_iter().filter_map(|record| record.held_by).find(|held_by| held_by.marker.run == run))
+}
+
 /// The runs that the state folder's records name as holders, dead or alive.
-pub fn recorded_holders(state: &StateDir) -> impl Iterator<Item = RecordedHolder> + use<> {
-    let records = std::fs::read_dir(state.join("records")).into_iter().flatten().flatten();
-    records.filter_map(|entry| Record::peek(&entry.path())?.held_by)
+pub fn recorded_holders(state: &StateDir) -> io::Result<Vec<RecordedHolder>> {
+    let mut holders = Vec::new();
+    for entry in if_visible(std::fs::read_dir(state.join("records")))?.into_iter().flatten() {
+        holders.extend(Record::peek(&entry?.path())?.and_then(|record| record.held_by));
+    }
+    Ok(holders)
 }
 
 /// With no file, as in a state folder that cannot be written, records are empty and writes are dropped.
 pub struct RecordFile(Option<File>);
 
 impl RecordFile {
-    pub fn open(state: &StateDir, lock: u64, opener: Opener) -> Self {
-        Self(state.open(&path(state, lock, opener)).ok())
+    /// Creates nothing, so it does not wait for a frozen disk.
+    pub fn open(state: &StateDir, path: &Path) -> io::Result<Self> {
+        Ok(Self(if_visible(state.verify().and_then(|()| File::options().read(true).write(true).open(path)))?))
+    }
+
+    /// Creates a record that is missing, and marks it as new.
+    pub fn create(state: &StateDir, path: &Path) {
+        if !path.exists() {
+            let _ = Self(state.open(path).ok()).update(|record| record.is_new = record.boot.is_none());
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.is_some()
     }
 
     /// Reads the record, lets `change` decide on it and writes it back, with no other runner in between.
     pub fn update<T>(&self, change: impl FnOnce(&mut Record) -> T) -> io::Result<T> {
         let Some(file) = &self.0 else { return Ok(change(&mut Record::default())) };
-        lock_with_timeout(file)?;
+        lock_in_state_folder(file, LOCK_TIMEOUT)?;
         let mut before = [b' '; SIZE];
         let _ = file.read_at(&mut before, 0);
         let mut record = serde_json::from_slice(before.trim_ascii_end()).unwrap_or_default();
@@ -118,25 +163,11 @@ impl RecordFile {
     }
 }
 
-/// Removes a record that names no live holder, and says whether it did.
+/// Removes a record whose last run is known to have ended, and says whether it did.
 pub fn remove_unused_record(path: &Path) -> bool {
     let Ok(file) = File::options().read(true).write(true).open(path) else { return false };
-    let is_free = |record: Record| record.held_by.is_none_or(|held_by| !held_by.is_alive());
+    let is_free = |record: Record| record.held_by.is_none() || record.is_of_earlier_boot();
     file.try_lock().is_ok()
         && serde_json::from_reader(io::BufReader::new(&file)).ok().is_none_or(is_free)
         && std::fs::remove_file(path).is_ok()
-}
-
-fn lock_with_timeout(file: &File) -> io::Result<()> {
-    let (start, mut delay) = (uptime(), Duration::from_micros(200));
-    loop {
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) if uptime() - start < Duration::from_secs(20) => std::thread::sleep(delay),
-            Err(TryLockError::WouldBlock) => {
-                return Err(io::Error::other("a stalled solocron process is keeping its record locked"));
-            }
-            tried => return Ok(tried?),
-        }
-        delay = (delay * 2).min(Duration::from_millis(20));
-    }
 }

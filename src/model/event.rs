@@ -167,6 +167,10 @@ impl EventKind {
         }
     }
 
+    pub fn is_lost(&self) -> bool {
+        matches!(self, Self::Exit(exit) if exit.outcome == Outcome::Lost)
+    }
+
     /// The status that `run` and `lock` exit with after this event; `busy` is the one for a skip.
     pub fn exit_status(&self, busy: u8) -> u8 {
         match self {

@@ -1,12 +1,9 @@
 //! The mark that a run's processes carry in their environment.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::name::RunId;
 use crate::sys::proc::ProcessId;
-use crate::sys::spawn::PID_PLACEHOLDER;
 
 /// Marks a process as part of a run, through a variable that the command's descendants inherit. It still identifies
 /// them after the runner has been killed and the lock file deleted.
@@ -36,8 +33,26 @@ impl Marker {
         markers.filter(move |(marker, command)| !marker.detaches || *command == pid).map(|(marker, _)| marker)
     }
 
+    /// The entries that a run adds to the variable, for the command with this PID.
+    ///
+    /// `proof` is a secret that only the lock's record and the run's processes have. Any user can copy a marker from
+    /// what `ps` shows, so a process of a user other than the job's counts only if it has the proof too.
+    pub fn entries(self, command: i32, proof: u64) -> String {
+        format!("{},{proof:x}", self.text(command))
+    }
+
+    /// The proofs in a process's list.
+    pub fn proofs_in(list: &str) -> impl Iterator<Item = u64> {
+        list.split(',').filter_map(|entry| u64::from_str_radix(entry, 16).ok())
+    }
+
+    pub fn text(self, command: i32) -> String {
+        let Self { lock, run, runner: ProcessId { pid, stamp }, exclusive, detaches } = self;
+        format!("{lock:x}.{run}.{pid}.{stamp}.{}.{}.{command}", u8::from(exclusive), u8::from(detaches))
+    }
+
     /// Returns the marker, and the PID of the command that it was made for.
-    fn parse(text: &str) -> Option<(Self, i32)> {
+    pub fn parse(text: &str) -> Option<(Self, i32)> {
         let [lock, run, pid, stamp, exclusive, detaches, command] = text.split('.').collect::<Vec<_>>()[..] else {
             return None;
         };
@@ -49,13 +64,5 @@ impl Marker {
             detaches: detaches == "1",
         };
         Some((marker, command.parse().ok()?))
-    }
-}
-
-impl fmt::Display for Marker {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { lock, run, runner: ProcessId { pid, stamp }, exclusive, detaches } = *self;
-        // The command overwrites the last field with its PID as it starts.
-        write!(f, "{lock:x}.{run}.{pid}.{stamp}.{}.{}.{PID_PLACEHOLDER}", u8::from(exclusive), u8::from(detaches))
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::event::{Event, EventKind, Trigger};
 use super::name::{Name, RunId};
+use super::settings::Supervision;
 use crate::sys::signal::Signal;
 
 /// Why and when a job is to run.
@@ -58,26 +59,45 @@ pub enum Stream {
     Stderr,
 }
 
-/// What `ps` calls a runner.
+/// What `ps` calls a runner, and the process that forks runners.
 pub const RUNNER_NAME: &str = "solocron-run";
+pub const FORK_SERVER_NAME: &str = "solocron-fork";
 
 /// How a runner is asked to end its run. Each mode is a signal, so that asking needs no daemon.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StopMode {
     /// End the run now.
     Immediate,
+    /// The same, because a newer run takes its place.
+    Replace,
     /// End it once its `shutdown_wait` has passed.
     Graceful,
     /// Give up if it is still waiting for its lock.
     IfWaiting,
+    /// The same, because its job has been paused.
+    Pause,
 }
 
 impl StopMode {
-    pub const fn signal(self) -> Signal {
+    pub const ALL: [Self; 5] = [Self::Immediate, Self::Replace, Self::Graceful, Self::IfWaiting, Self::Pause];
+
+    /// The signal, and the value that is sent with it. kill(1) sends the value 0.
+    pub const fn signal(self) -> (Signal, usize) {
         match self {
-            Self::Immediate => Signal::SIGTERM,
-            Self::Graceful => Signal::SIGUSR1,
-            Self::IfWaiting => Signal::SIGUSR2,
+            Self::Immediate => (Signal::SIGTERM, 0),
+            Self::Replace => (Signal::SIGTERM, 1),
+            Self::Graceful => (Signal::SIGUSR1, 0),
+            Self::IfWaiting => (Signal::SIGUSR2, 0),
+            Self::Pause => (Signal::SIGUSR2, 1),
+        }
+    }
+
+    /// How long from now the run's processes get TERM, and how long after that KILL. None if they need never end.
+    pub fn delays(self, supervision: &Supervision) -> Option<(Duration, Duration)> {
+        match self {
+            Self::Immediate | Self::Replace => Some((Duration::ZERO, supervision.kill_delay())),
+            Self::Graceful => Some((supervision.shutdown_wait?, supervision.kill_delay_at_shutdown())),
+            Self::IfWaiting | Self::Pause => None,
         }
     }
 }

@@ -17,7 +17,7 @@ use super::notification::Failure;
 use super::payload::{DeliveryRequest, Payload};
 use super::{http, mail};
 use crate::model::{Command, Event, EventKind, Exit, Job, Limits};
-use crate::run::{Environment, Launch, account_for};
+use crate::run::{Environment, Launch, Variables, account_for};
 use crate::state::StateDir;
 use crate::state::output::{Piece, Reader};
 use crate::sys::fd;
@@ -120,9 +120,10 @@ impl JobContext {
             environment.set(name, value);
         }
         let job = Job { command: Command::Argv(argv.into()), ..self.job.clone() };
-        let stdio = [input.as_fd(), null.as_fd(), stderr.as_fd()].map(Some);
-        let launch = Launch { job: &job, account: self.account.as_ref(), foreground: None, stdio, lock: None };
-        let pid = Pid::from_raw(launch.start(environment).map_err(|failure| Failure::temporary(failure.message))?);
+        let launch = Launch::beside_runs(&job, self.account.as_ref(), [input.as_fd(), null.as_fd(), stderr.as_fd()]);
+        let launched = launch.start(Variables::Complete(environment)).map_err(io_failure)?;
+        let pid = Pid::from_raw(launched.pid);
+        launched.result().map_err(|failure| Failure::temporary(failure.message))?;
         drop(stderr);
 
         let stderr_start = read_start_in_background(stderr_reader);

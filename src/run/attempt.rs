@@ -1,49 +1,44 @@
 //! One attempt: from starting the command to the end of the last process that counts.
 
-use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use anyhow::Context;
-
 use super::context::RunContext;
-use super::environment::Environment;
-use super::launch::{Launch, LaunchError};
+use super::launch::Launched;
 use super::locks::HeldLocks;
+use super::program::LaunchError;
+use super::start::{CommandSetup, start_process};
 use super::termination::Termination;
 use super::tree::ProcessTree;
 use crate::control::Report;
 use crate::lock::holder_of;
 use crate::model::{Background, EventKind, Exit, Holder, Level, Outcome};
+use crate::store::Expiry;
 use crate::sys::clock::uptime;
-use crate::sys::fd;
-use crate::sys::proc::ProcessId;
-use crate::sys::signal::{Reaped, Signal, reap};
-use crate::sys::user::Account;
+use crate::sys::proc::{Process, ProcessId};
+use crate::sys::signal::{ContinueAlarm, Reaped, Signal, reap};
 
 /// How often the processes that the command has left are looked for, where their end sends no signal.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a process may take to become the command before it is named as the lock's holder regardless.
+const SLOW_START: Duration = Duration::from_secs(1);
 
-/// What every attempt of a run starts its command with.
-pub struct CommandSetup<'a> {
-    pub account: Option<Account>,
-    /// The variables before the job's own are added.
-    pub environment: Environment,
-    /// See [`Launch::foreground`].
-    pub foreground: Option<&'a [OsString]>,
-}
-
-/// An attempt whose command has started.
-pub struct Attempt<'a, 'caller> {
-    context: &'a mut RunContext<'caller>,
+/// An attempt whose process has been created.
+pub struct Attempt<'a> {
+    context: &'a mut RunContext,
     tree: &'a mut ProcessTree,
     locks: &'a HeldLocks,
+    number: u32,
     /// The uptime at which it began.
     began: Duration,
     command_pid: i32,
+    /// Set until the process has become the command, or has failed to.
+    launched: Option<Launched>,
+    launch_error: Option<LaunchError>,
+    /// The uptime at which a process that is still not the command is named as the holder.
+    name_slow_start_at: Option<Duration>,
+    alarm: ContinueAlarm,
     /// The command as the lock's holder.
     holder: Holder,
     /// The command's own status, once it has exited.
@@ -64,95 +59,162 @@ struct Deadline {
     at: Duration,
     cause: Outcome,
     signal: Signal,
-    kill_at: Duration,
+    /// How long after the signal comes KILL.
+    grace: Duration,
+    /// KILL comes by this uptime, however late the signal was.
+    kill_by: Duration,
 }
 
-impl<'a, 'caller> Attempt<'a, 'caller> {
+impl Deadline {
+    fn kill_at(&self, now: Duration) -> Duration {
+        self.kill_by.min(self.at.max(now) + self.grace)
+    }
+}
+
+impl<'a> Attempt<'a> {
     /// Starts the command, logs `start`, and supervises the run's processes until they have ended.
     pub fn run(
-        context: &'a mut RunContext<'caller>,
+        context: &'a mut RunContext,
         command: &CommandSetup,
         tree: &'a mut ProcessTree,
         locks: &'a HeldLocks,
         number: u32,
     ) -> Exit {
-        let began = uptime();
-        let exit = match start_command(context, command, locks, number) {
-            Ok(command_pid) => {
-                // The command's exec wakes this process on the same processor, where it would delay the command.
-                std::thread::yield_now();
-                let waited_ms = if number == 1 { began.saturating_sub(context.spec.due).as_millis() as u64 } else { 0 };
-                context.record(EventKind::Start { pid: command_pid, attempt: number, waited_ms, runner: context.me });
-                let holder = context.holder(command_pid);
-                context.set_holder(locks, holder.clone());
+        let exit = match start_process(context, command, locks, number) {
+            Ok((launched, cgroup)) => {
                 // What an earlier attempt detached is no part of this one.
-                tree.forget();
-                let attempt = Attempt {
-                    context,
-                    tree,
-                    locks,
-                    began,
-                    command_pid,
-                    holder,
-                    status: None,
-                    cpu: Duration::ZERO,
-                    max_rss_kb: 0,
-                    termination: None,
-                    cause: None,
-                    named_leftover: None,
-                    stuck: None,
-                };
-                attempt.supervise()
+                tree.begin_attempt(cgroup.as_ref().map(|attempt| attempt.cgroup.clone()));
+                let mut exit = Attempt::new(context, tree, locks, number, launched).supervise();
+                if let Some(cgroup) = cgroup {
+                    cgroup.account(&mut exit);
+                }
+                tree.remove_empty_cgroups();
+                exit
             }
-            Err(LaunchError { code, message }) => {
-                Exit { outcome: Outcome::SpawnFailed, code: Some(code), error: Some(message), ..Exit::default() }
-            }
+            Err(exit) => *exit,
         };
-        let duration_ms = (uptime() - began).as_millis() as u64;
+        context.link.set_kill_at(None);
         context.forward_pending_output();
         if exit.detached == 0 {
             context.pipes.close();
         }
-        Exit { attempt: number, duration_ms, output_bytes: context.pipes.take_count(), ..exit }
+        Exit { attempt: number, output_bytes: context.pipes.take_count(), ..exit }
+    }
+
+    fn new(
+        context: &'a mut RunContext,
+        tree: &'a mut ProcessTree,
+        locks: &'a HeldLocks,
+        number: u32,
+        launched: Launched,
+    ) -> Self {
+        let began = uptime();
+        Self {
+            holder: context.holder(launched.pid),
+            context,
+            tree,
+            locks,
+            number,
+            began,
+            command_pid: launched.pid,
+            launched: Some(launched),
+            launch_error: None,
+            name_slow_start_at: Some(began + SLOW_START),
+            alarm: ContinueAlarm::default(),
+            status: None,
+            cpu: Duration::ZERO,
+            max_rss_kb: 0,
+            termination: None,
+            cause: None,
+            named_leftover: None,
+            stuck: None,
+        }
     }
 
     fn supervise(mut self) -> Exit {
-        while self.reap_and_check_alive() {
+        loop {
+            let is_alive = self.reap_and_check_alive();
+            self.follow_launch();
+            if !is_alive {
+                return self.into_exit();
+            }
             if let (Some(status), None) = (self.status, &self.termination) {
                 // After Ctrl-C, nobody wants to wait for what the interrupted command left behind.
                 let was_interrupted = self.context.signals.was_interrupted() && !status.success();
                 match self.context.job.supervision.background {
                     Background::Detach => {
-                        let detached = self.tree.find().len().max(1) as u32;
+                        let detached = self.processes().len().max(1) as u32;
                         return Exit { detached, ..self.into_exit() };
                     }
                     Background::Wait if !was_interrupted => self.name_leftover(),
                     Background::Wait | Background::Kill => {
                         let kill_at = uptime() + self.context.job.supervision.kill_delay();
-                        self.termination = Some(Termination::begin(&self.tree.find(), Signal::SIGTERM, kill_at));
+                        self.termination = Some(Termination::begin(&self.processes(), Signal::SIGTERM, kill_at));
                     }
                 }
             }
             let next_deadline = self.enforce_deadlines();
+            if let Some(at) = next_deadline {
+                // Without the alarm, a runner that is stopped still has the fork server and the daemon to rely on.
+                let _ = self.alarm.set(at);
+            }
             let next_poll =
                 (self.status.is_some() && !self.tree.gets_sigchld_at_end()).then(|| uptime() + POLL_INTERVAL);
-            self.context.wait(next_deadline.into_iter().chain(next_poll).min(), Some(self.locks));
+            let until = [next_deadline, next_poll, self.name_slow_start_at].into_iter().flatten().min();
+            self.context.wait(until, [self.locks.expiry_changed(), self.launched.as_ref().map(Launched::poll_fd)]);
         }
-        self.into_exit()
+    }
+
+    /// Logs `start` once the process has become the command.
+    fn follow_launch(&mut self) {
+        match self.launched.take_if(|launched| self.status.is_some() || launched.has_result()).map(Launched::result) {
+            Some(Ok(())) => {
+                // The command's exec wakes this process on the same processor, where it would delay the command.
+                std::thread::yield_now();
+                let waited =
+                    if self.number == 1 { self.began.saturating_sub(self.context.spec.due) } else { Duration::ZERO };
+                let (pid, attempt, runner) = (self.command_pid, self.number, self.context.me);
+                self.context.record(EventKind::Start { pid, attempt, waited_ms: waited.as_millis() as u64, runner });
+                self.context.set_holder(self.locks, self.holder.clone());
+            }
+            Some(Err(error)) => self.launch_error = Some(error),
+            None if self.name_slow_start_at.is_some_and(|at| uptime() >= at) => {
+                self.context.set_holder(self.locks, self.holder.clone());
+            }
+            None => return,
+        }
+        self.name_slow_start_at = None;
     }
 
     fn into_exit(self) -> Exit {
-        let has_succeeded = self.status.is_some_and(|status| status.success());
+        let (now, signal) = (uptime(), self.status.and_then(|status| status.signal()));
+        // While this process was frozen, the daemon may have done the killing.
+        let was_killed = signal == Some(Signal::SIGKILL as i32) && self.termination.is_none();
+        let overdue = || self.deadlines().find(|deadline| was_killed && now >= deadline.at);
+        let cause = self.cause.or_else(|| overdue().map(|deadline| deadline.cause));
+        let own_outcome = match (&self.launch_error, self.status) {
+            (Some(_), _) => Outcome::SpawnFailed,
+            (None, Some(status)) if status.success() => Outcome::Success,
+            (None, _) => Outcome::Failure,
+        };
+        let was_stopped = cause == Some(Outcome::Stopped);
         Exit {
-            outcome: self.cause.unwrap_or(if has_succeeded { Outcome::Success } else { Outcome::Failure }),
+            outcome: cause.unwrap_or(own_outcome),
             code: self.status.and_then(|status| status.code()),
-            signal: self.status.and_then(|status| status.signal()),
+            signal,
+            duration_ms: (now - self.began).as_millis() as u64,
             cpu_ms: self.cpu.as_millis() as u64,
             max_rss_kb: self.max_rss_kb,
-            shutdown: self.cause == Some(Outcome::Stopped) && self.context.signals.is_shutdown(),
-            error: self.stuck,
+            shutdown: was_stopped && self.context.signals.is_shutdown(),
+            replaced: was_stopped && self.context.signals.is_replaced(),
+            error: self.launch_error.map(|error| error.message).or(self.stuck),
             ..Exit::default()
         }
+    }
+
+    /// The run's processes, for a use that can be repeated or do without them if the look fails.
+    fn processes(&mut self) -> Vec<Process> {
+        self.tree.find().unwrap_or_default()
     }
 
     /// Collects the children that have exited. Returns whether any process of the run is left.
@@ -172,7 +234,7 @@ impl<'a, 'caller> Attempt<'a, 'caller> {
                 Reaped::NoChildren if self.tree.gets_sigchld_at_end() => return false,
                 // Only a listing can tell. An empty one holds if no child exited while it was made.
                 _ if listing_was_empty => return false,
-                _ if self.tree.find().is_empty() => listing_was_empty = true,
+                _ if self.tree.find().is_ok_and(|found| found.is_empty()) => listing_was_empty = true,
                 _ => return true,
             }
         }
@@ -183,7 +245,7 @@ impl<'a, 'caller> Attempt<'a, 'caller> {
         if self.named_leftover.is_some_and(ProcessId::is_alive) {
             return;
         }
-        if let Some(leftover) = self.tree.find().first() {
+        if let Some(leftover) = self.processes().first() {
             self.named_leftover = Some(leftover.id);
             let Holder { pid, program, .. } = holder_of(leftover);
             self.context.set_holder(self.locks, Holder { pid, program, background: true, ..self.holder.clone() });
@@ -193,75 +255,52 @@ impl<'a, 'caller> Attempt<'a, 'caller> {
     /// Acts on every deadline that has passed, and returns the uptime at which to call again.
     fn enforce_deadlines(&mut self) -> Option<Duration> {
         let now = uptime();
-        let (passed, coming): (Vec<_>, Vec<_>) = self.deadlines(now).partition(|deadline| now >= deadline.at);
+        let (passed, coming): (Vec<_>, Vec<_>) = self.deadlines().partition(|deadline| now >= deadline.at);
         for deadline in passed {
             match &mut self.termination {
-                Some(termination) => termination.kill_no_later_than(deadline.kill_at),
+                Some(termination) => termination.kill_no_later_than(deadline.kill_at(now)),
                 None => {
-                    self.termination = Some(Termination::begin(&self.tree.find(), deadline.signal, deadline.kill_at));
+                    self.termination =
+                        Some(Termination::begin(&self.processes(), deadline.signal, deadline.kill_at(now)));
                     self.cause = Some(deadline.cause);
                 }
             }
         }
-        let next_kill = self.termination.as_ref().map(|termination| termination.advance(now, || self.tree.find()));
+        let next_kill = self.termination.as_mut().map(|termination| termination.advance(now, || self.tree.kill()));
         if self.stuck.is_none() && self.termination.as_ref().is_some_and(|termination| termination.is_stuck(now)) {
             self.report_stuck();
         }
+        let kill_times = coming.iter().map(|deadline| deadline.kill_at(now));
+        let kill_at = kill_times.chain(self.termination.as_ref().map(Termination::kill_at)).min();
+        self.context.link.set_kill_at(kill_at.filter(|_| self.stuck.is_none()));
         coming.iter().map(|deadline| deadline.at).chain(next_kill).min()
     }
 
     /// The end of the lease, the timeout, and a request to stop. Of several that have passed, the first gives the outcome.
-    fn deadlines(&self, now: Duration) -> impl Iterator<Item = Deadline> + use<> {
+    fn deadlines(&self) -> impl Iterator<Item = Deadline> + use<> {
         let (job, signals) = (&self.context.job, &self.context.signals);
-        let delay =
+        let grace =
             if signals.is_shutdown() { job.supervision.kill_delay_at_shutdown() } else { job.supervision.kill_delay() };
-        let kill_at = now + delay;
-        let lease = self.locks.expiry().map(|expiry| Deadline {
-            at: expiry.term,
-            cause: Outcome::LockLost,
-            signal: Signal::SIGTERM,
-            kill_at: expiry.kill,
+        let deadline = |at, cause, signal| Deadline { at, cause, signal, grace, kill_by: Duration::MAX };
+        let lease = self.locks.expiry().map(|Expiry { term, kill }| Deadline {
+            grace: kill.saturating_sub(term),
+            kill_by: kill,
+            ..deadline(term, Outcome::LockLost, Signal::SIGTERM)
         });
-        let timeout = job.supervision.timeout.map(|timeout| Deadline {
-            at: self.began + timeout,
-            cause: Outcome::Timeout,
-            signal: Signal::SIGTERM,
-            kill_at,
-        });
-        let stop = signals.stop_time(job).map(|(at, signal)| Deadline { at, cause: Outcome::Stopped, signal, kill_at });
+        let timeout =
+            job.supervision.timeout.map(|timeout| deadline(self.began + timeout, Outcome::Timeout, Signal::SIGTERM));
+        let stop = signals.stop_time(job).map(|(at, signal)| deadline(at, Outcome::Stopped, signal));
         [lease, timeout, stop].into_iter().flatten()
     }
 
     /// Names a process that KILL has not ended, as happens while it waits for a disk that hangs.
     fn report_stuck(&mut self) {
-        let Some(process) = self.tree.find().into_iter().next() else { return };
+        let Some(process) = self.processes().into_iter().next() else { return };
         let Holder { pid, program, since, .. } = holder_of(&process);
         let error = format!("pid={} ({}) could not be ended", process.id.pid, program.as_deref().unwrap_or_default());
         self.context.notice(Level::Error, format!("{error}, and keeps the lock until it exits"));
         self.context.set_holder(self.locks, Holder { pid, program, since, ..self.holder.clone() });
-        self.context.link.report(Report::Stuck);
+        self.context.report(Report::Stuck);
         self.stuck = Some(error);
     }
-}
-
-/// Returns the command's PID.
-fn start_command(
-    context: &mut RunContext,
-    command: &CommandSetup,
-    locks: &HeldLocks,
-    number: u32,
-) -> Result<i32, LaunchError> {
-    let (job, account) = (&*context.job, command.account.as_ref());
-    let mut environment = command.environment.clone();
-    environment.add_job(job, account)?;
-    environment.add_run(job, &context.spec, locks.marker(), number, locks.fence());
-    let launch = Launch { job, account, foreground: command.foreground, stdio: [None; 3], lock: locks.descriptor() };
-    if command.foreground.is_some() {
-        return launch.start(environment);
-    }
-    let input = &job.process.stdin;
-    let stdin = if input.is_empty() { File::open("/dev/null") } else { fd::memory_file(input.as_bytes()) };
-    let stdin = stdin.context("cannot prepare its input")?;
-    let [stdout, stderr] = context.pipes.writers(account).context("cannot prepare its output")?;
-    Launch { stdio: [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()].map(Some), ..launch }.start(environment)
 }

@@ -10,15 +10,17 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::link::Link;
 use super::locks::HeldLocks;
 use super::pipes::Pipes;
+use super::reports::{Append, Reports};
 use super::signals::Signals;
 use crate::control::{self, Attach, Report};
-use crate::model::{Event, EventKind, Holder, Job, Level, Overlap, RunSpec, Stream};
-use crate::state::{StateDir, log};
+use crate::model::{Event, EventKind, Holder, Job, Level, Notice, Overlap, RunSpec, Stream, Trigger};
+use crate::state::{Starting, StateDir, log};
 use crate::sys::clock::{Timer, uptime};
 use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
+use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL, Worker};
 
-pub struct RunContext<'a> {
+pub struct RunContext {
     pub state: StateDir,
     pub job: Arc<Job>,
     pub spec: RunSpec,
@@ -28,30 +30,96 @@ pub struct RunContext<'a> {
     pub program: String,
     pub signals: Signals,
     pub timer: Timer,
-    pub link: Link<'a>,
+    pub link: Link,
     pub pipes: Pipes,
+    /// Does all that touches the state folder, in order.
+    pub worker: Worker,
+    pub reports: Reports,
+    /// Kept until the log says whether the slot starts.
+    pub starting: Option<Pending<Option<Starting>>>,
 }
 
-/// Appends an event to the log, and returns the report of it for the runner's caller.
-pub fn log_event(state: &StateDir, event: &Event) -> Report {
-    let unlogged = log::append(state, event).err().map(|error| format!("{error:#}"));
-    Report::Event { event: event.clone(), unlogged }
-}
-
-impl RunContext<'_> {
+impl RunContext {
     pub fn event(&self, kind: EventKind) -> Event {
         self.spec.event(Timestamp::now(), hostname(), kind)
     }
 
-    /// Logs an event and reports it.
+    /// Has an event logged and reported.
     pub fn record(&mut self, kind: EventKind) -> EventKind {
         let event = self.event(kind);
-        self.link.report(log_event(&self.state, &event));
-        event.kind
+        let append = self.append(&event);
+        self.report_event(event, append)
+    }
+
+    /// Has an event logged, and leaves it to the caller to report it.
+    pub fn append(&mut self, event: &Event) -> Append {
+        let starting = self.starting.take_if(|_| !matches!(event.kind, EventKind::Queue { .. }));
+        let (state, event) = (self.state.clone(), event.clone());
+        self.worker.submit(move || {
+            let error = log::append_or_explain(&state, &event);
+            drop(starting);
+            error
+        })
+    }
+
+    pub fn report_event(&mut self, event: Event, append: Append) -> EventKind {
+        let kind = event.kind.clone();
+        // A daemon syncs the log for all its runs at once. `solocron lock` has no slot whose history could mislead.
+        if !self.link.has_daemon() && event.trigger != Trigger::Lock {
+            let state = self.state.clone();
+            self.worker.submit(move || log::sync(&state));
+        }
+        self.reports.push(Report::Event { event, unlogged: None }, Some(append));
+        self.send_reports(false);
+        kind
+    }
+
+    /// Sends a report, after those of the events before it.
+    pub fn report(&mut self, report: Report) {
+        self.reports.push(report, None);
+        self.send_reports(false);
+    }
+
+    /// Sends at once a report that only a daemon has a use for.
+    pub fn tell_daemon(&mut self, report: Report) {
+        if self.link.is_to_daemon() {
+            self.link.report(report, &self.worker);
+        }
     }
 
     pub fn notice(&mut self, level: Level, message: String) {
-        self.link.notice(level, &self.spec.job, message);
+        self.report(Report::Notice(Notice::new(Timestamp::now(), level, Some(&self.spec.job), message)));
+    }
+
+    /// Waits until every report has been sent, which a stalled disk does not hold up.
+    pub fn flush_reports(&mut self) {
+        while !self.reports.is_empty() {
+            self.wait(None, [None, None]);
+        }
+    }
+
+    /// Waits for a task of the worker. None means that the worker has stalled, and will do the task when it can.
+    pub fn wait_unless_stalled<T>(&mut self, task: &Pending<T>) -> Option<T> {
+        let mut check_at = uptime() + Duration::from_millis(5);
+        loop {
+            if let Some(result) = task.take() {
+                return Some(result);
+            }
+            if uptime() >= check_at {
+                if self.worker.is_stalled() {
+                    return None;
+                }
+                check_at = uptime() + STALL_CHECK_INTERVAL;
+            }
+            self.wait(Some(check_at), [None, None]);
+        }
+    }
+
+    /// Leaves a worker that may never finish its task. At a limit on threads there is no other, and it stays.
+    pub fn replace_busy_worker(&mut self) {
+        if let Some(Ok(worker)) = (!self.worker.is_idle()).then(Worker::start) {
+            self.worker = worker;
+        }
     }
 
     /// This run as a lock's holder, represented by one of its processes.
@@ -69,9 +137,10 @@ impl RunContext<'_> {
 
     /// Sets whom the locks and the daemon name to anyone who finds this run's lock busy.
     pub fn set_holder(&mut self, locks: &HeldLocks, holder: Holder) {
-        locks.set_holder(&holder);
+        locks.set_holder(&holder, &self.worker);
         if self.link.is_to_daemon() {
-            self.link.report_holding(Attach {
+            self.report(Report::Holding(holder.clone()));
+            self.link.introduce_as(Attach {
                 version: control::VERSION,
                 runner: self.me,
                 spec: self.spec.clone(),
@@ -82,24 +151,30 @@ impl RunContext<'_> {
         }
     }
 
-    /// Sleeps until something happens, or at most until the uptime given. Whatever the caller is waiting for, this
-    /// passes on output, reads signals and keeps the link to the daemon.
-    pub fn wait(&mut self, until: Option<Duration>, locks: Option<&HeldLocks>) {
-        let next_reconnect = self.link.reconnect(&self.state, uptime());
-        let timeout = self.set_timer(until.into_iter().chain(next_reconnect).min());
+    /// Sleeps until something happens, or at most until the uptime given. `also` are further things to wake up for.
+    /// Whatever the caller is waiting for, this passes on output and reports, reads signals and keeps the link.
+    pub fn wait(&mut self, until: Option<Duration>, also: [Option<PollFd>; 2]) {
+        let now = uptime();
+        let next_reconnect = self.link.reconnect(&self.state, &self.worker, now);
+        let next_stall_check = (!self.reports.is_empty()).then(|| now + STALL_CHECK_INTERVAL);
+        let timeout = self.set_timer([until, next_reconnect, next_stall_check].into_iter().flatten().min());
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
-        // While the caller is behind with reading, the pipes are left to fill. That slows this job and no other.
-        let pipe = |stream| self.pipes.reader(stream).filter(|_| !self.link.has_backlog()).map(readable);
+        // While the caller or the disk is behind, the pipes are left to fill. That slows this job and no other.
+        let takes_output = self.reports.is_empty() && !self.link.has_backlog() && !self.pipes.has_backlog();
+        let pipe = |stream| self.pipes.reader(stream).filter(|_| takes_output).map(readable);
+        let [first, second] = also;
         let sources = [
             Some(readable(self.signals.as_fd())),
             self.link.poll_fd(),
             pipe(Stream::Stdout),
             pipe(Stream::Stderr),
+            Some(readable(self.worker.as_fd())),
             Some(readable(self.timer.as_fd())),
-            locks.and_then(HeldLocks::expiry_changed).map(readable),
+            first,
+            second,
         ];
-        // The last two only end the sleep. The caller looks at its deadlines anyway.
-        let [signals, link, stdout, stderr, _, _] = poll_present(sources, timeout);
+        // The last three only end the sleep. The caller looks at its deadlines anyway.
+        let [signals, link, stdout, stderr, worker, ..] = poll_present(sources, timeout);
         if signals.is_some() {
             self.signals.read();
         }
@@ -111,10 +186,16 @@ impl RunContext<'_> {
                 self.forward_output(stream);
             }
         }
+        if worker.is_some() {
+            self.worker.clear_wake_up();
+            self.report_disk_errors();
+        }
+        self.send_reports(worker.is_none());
     }
 
     /// Passes on all that is in the pipes now, and no more: a detached process may write for ever.
     pub fn forward_pending_output(&mut self) {
+        self.flush_reports();
         for stream in [Stream::Stdout, Stream::Stderr] {
             let mut pending = self.pipes.reader(stream).map_or(0, crate::sys::fd::unread);
             while pending > 0 {
@@ -129,10 +210,23 @@ impl RunContext<'_> {
         let bytes = self.pipes.read(stream)?;
         let length = bytes.len();
         self.link.output(stream, bytes);
-        if let Some(error) = self.pipes.save_last_read(&self.state, length) {
+        self.pipes.save_last_read(&self.state, length, &self.worker);
+        Some(length)
+    }
+
+    fn send_reports(&mut self, may_have_stalled: bool) {
+        while let Some(report) = self.reports.pop(&self.worker, may_have_stalled) {
+            self.link.report(report, &self.worker);
+        }
+    }
+
+    pub fn report_disk_errors(&mut self) {
+        if let Some(error) = self.pipes.take_error() {
             self.notice(Level::Warning, format!("cannot keep the output of run {} on disk: {error}", self.spec.run));
         }
-        Some(length)
+        for error in self.reports.take_late_errors() {
+            self.notice(Level::Error, error);
+        }
     }
 
     /// Returns the timeout for poll(2). That is used only if the timer cannot be set, since it stops during a suspend.

@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 
 use anyhow::{Context, Result, anyhow};
 
+use super::cgroups::Cgroups;
 use crate::model::{Job, Marker, RunSpec, Trigger};
 use crate::sys::file::{decode, read_limited};
 use crate::sys::user::{self, Account};
@@ -16,6 +17,46 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 #[derive(Clone, Default)]
 pub struct Environment(BTreeMap<OsString, OsString>);
 
+/// What a command's variables are made of.
+pub enum Variables<'a> {
+    Complete(Environment),
+    /// The job's and the run's own have yet to be added. Reading those can hang, so the command's process does it.
+    OfRun {
+        base: &'a Environment,
+        run: RunVariables<'a>,
+    },
+}
+
+pub struct RunVariables<'a> {
+    pub spec: &'a RunSpec,
+    pub marker: Marker,
+    pub proof: u64,
+    pub attempt: u32,
+    pub fence: Option<u64>,
+}
+
+impl Variables<'_> {
+    /// For the command's process. `become_user` is called after the secrets have been read, which only the daemon's
+    /// user may be able to, and before the files that the job's user can choose.
+    pub fn resolve(
+        self,
+        job: &Job,
+        account: Option<&Account>,
+        become_user: impl FnOnce() -> Result<()>,
+    ) -> Result<Environment> {
+        let (base, run) = match self {
+            Self::Complete(environment) => return become_user().map(|()| environment),
+            Self::OfRun { base, run } => (base, run),
+        };
+        let (mut environment, own) = (base.clone(), Environment::of_env_key(job)?);
+        become_user()?;
+        environment.add_env_files(job, account)?;
+        environment.0.extend(own.0);
+        environment.add_run(job, &run);
+        Ok(environment)
+    }
+}
+
 /// The job's account, if the job starts in that account's home and with none of the daemon's variables.
 pub fn fresh_account<'a>(job: &Job, account: Option<&'a Account>) -> Option<&'a Account> {
     account.filter(|account| job.process.fresh_env || account.uid != user::uid())
@@ -24,7 +65,11 @@ pub fn fresh_account<'a>(job: &Job, account: Option<&'a Account>) -> Option<&'a 
 impl Environment {
     /// What a job has before its own keys apply.
     pub fn base(job: &Job, account: Option<&Account>) -> Self {
-        let Some(account) = fresh_account(job, account) else { return Self(std::env::vars_os().collect()) };
+        let Some(account) = fresh_account(job, account) else {
+            // A `solocron lock` inside the run must make its cgroup below the run's, if it makes one.
+            let is_passed_on = |(name, value): &(OsString, OsString)| name != Cgroups::VARIABLE || value == "none";
+            return Self(std::env::vars_os().filter(is_passed_on).collect());
+        };
         let name = OsStr::new(&account.name);
         let fresh = [
             ("HOME", account.home.as_os_str()),
@@ -38,6 +83,12 @@ impl Environment {
 
     /// Adds `env_file`, read with the rights of the job's user, and then `env`, which overrides it.
     pub fn add_job(&mut self, job: &Job, account: Option<&Account>) -> Result<()> {
+        self.add_env_files(job, account)?;
+        self.0.extend(Self::of_env_key(job)?.0);
+        Ok(())
+    }
+
+    fn add_env_files(&mut self, job: &Job, account: Option<&Account>) -> Result<()> {
         for path in &job.process.env_files {
             let text = user::open_as(account, path).and_then(|file| decode(read_limited(file, 1 << 20)?));
             let variables =
@@ -49,14 +100,21 @@ impl Environment {
                 self.set(&name, value);
             }
         }
-        for (name, value) in &job.process.env {
-            self.set(name, secrets::reveal(value).with_context(|| format!("cannot set {name}"))?);
-        }
         Ok(())
     }
 
+    fn of_env_key(job: &Job) -> Result<Self> {
+        let mut environment = Self::default();
+        for (name, value) in &job.process.env {
+            environment.set(name, secrets::reveal(value).with_context(|| format!("cannot set {name}"))?);
+        }
+        Ok(environment)
+    }
+
     /// Adds the `SOLOCRON_*` variables, which no key of the job can override.
-    pub fn add_run(&mut self, job: &Job, spec: &RunSpec, marker: Marker, attempt: u32, fence: Option<u64>) {
+    fn add_run(&mut self, job: &Job, run: &RunVariables) {
+        let &RunVariables { spec, marker, proof, attempt, fence } = run;
+        let marker = marker.entries(std::process::id() as i32, proof);
         let scope = job.store.fleet.as_ref().map(|fleet| format!("{fleet}:")).unwrap_or_default();
         let instance = spec.slot.map_or_else(|| spec.run.to_string(), |slot| slot.as_second().to_string());
         // `lock` and `run` can be used inside another run, whose locks their command then holds too.
@@ -69,7 +127,7 @@ impl Environment {
             ("SOLOCRON_ATTEMPT", Some(attempt.to_string())),
             ("SOLOCRON_IDEMPOTENCY_KEY", Some(format!("{scope}{}:{instance}", job.name))),
             ("SOLOCRON_FENCE", fence.map(|fence| fence.to_string())),
-            (Marker::VARIABLE, Some(outer.map_or_else(|| marker.to_string(), |outer| format!("{outer},{marker}")))),
+            (Marker::VARIABLE, Some(outer.map_or_else(|| marker.clone(), |outer| format!("{outer},{marker}")))),
         ] {
             match value {
                 Some(value) => self.set(name, value),
@@ -88,7 +146,8 @@ impl Environment {
         self.0.insert(name.into(), value.into());
     }
 
+    /// As `NAME=value`.
     pub fn entries(self) -> Vec<OsString> {
-        crate::sys::spawn::entries(self.0)
+        self.0.into_iter().map(|(name, value)| [name, value].join(OsStr::new("="))).collect()
     }
 }

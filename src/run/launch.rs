@@ -1,19 +1,32 @@
 //! Starts a job's command.
+//!
+//! Its process is forked first. That joins its cgroup, takes on its limits, becomes the job's user, and only then opens
+//! the paths that the job names. So those are opened with that user's rights, and if one hangs, it hangs in a process
+//! that the timeout and `stop` can end.
 
-use std::ffi::{OsStr, OsString};
-use std::io;
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::ffi::OsString;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{self, Pid};
 
-use super::environment::{DEFAULT_PATH, Environment, fresh_account};
-use crate::model::{Command, Job, Marker};
-use crate::shell::plain::plain_words;
-use crate::sys::spawn::{ProcessGroup, Spawn, SpawnError, Step};
+use super::cgroups::{self, AttemptCgroup};
+use super::environment::{Environment, Variables};
+use super::limits;
+use super::program::{self, LaunchError};
+use crate::model::Job;
 use crate::sys::user::{self, Account};
+use crate::sys::worker::Worker;
+use crate::sys::{self, fork, proc};
+
+/// The byte that the process writes to its status pipe before each exec. Any other is an exit status, and is followed by
+/// a message.
+const EXECUTING: u8 = 0;
+/// A longer message is cut, so that it fits in the pipe.
+const MAX_MESSAGE_BYTES: usize = 2000;
 
 /// The account that a job runs as, or None for a job that simply runs as this process does.
 pub fn account_for(job: &Job) -> Result<Option<Account>> {
@@ -26,153 +39,155 @@ pub fn account_for(job: &Job) -> Result<Option<Account>> {
     Ok(Some(account))
 }
 
-/// Fails if the job's folder is missing, or if its variables cannot be read.
+/// Fails if the job's folder is missing, if its variables cannot be read, or if its limits cannot be enforced here.
 pub fn check_startable(job: &Job, account: Option<&Account>) -> Result<()> {
     if let Some(directory) = &job.process.directory {
         ensure!(directory.is_dir(), "{} is not a folder", directory.display());
     }
+    cgroups::check_controllers(&job.limits)?;
+    limits::check(job, account.map_or_else(user::uid, |account| account.uid))?;
     Environment::default().add_job(job, account)
-}
-
-/// Why a command did not start, with the status that a shell would give.
-pub struct LaunchError {
-    pub code: i32,
-    pub message: String,
-}
-
-impl From<anyhow::Error> for LaunchError {
-    fn from(error: anyhow::Error) -> Self {
-        Self { code: 126, message: format!("{error:#}") }
-    }
 }
 
 pub struct Launch<'a> {
     pub job: &'a Job,
     pub account: Option<&'a Account>,
-    /// For `solocron lock`: these words replace the job's command, and run in the caller's process group and on its
-    /// terminal. They need not be UTF-8.
+    /// For `solocron lock`: these words replace the job's command, and run in the caller's process group, on its
+    /// terminal and with its descriptors. They need not be UTF-8.
     pub foreground: Option<&'a [OsString]>,
-    pub stdio: [Option<BorrowedFd<'a>>; 3],
+    /// Inherited when not given.
+    pub stdio: Option<[BorrowedFd<'a>; 3]>,
     /// The lock's descriptor, for the command to inherit.
     pub lock: Option<BorrowedFd<'a>>,
+    /// With the runner's worker, which the fork has to know about.
+    pub cgroup: Option<(&'a AttemptCgroup, &'a Worker)>,
+    pub oom_score: Option<i32>,
 }
 
-impl Launch<'_> {
-    /// The folder and `PATH` can be a user's choice, so they are looked at with that user's rights.
-    fn as_user<T>(&self, look: impl FnOnce() -> T) -> io::Result<T> {
-        user::with_rights(self.account, || Ok(look()))
+/// A process that is on its way to become the command. The caller must reap it.
+pub struct Launched {
+    pub pid: i32,
+    status: PipeReader,
+}
+
+impl<'a> Launch<'a> {
+    /// For a program that runs on a job's behalf, outside of any run.
+    pub fn beside_runs(job: &'a Job, account: Option<&'a Account>, stdio: [BorrowedFd<'a>; 3]) -> Self {
+        Self { job, account, foreground: None, stdio: Some(stdio), lock: None, cgroup: None, oom_score: None }
     }
 
-    /// Returns the command's PID.
-    pub fn start(&self, mut environment: Environment) -> Result<i32, LaunchError> {
+    /// Waits for nothing that the job names.
+    pub fn start(&self, variables: Variables) -> io::Result<Launched> {
+        let (status, to_parent) = io::pipe()?;
+        let (parent, mut variables) = (Pid::this(), Some(variables));
+        let mut child = |is_in_cgroup: bool| {
+            let variables = variables.take().expect("only the child takes them");
+            let LaunchError { code, message } = self.become_command(variables, is_in_cgroup, parent, &to_parent);
+            let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+            let _ = (&to_parent).write_all(&[&[code as u8], message.as_bytes()].concat());
+            code
+        };
+        let in_cgroup = self.cgroup.and_then(|(it, worker)| fork::fork_into_cgroup(&it.folder, worker, || child(true)));
+        let pid = in_cgroup.map_or_else(|| fork::fork(|| child(false)), Ok)?;
+        Ok(Launched { pid, status })
+    }
+
+    /// Runs in the forked process, and returns only if that cannot become the command.
+    fn become_command(
+        &self,
+        variables: Variables,
+        is_in_cgroup: bool,
+        parent: Pid,
+        status: &PipeWriter,
+    ) -> LaunchError {
         let job = self.job;
-        // An account whose home does not exist starts in `/`, as it does at login.
-        let home = fresh_account(job, self.account)
-            .map(|account| if account.home.is_dir() { account.home.as_path() } else { Path::new("/") });
-        let directory = job.process.directory.as_deref().or(home);
-        let path_variable = environment.get("PATH").map(OsStr::to_owned);
-        if self.foreground.is_none() {
-            self.as_user(|| set_pwd(&mut environment, directory)).context("cannot start the command")?;
-        }
-        let base = Spawn {
-            env: &environment.entries(),
-            stdio: self.stdio,
-            pass: self.lock,
-            pid_in: Some(Marker::VARIABLE),
-            account: self.account.filter(|account| account.is_other() || user::uid() == 0 && job.process.fresh_env),
-            directory,
-            nice: job.process.nice,
-            umask: job.process.umask,
-            process_group: if self.foreground.is_some() { ProcessGroup::Inherit } else { ProcessGroup::New },
-            ..Spawn::default()
-        };
-        // An error comes with the file that was tried, if one was found.
-        let start = |argv: &[OsString]| {
-            let missing = SpawnError { step: Step::Exec, cause: io::Error::from_raw_os_error(libc::ENOENT) };
-            let program = if argv[0].as_encoded_bytes().contains(&b'/') {
-                Some(PathBuf::from(&argv[0]))
-            } else {
-                let folders = path_variable.as_deref().unwrap_or(DEFAULT_PATH.as_ref());
-                let found = self.as_user(|| find_in_path(&argv[0], folders, directory));
-                found.map_err(|cause| (SpawnError { step: Step::Prepare, cause }, None))?
-            };
-            let program = program.ok_or((missing, None))?;
-            start_with_retries(&Spawn { argv, ..base }, &program).map_err(|error| (error, Some(program)))
-        };
-        // A command of plain words is started without the shell, which saves an exec.
-        if let (Command::Shell(text), Some(_)) = (&job.command, &path_variable)
-            && let Some(words) = plain_words(&job.process.shell, text)
-            && let Ok(pid) = start(&words.into_iter().map(OsString::from).collect::<Vec<_>>())
-        {
-            return Ok(pid);
-        }
-        // A command that could not be started directly goes to the shell after all, to fail or run as it would there.
         let argv = self.foreground.map_or_else(|| job.argv().into_iter().map(OsString::from).collect(), <[_]>::to_vec);
-        let started = match start(&argv) {
-            // Like execvp(3), this takes a file with no `#!` line for a shell script.
-            Err((error, Some(script))) if error.cause.raw_os_error() == Some(libc::ENOEXEC) => {
-                start(&[&["/bin/sh".into(), script.into()], &argv[1..]].concat())
+        let cannot_start = || format!("cannot start {}", argv[0].display());
+        let prepare = || {
+            self.leave_parent(status).context("cannot set up the process").with_context(cannot_start)?;
+            if let Some((attempt, _)) = self.cgroup.filter(|_| !is_in_cgroup)
+                && let Err(error) = attempt.cgroup.add(0)
+                && attempt.is_required
+            {
+                return Err(error).context("cannot enter the cgroup that has its limits").with_context(cannot_start);
             }
-            started => started,
+            let mut environment =
+                variables.resolve(job, self.account, || self.become_user().with_context(cannot_start))?;
+            if self.foreground.is_none() {
+                program::enter_directory(job, self.account, &mut environment).with_context(cannot_start)?;
+            }
+            ensure!(Pid::parent() == parent, "its runner has been killed");
+            Ok(environment)
         };
-        started.map_err(|(error, program)| {
-            let not_found = error.step == Step::Exec && error.cause.kind() == io::ErrorKind::NotFound;
-            let detail = match (error.step, directory) {
-                (Step::Directory, Some(directory)) => format!(" ({})", directory.display()),
-                _ if not_found
-                    && program.is_some_and(|program| matches!(self.as_user(|| program.exists()), Ok(true))) =>
-                {
-                    " (its #! line names no interpreter, or ends in CRLF)".into()
-                }
-                _ => String::new(),
-            };
-            LaunchError {
-                code: if not_found { 127 } else { 126 },
-                message: format!("cannot start {}: {error}{detail}", argv[0].display()),
-            }
-        })
-    }
-}
-
-/// Tries again for a few seconds at a limit on processes, as a shell does. In a burst, other runs are about to end.
-fn start_with_retries(spawn: &Spawn, program: &Path) -> Result<i32, SpawnError> {
-    for delay in (0..12).map(|tries| Duration::from_millis(1 << tries)) {
-        match spawn.start(program) {
-            Err(SpawnError { step: Step::Fork, .. }) => std::thread::sleep(delay),
-            started => return started,
+        match prepare() {
+            Ok(environment) => program::exec(job, &argv, environment, || _ = unistd::write(status, &[EXECUTING])),
+            Err(error) => error.into(),
         }
     }
-    spawn.start(program)
-}
 
-/// Sets `PWD` as a shell does: kept if it names the folder, else the folder's real path.
-fn set_pwd(environment: &mut Environment, directory: Option<&Path>) {
-    let directory = directory.unwrap_or(Path::new("."));
-    let inode = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    let given = environment.get("PWD").map(Path::new).filter(|given| given.has_root());
-    if given.is_none_or(|given| inode(given) != inode(directory))
-        && let Ok(real) = directory.canonicalize()
-    {
-        environment.set("PWD", real);
+    /// Gives the process its own signals, process group and descriptors.
+    fn leave_parent(&self, status: &PipeWriter) -> io::Result<()> {
+        if let Some([stdin, stdout, stderr]) = self.stdio {
+            unistd::dup2_stdin(stdin).and(unistd::dup2_stdout(stdout)).and(unistd::dup2_stderr(stderr))?;
+        }
+        if let Some(lock) = self.lock {
+            fork::keep_across_exec(lock)?;
+        }
+        if self.foreground.is_none() {
+            unistd::setpgid(Pid::this(), Pid::this())?;
+            // A job has no terminal under the daemon, and another user's must not type into the caller's.
+            fork::leave_terminal()?;
+            // The exec would close them too, but the job's user could name one as `/proc/self/fd/3` before that.
+            fork::close_others(
+                &self.lock.into_iter().chain([status.as_fd()]).map(|fd| fd.as_raw_fd()).collect::<Vec<_>>(),
+            )?;
+        }
+        if let Some(score) = self.oom_score {
+            proc::set_oom_score_adjustment(score);
+        }
+        umask(Mode::from_bits_retain(self.job.process.umask.unwrap_or_else(sys::original_umask)));
+        fork::reset_signals(self.foreground.is_none())
+    }
+
+    fn become_user(&self) -> Result<()> {
+        limits::apply(self.job, self.account.map_or_else(user::uid, |account| account.uid))?;
+        let changes_ids = |account: &&Account| account.is_other() || user::uid() == 0 && self.job.process.fresh_env;
+        let Some(account) = self.account.filter(changes_ids) else { return Ok(()) };
+        if account.uid != user::uid() {
+            // Another user must not reach this process's folder, through a relative path or `/proc/self/cwd`.
+            std::env::set_current_dir("/")?;
+        }
+        account.assume_with_groups().context("cannot switch to its user")?;
+        // Until the exec it has the runner's memory. The kernel forbids tracing it too, unless fs.suid_dumpable is 1.
+        let _ = nix::sys::prctl::set_dumpable(false);
+        Ok(())
     }
 }
 
-/// Looks for a program as a shell does, from the folder that it will start in.
-fn find_in_path(program: &OsStr, path_variable: &OsStr, directory: Option<&Path>) -> Option<PathBuf> {
-    let mode = |path: &Path| {
-        directory
-            .unwrap_or(Path::new(""))
-            .join(path)
-            .metadata()
-            .ok()
-            .filter(|found| found.is_file())
-            .map(|found| found.mode())
-    };
-    let candidates = || {
-        std::env::split_paths(path_variable)
-            .map(|folder| if folder.has_root() { folder } else { Path::new(".").join(folder) }.join(program))
-    };
-    candidates()
-        .find(|path| mode(path).is_some_and(|mode| mode & 0o111 != 0))
-        .or_else(|| candidates().find(|path| mode(path).is_some()))
+impl Launched {
+    /// Is ready once [`Self::result`] would not wait. Only the pipe's end is asked for, which poll(2) always reports.
+    pub fn poll_fd(&self) -> PollFd<'_> {
+        PollFd::new(self.status.as_fd(), PollFlags::empty())
+    }
+
+    pub fn has_result(&self) -> bool {
+        poll(&mut [self.poll_fd()], PollTimeout::ZERO) == Ok(1)
+    }
+
+    /// Waits until the process has become the command, or has exited.
+    pub fn result(mut self) -> Result<(), LaunchError> {
+        let mut written = Vec::new();
+        let _ = self.status.read_to_end(&mut written);
+        match written.iter().position(|byte| *byte != EXECUTING) {
+            Some(at) => Err(LaunchError {
+                code: written[at].into(),
+                message: String::from_utf8_lossy(&written[at + 1..]).into(),
+            }),
+            None if written.is_empty() => {
+                let waiting = "its process was ended while it opened the job's directory, secrets, env_file or program";
+                Err(LaunchError { code: 126, message: format!("the command did not start: {waiting}") })
+            }
+            None => Ok(()),
+        }
+    }
 }

@@ -7,12 +7,12 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags};
 
 use crate::control::{self, Attach, Report, Request};
-use crate::model::{Level, Name, Notice, Stream};
+use crate::model::Stream;
 use crate::state::StateDir;
+use crate::sys::worker::{Pending, Worker};
 
 /// How often a runner whose daemon has gone looks for the next.
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
@@ -24,23 +24,26 @@ pub enum Caller<'a> {
     /// Another thread, on this socket.
     Thread(UnixStream),
     /// `solocron lock`: these words are run on this process's own terminal and stdio, and reports go to the function.
-    Terminal(&'a [OsString], &'a dyn Fn(Report)),
+    Terminal(&'a [OsString], fn(&Report)),
 }
 
-pub struct Link<'a> {
+pub struct Link {
     socket: Option<UnixStream>,
     /// What the socket has not taken yet.
     backlog: VecDeque<u8>,
     to_daemon: bool,
-    callback: Option<&'a dyn Fn(Report)>,
+    print: Option<fn(&Report)>,
     /// How to introduce this run to a new daemon, for as long as it holds its lock.
     attach: Option<Attach>,
+    /// What a new daemon has to be told again. See [`Report::KillAt`].
+    kill_at: Option<Duration>,
     reconnect_at: Duration,
+    connecting: Option<Pending<Option<UnixStream>>>,
 }
 
-impl<'a> Link<'a> {
-    pub fn new(caller: Caller<'a>) -> io::Result<Self> {
-        let (socket, to_daemon, callback) = match caller {
+impl Link {
+    pub fn new(caller: Caller) -> io::Result<Self> {
+        let (socket, to_daemon, print) = match caller {
             Caller::Daemon(socket) => (Some(socket), true, None),
             Caller::Thread(socket) => (Some(socket), false, None),
             Caller::Terminal(_, report) => (None, false, Some(report)),
@@ -48,11 +51,24 @@ impl<'a> Link<'a> {
         if let Some(socket) = &socket {
             socket.set_nonblocking(true)?;
         }
-        Ok(Self { socket, backlog: VecDeque::new(), to_daemon, callback, attach: None, reconnect_at: Duration::ZERO })
+        Ok(Self {
+            socket,
+            backlog: VecDeque::new(),
+            to_daemon,
+            print,
+            attach: None,
+            kill_at: None,
+            reconnect_at: Duration::ZERO,
+            connecting: None,
+        })
     }
 
     pub fn is_to_daemon(&self) -> bool {
         self.to_daemon
+    }
+
+    pub fn has_daemon(&self) -> bool {
+        self.to_daemon && self.socket.is_some()
     }
 
     pub fn has_lost_daemon(&self) -> bool {
@@ -63,10 +79,18 @@ impl<'a> Link<'a> {
         !self.backlog.is_empty()
     }
 
-    pub fn report(&mut self, report: Report) {
-        match self.callback {
-            Some(callback) => callback(report),
-            None => self.send(&control::encode(&report).unwrap_or_default()),
+    pub fn report(&mut self, report: Report, worker: &Worker) {
+        match self.print {
+            // A terminal can be stopped, and a pipe be full.
+            Some(print) => drop(worker.submit(move || print(&report))),
+            None => self.send_message(&report),
+        }
+    }
+
+    /// See [`Report::KillAt`].
+    pub fn set_kill_at(&mut self, kill_at: Option<Duration>) {
+        if self.to_daemon && std::mem::replace(&mut self.kill_at, kill_at) != kill_at {
+            self.send_message(&Report::KillAt(kill_at));
         }
     }
 
@@ -74,19 +98,18 @@ impl<'a> Link<'a> {
         self.send(&control::encode_output(stream, bytes));
     }
 
-    pub fn notice(&mut self, level: Level, job: &Name, message: String) {
-        self.report(Report::Notice(Notice::new(Timestamp::now(), level, Some(job), message)));
-    }
-
-    /// Reports that the run holds its lock, and keeps `attach` to introduce the run to a later daemon.
-    pub fn report_holding(&mut self, attach: Attach) {
-        self.report(Report::Holding(attach.holder.clone()));
+    /// Keeps `attach`, to introduce the run to a later daemon.
+    pub fn introduce_as(&mut self, attach: Attach) {
         self.attach = Some(attach);
     }
 
     /// The run is over, so no later daemon needs to hear of it.
     pub fn finish(&mut self) {
         self.attach = None;
+    }
+
+    fn send_message(&mut self, message: &impl serde::Serialize) {
+        self.send(&control::encode(message).unwrap_or_default());
     }
 
     fn send(&mut self, frame: &[u8]) {
@@ -124,14 +147,21 @@ impl<'a> Link<'a> {
     }
 
     /// If the daemon has gone, tries now and then to attach to a new one. Returns the uptime of the next try.
-    pub fn reconnect(&mut self, state: &StateDir, now: Duration) -> Option<Duration> {
+    pub fn reconnect(&mut self, state: &StateDir, worker: &Worker, now: Duration) -> Option<Duration> {
         let attach = self.attach.as_ref().filter(|_| self.socket.is_none())?;
-        if now >= self.reconnect_at {
+        if let Some(connecting) = &self.connecting {
+            // The worker wakes the runner when it has a result.
+            self.socket = connecting.take()?;
+            self.connecting = None;
+            self.send_message(&Request::Attach(Box::new(attach.clone())));
+            self.send_message(&Report::KillAt(self.kill_at));
+        } else if now >= self.reconnect_at {
             self.reconnect_at = now + RECONNECT_INTERVAL;
-            let request = control::encode(&Request::Attach(Box::new(attach.clone()))).unwrap_or_default();
-            let socket = state.verify().and_then(|()| control::connect(&control::socket_path(state))).ok().flatten();
-            self.socket = socket.filter(|socket| socket.set_nonblocking(true).is_ok());
-            self.send(&request);
+            let state = state.clone();
+            self.connecting = Some(worker.submit(move || {
+                let socket = state.verify().and_then(|()| control::connect(&control::socket_path(&state))).ok()??;
+                socket.set_nonblocking(true).ok().map(|()| socket)
+            }));
         }
         self.socket.is_none().then_some(self.reconnect_at)
     }

@@ -1,24 +1,26 @@
 //! Takes all of a job's locks as one: the lock on this host, the checks for other copies, and the lease in the store.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use anyhow::Result;
+use nix::poll::{PollFd, PollFlags};
 
-use crate::lock::{Conflict, HeldLock, LocalLock, LockResult, external_copy};
-use crate::model::{Background, Event, Holder, Job, Marker, OnStoreDown, Overlap, RunSpec};
+use super::context::RunContext;
+use super::waiting::{Interrupted, Step};
+use crate::lock::{Conflict, Handoff, HeldLock, LocalLock, LockRequest, LockResult, external_copy};
+use crate::model::{Background, Event, Holder, Job, Level, Marker, OnStoreDown, Overlap};
 use crate::state::StateDir;
 use crate::store::{AcquireOutcome, Expiry, Lease, RunnerCallbacks, Store};
 use crate::sys::clock::uptime;
-use crate::sys::proc::ProcessId;
 use crate::sys::user::Account;
+use crate::sys::worker::{Worker, unless_stalled};
 
 /// The least and the most time between a waiting run's tries at the store, each of which is a new connection.
 const STORE_RETRY_INTERVAL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
 
 pub struct Locks {
-    job: Arc<Job>,
     account: Option<Account>,
     local: LocalLock,
     /// The holder that the store last named, and the uptime until which the store is not asked again.
@@ -32,86 +34,182 @@ pub struct HeldLocks {
 }
 
 impl Locks {
-    pub fn of(state: &StateDir, job: &Arc<Job>, account: Option<&Account>) -> Self {
-        let local = LocalLock::of(state, job, account);
-        Self { job: job.clone(), account: account.cloned(), local, busy_in_store: None }
+    pub fn of(state: &StateDir, job: &Job, account: Option<&Account>) -> Self {
+        Self { account: account.cloned(), local: LocalLock::of(state, job, account), busy_in_store: None }
     }
 
     /// One try at all of them. With a store it can take seconds, and a run that is cancelled meanwhile gets `Busy`.
-    pub fn try_acquire(
-        &mut self,
-        spec: &RunSpec,
-        runner: ProcessId,
-        holder: &Holder,
-        callbacks: RunnerCallbacks,
-    ) -> Result<LockResult<HeldLocks, Conflict>> {
+    pub fn try_acquire(&mut self, context: &mut RunContext) -> Result<LockResult<HeldLocks, Conflict>, Interrupted> {
         let now = uptime();
-        let is_last_try = spec.wait_until.is_none_or(|until| now >= until);
+        let is_last_try = context.spec.wait_until.is_none_or(|until| now >= until);
         if let Some((holder, _)) = self.busy_in_store.as_ref().filter(|(_, until)| now < *until && !is_last_try) {
             return Ok(LockResult::Busy(Conflict::Known(holder.clone())));
         }
-        let (exclusive, detaches) =
-            (self.job.locking.overlap != Overlap::Allow, self.job.supervision.background == Background::Detach);
-        let marker_for = |lock| Marker { lock, run: spec.run, runner, exclusive, detaches };
-        let local = match self.local.try_acquire(spec, marker_for, holder)? {
+        let request = LockRequest {
+            spec: context.spec.clone(),
+            runner: context.me,
+            holder: context.holder(context.me.pid),
+            exclusive: context.job.locking.overlap != Overlap::Allow,
+            detaches: context.job.supervision.background == Background::Detach,
+        };
+        let local = match self.try_local(context, &request)? {
             LockResult::Granted(local) => local,
             LockResult::Busy(obstacle) => return Ok(LockResult::Busy(obstacle)),
             LockResult::Claimed(holder) => return Ok(LockResult::Claimed(holder)),
             LockResult::Paused => return Ok(LockResult::Paused),
         };
-        let RunnerCallbacks { warn, is_cancelled } = callbacks;
-        let refusal = match self.try_copies_and_store(spec, holder, RunnerCallbacks { warn, is_cancelled }) {
-            Ok(LockResult::Granted(lease)) => {
-                // Only a job that catches up could start the same slot again after a power cut.
-                if self.job.timing.catch_up.is_some()
-                    && let Err(error) = local.sync()
-                {
-                    warn(format!("cannot save that this slot has started, so a power cut could repeat it: {error}"));
-                }
-                return Ok(LockResult::Granted(HeldLocks { local, lease }));
-            }
+        let refusal = match self.try_rest(context, &request, &local) {
+            Ok(LockResult::Granted(lease)) => return Ok(LockResult::Granted(HeldLocks { local, lease })),
             Ok(LockResult::Busy(holder)) => Ok(LockResult::Busy(Conflict::Known(holder))),
             Ok(LockResult::Claimed(holder)) => Ok(LockResult::Claimed(holder)),
             Ok(LockResult::Paused) => Ok(LockResult::Paused),
-            Err(error) => Err(error),
+            Err(interrupted) => Err(interrupted),
         };
-        local.abandon();
+        give_back(context, local, HeldLock::abandon);
         refusal
+    }
+
+    /// If the state disk has stalled, this goes on without writing to it, and the lock's record is written later.
+    fn try_local(
+        &self,
+        context: &mut RunContext,
+        request: &LockRequest,
+    ) -> Result<LockResult<HeldLock, Conflict>, Interrupted> {
+        let mut step = Step::new(&context.job, format!("cannot lock {}", self.local.path().display()));
+        let handoff = Arc::new(Handoff::default());
+        let task = context.worker.submit({
+            let (local, request, handoff) = (self.local.clone(), request.clone(), handoff.clone());
+            move || local.try_acquire(&request, &handoff)
+        });
+        let waited = match self.local.works_read_only(request) {
+            true => step.until_stalled(context, &task),
+            false => step.finish(context, &task).map(Some),
+        };
+        let tried = match waited {
+            Ok(Some(tried)) => return Ok(tried?),
+            Ok(None) => match handoff.take_or_abandon() {
+                Some(granted) => return Ok(LockResult::Granted(granted)),
+                None => self.try_read_only(context, request, &mut step, handoff),
+            },
+            Err(interrupted) => match handoff.take_or_abandon() {
+                Some(granted) => {
+                    give_back(context, granted, HeldLock::abandon);
+                    return Err(interrupted);
+                }
+                None => Err(interrupted),
+            },
+        };
+        if tried.is_err() {
+            // The worker may hang on the job's own `lock_file`, and the skip has yet to be logged.
+            context.replace_busy_worker();
+        }
+        tried
+    }
+
+    /// `stalled` is the handoff of the try that has been abandoned.
+    fn try_read_only(
+        &self,
+        context: &mut RunContext,
+        request: &LockRequest,
+        step: &mut Step,
+        stalled: Arc<Handoff>,
+    ) -> Result<LockResult<HeldLock, Conflict>, Interrupted> {
+        let (local, own_request) = (self.local.clone(), request.clone());
+        let try_again = move || {
+            stalled.free_taken();
+            local.try_acquire_read_only(&own_request)
+        };
+        let tried = step.run_aside(context, try_again, |_| {})??;
+        if let LockResult::Granted(granted) = &tried {
+            let (granted, holder) = (granted.clone(), request.holder.clone());
+            context.worker.submit(move || granted.enter_late(&holder));
+        }
+        Ok(tried)
     }
 
     /// These come after the local lock, so that a run of our own is named as such and not as a stray copy. The store
     /// comes last, because a slot claimed there is never given back.
-    fn try_copies_and_store(
+    fn try_rest(
         &mut self,
-        spec: &RunSpec,
-        holder: &Holder,
-        callbacks: RunnerCallbacks,
-    ) -> Result<LockResult<Option<Lease>>> {
-        let job = &self.job;
-        if job.locking.overlap != Overlap::Allow
-            && let Some(copy) = external_copy::holder(job, self.account.as_ref())?
-        {
-            return Ok(LockResult::Busy(copy));
+        context: &mut RunContext,
+        request: &LockRequest,
+        local: &HeldLock,
+    ) -> Result<LockResult<Option<Lease>>, Interrupted> {
+        let job = context.job.clone();
+        if request.exclusive && external_copy::is_possible(&job) {
+            let (own_job, account) = (job.clone(), self.account.clone());
+            let look = move || external_copy::holder(&own_job, account.as_ref());
+            if let Some(copy) = Step::new(&job, external_copy::CANNOT_LOOK).run_aside(context, look, |_| {})?? {
+                return Ok(LockResult::Busy(copy));
+            }
         }
-        let Some(store) = Store::of(job)? else { return Ok(LockResult::Granted(None)) };
-        let RunnerCallbacks { warn, is_cancelled } = callbacks;
-        Ok(match store.acquire(job, spec, holder, RunnerCallbacks { warn, is_cancelled })? {
-            AcquireOutcome::Decided(LockResult::Granted(lease)) => LockResult::Granted(Some(lease)),
-            AcquireOutcome::Decided(LockResult::Busy(holder)) => {
+        // Only a job that catches up could start the same slot again after a power cut.
+        if job.timing.catch_up.is_some() && request.spec.slot.is_some() {
+            const FAILURE: &str = "cannot save that this slot has started, so a power cut could repeat it";
+            let local = local.clone();
+            let sync = context.worker.submit(move || local.sync());
+            if let Err(error) = Step::new(&job, FAILURE).finish(context, &sync)? {
+                context.notice(Level::Warning, format!("{FAILURE}: {error}"));
+            }
+        }
+        if job.store.lock_store.is_none() {
+            return Ok(LockResult::Granted(None));
+        }
+        Ok(match ask_store(context, request)? {
+            None => LockResult::Granted(None),
+            Some(AcquireOutcome::Decided(LockResult::Granted(lease))) => LockResult::Granted(Some(lease)),
+            Some(AcquireOutcome::Decided(LockResult::Busy(holder))) => {
                 let now = uptime();
-                let interval = (now.saturating_sub(spec.due) / 4).clamp(STORE_RETRY_INTERVAL.0, STORE_RETRY_INTERVAL.1);
+                let waited = now.saturating_sub(request.spec.due);
+                let interval = (waited / 4).clamp(STORE_RETRY_INTERVAL.0, STORE_RETRY_INTERVAL.1);
                 self.busy_in_store = Some((holder.clone(), now + interval));
                 LockResult::Busy(holder)
             }
-            AcquireOutcome::Decided(LockResult::Claimed(holder)) => LockResult::Claimed(holder),
-            AcquireOutcome::Decided(LockResult::Paused) => LockResult::Paused,
-            AcquireOutcome::Cancelled => LockResult::Busy(Holder::default()),
-            AcquireOutcome::Unavailable(error) if job.store.on_store_down == OnStoreDown::Run => {
-                warn(format!("running under this host's lock alone, as `on_store_down` allows: {error}"));
+            Some(AcquireOutcome::Decided(LockResult::Claimed(holder))) => LockResult::Claimed(holder),
+            Some(AcquireOutcome::Decided(LockResult::Paused)) => LockResult::Paused,
+            Some(AcquireOutcome::Cancelled) => LockResult::Busy(Holder::default()),
+            Some(AcquireOutcome::Unavailable(error)) if job.store.on_store_down == OnStoreDown::Run => {
+                let warning = format!("running under this host's lock alone, as `on_store_down` allows: {error}");
+                context.notice(Level::Warning, warning);
                 LockResult::Granted(None)
             }
-            AcquireOutcome::Unavailable(error) => return Err(error),
+            Some(AcquireOutcome::Unavailable(error)) => return Err(error.into()),
         })
+    }
+}
+
+/// None if the job turns out to have no store.
+fn ask_store(context: &mut RunContext, request: &LockRequest) -> Result<Option<AcquireOutcome>, Interrupted> {
+    let (is_cancelled, (warn, warnings)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+    let ask = {
+        let (job, request, is_cancelled) = (context.job.clone(), request.clone(), is_cancelled.clone());
+        move || {
+            let callbacks = RunnerCallbacks {
+                warn: &mut |message| drop(warn.send(message)),
+                is_cancelled: &mut || is_cancelled.load(Ordering::Relaxed),
+            };
+            Store::of(&job)?.map(|store| store.acquire(&job, &request.spec, &request.holder, callbacks)).transpose()
+        }
+    };
+    let pass_on = |context: &mut RunContext| {
+        is_cancelled.store(context.signals.cancel_reason().is_some(), Ordering::Relaxed);
+        warnings.try_iter().for_each(|warning| context.notice(Level::Warning, warning));
+    };
+    let mut step = Step::new(&context.job, "cannot use the store").taking_up_to(context.job.store.lease * 2);
+    let answer = step.run_aside(context, ask, pass_on);
+    pass_on(context);
+    Ok(answer??)
+}
+
+/// Has the worker `release` a local lock. If the disk has stalled, the lock is freed now and its record changed later.
+fn give_back(context: &mut RunContext, local: HeldLock, release: fn(&HeldLock)) {
+    let released = context.worker.submit({
+        let local = local.clone();
+        move || release(&local)
+    });
+    if context.wait_unless_stalled(&released).is_none() {
+        // It may be the lock file's own mount that hangs.
+        unless_stalled(move || local.unlock());
     }
 }
 
@@ -128,9 +226,17 @@ impl HeldLocks {
         self.lease.as_ref().map(|lease| lease.fence)
     }
 
-    /// A descriptor that is readable when [`Self::expiry`] has come nearer, until that is next called.
-    pub fn expiry_changed(&self) -> Option<BorrowedFd<'_>> {
-        self.lease.as_ref().map(Lease::lost_fd)
+    pub fn proof(&self) -> u64 {
+        self.local.proof
+    }
+
+    /// Is ready when [`Self::expiry`] has changed, until that is next called.
+    pub fn expiry_changed(&self) -> Option<PollFd<'_>> {
+        self.lease.as_ref().map(|lease| PollFd::new(lease.changed_fd(), PollFlags::POLLIN))
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.expiry().is_some_and(|expiry| uptime() >= expiry.term)
     }
 
     /// By when the run must end, unless its lease is renewed.
@@ -143,19 +249,23 @@ impl HeldLocks {
         self.lease.as_ref().map(Lease::loss_reason)
     }
 
-    pub fn set_holder(&self, holder: &Holder) {
-        self.local.set_holder(holder);
+    pub fn set_holder(&self, holder: &Holder, worker: &Worker) {
+        let (local, own_holder) = (self.local.clone(), holder.clone());
+        worker.submit(move || local.set_holder(&own_holder));
         if let Some(lease) = &self.lease {
             lease.set_holder(holder);
         }
     }
 
     /// The store goes first, so that this host's next run does not find it busy.
-    pub fn release(self, exit: &Event) {
+    pub fn release(self, context: &mut RunContext, exit: &Event) {
         if let Some(lease) = self.lease {
+            // The exit is to be in the log before another host can start.
+            let logged = context.worker.submit(|| ());
+            context.wait_unless_stalled(&logged);
             lease.release(exit);
         }
-        self.local.release();
+        give_back(context, self.local, HeldLock::release);
     }
 }
 

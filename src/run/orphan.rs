@@ -3,19 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::termination::Termination;
+use super::live::uid_of;
+use super::termination::{Termination, ask_to_end};
 use super::tree::ProcessTree;
+use crate::lock::LocalLock;
+use crate::lock::proc_scan::Scan;
 use crate::model::{Background, Job, RunId, Settings, StopMode};
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::proc::Process;
 use crate::sys::signal::Signal;
+use crate::sys::worker::unless_stalled;
 
 /// The processes of a run whose runner is dead. They are nobody's children here, so their end has to be polled for.
+///
+/// It never scans `/proc` itself. It says when it wants a scan, so that one can serve many runs.
 pub struct OrphanedRun {
     tree: ProcessTree,
     settings: Arc<Settings>,
-    oldest: Option<Process>,
+    /// Oldest first, as of the last look.
+    processes: Vec<Process>,
+    wants_scan: bool,
     /// The uptime at which the processes get TERM.
     terminate_at: Option<Duration>,
     kill_delay: Duration,
@@ -26,36 +34,36 @@ impl OrphanedRun {
     /// How often [`Self::poll`] should be called.
     pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-    /// Searches `/proc`, and so blocks. `job` is None for a job that has left the table.
-    pub fn find(state: &StateDir, run: RunId, job: Option<Arc<Job>>) -> Self {
+    /// Reads the lock's record and looks up the job's user, and so blocks briefly. `job` is None for a job that has
+    /// left the table.
+    pub fn new(state: &StateDir, run: RunId, job: Option<Arc<Job>>) -> Self {
         let settings = job.as_ref().map(|job| job.settings.clone()).unwrap_or_default();
-        let mut tree = ProcessTree::orphaned(state, run, job);
-        let oldest = tree.find().into_iter().next();
-        let mut terminate_at = oldest.as_ref().and_then(|oldest| Some(oldest.started + settings.supervision.timeout?));
-        let mut kill_delay = settings.supervision.kill_delay();
+        let lock = job.as_ref().map(|job| LocalLock::of(state, job, None));
+        let recorded = lock.and_then(|lock| unless_stalled(move || lock.recorded_holder(run))?.ok()?);
+        let tree = ProcessTree::orphaned(run, recorded, job.as_ref().and_then(uid_of));
+        let (mut terminate_at, mut kill_delay) = (None, settings.supervision.kill_delay());
         if settings.store.lock_store.is_some() {
             // Nobody renews the lease any more, so the run must end before another host can take the lock.
             terminate_at = Some(Duration::ZERO);
             kill_delay = kill_delay.min(settings.store.lease / 3);
         }
-        Self { tree, settings, oldest, terminate_at, kill_delay, termination: None }
+        Self { tree, settings, processes: Vec::new(), wants_scan: true, terminate_at, kill_delay, termination: None }
     }
 
-    /// The oldest process that was alive at the last poll. None means that the run is over.
+    /// The oldest process that was alive at the last look.
     pub fn oldest(&self) -> Option<&Process> {
-        self.oldest.as_ref()
+        self.processes.first()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.processes.is_empty() && !self.wants_scan
     }
 
     pub fn stop(&mut self, mode: StopMode) {
-        let wait = match mode {
-            StopMode::Immediate => Some(Duration::ZERO),
-            StopMode::Graceful => {
-                self.kill_delay = self.kill_delay.min(self.settings.supervision.kill_delay_at_shutdown());
-                self.settings.supervision.shutdown_wait
-            }
-            StopMode::IfWaiting => None,
-        };
-        self.terminate_at = self.terminate_at.into_iter().chain(wait.map(|wait| uptime() + wait)).min();
+        if let Some((wait, kill_delay)) = mode.delays(&self.settings.supervision) {
+            self.kill_delay = self.kill_delay.min(kill_delay);
+            self.terminate_by(uptime() + wait);
+        }
     }
 
     /// Whether the processes have been sent TERM.
@@ -65,38 +73,52 @@ impl OrphanedRun {
 
     /// Whether KILL has failed to end them.
     pub fn is_stuck(&self) -> bool {
-        self.termination.as_ref().is_some_and(|termination| termination.is_stuck(uptime()))
+        !self.processes.is_empty()
+            && self.termination.as_ref().is_some_and(|termination| termination.is_stuck(uptime()))
     }
 
-    /// Whether [`Self::poll`] has anything to do. Unlike that, this does not block.
-    pub fn needs_poll(&self) -> bool {
-        self.is_due() || !self.oldest.as_ref().is_some_and(|oldest| oldest.id.is_alive())
+    pub fn wants_scan(&self) -> bool {
+        self.wants_scan
     }
 
-    /// Finds out which processes are left, and signals them if it is time to. It may search `/proc`, and so blocks.
+    /// Takes in a scan that began after it was wanted.
+    pub fn apply(&mut self, scan: &Scan) {
+        let Ok(found) = self.tree.find_in(scan) else { return };
+        if self.is_terminating() {
+            let is_new = |process: &&Process| !self.processes.iter().any(|known| known.id == process.id);
+            ask_to_end(&found.iter().filter(is_new).cloned().collect::<Vec<_>>(), Signal::SIGTERM);
+        }
+        if let (Some(oldest), Some(timeout)) = (found.first(), self.settings.supervision.timeout) {
+            self.terminate_by(oldest.started + timeout);
+        }
+        if found.is_empty() {
+            self.tree.remove_empty_cgroups();
+        }
+        (self.processes, self.wants_scan) = (found, false);
+    }
+
+    /// Finds out which processes are left, and signals them if it is time to. It does not block.
     pub fn poll(&mut self) {
-        let mut remaining = self.tree.still_alive();
-        let oldest_has_exited =
-            remaining.first().map(|process| process.id) != self.oldest.as_ref().map(|process| process.id);
+        let Some(oldest) = self.oldest().map(|process| process.id) else { return };
+        let (now, has_exited) = (uptime(), !oldest.is_alive());
+        let is_due = self.terminate_at.is_some_and(|at| now >= at);
         // Under `background = "detach"` the run ends with its command, which is its oldest process.
-        let has_detached =
-            self.settings.supervision.background == Background::Detach && oldest_has_exited && !self.is_terminating();
-        if has_detached {
+        if has_exited && self.settings.supervision.background == Background::Detach && !self.is_terminating() {
             self.tree.forget();
         }
-        if has_detached || remaining.is_empty() || self.is_due() {
-            remaining = self.tree.find();
+        if let Some(Ok(found)) = (has_exited || is_due).then(|| self.tree.find_without_scan()) {
+            self.wants_scan |= found.is_empty();
+            self.processes = found;
         }
-        if self.is_due() && !remaining.is_empty() {
-            let kill_at = uptime() + self.kill_delay;
-            let termination =
-                self.termination.get_or_insert_with(|| Termination::begin(&remaining, Signal::SIGTERM, kill_at));
-            termination.advance(uptime(), || remaining.clone());
+        if is_due && !self.processes.is_empty() {
+            // The signal does not wait for a scan, but one follows, for processes that nothing known leads to.
+            self.wants_scan |= !self.is_terminating();
+            let begin = || Termination::begin(&self.processes, Signal::SIGTERM, now + self.kill_delay);
+            self.termination.get_or_insert_with(begin).advance(now, || self.tree.kill());
         }
-        self.oldest = remaining.into_iter().next();
     }
 
-    fn is_due(&self) -> bool {
-        self.terminate_at.is_some_and(|at| uptime() >= at)
+    fn terminate_by(&mut self, at: Duration) {
+        self.terminate_at = Some(self.terminate_at.map_or(at, |earlier| earlier.min(at)));
     }
 }

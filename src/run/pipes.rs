@@ -2,13 +2,18 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::model::{RunId, Stream};
 use crate::state::{StateDir, output};
 use crate::sys::fd;
 use crate::sys::user::Account;
+use crate::sys::worker::Worker;
 
 const READ_SIZE: usize = 32 << 10;
+/// How much output may wait in memory for the disk.
+const MAX_UNSAVED_BYTES: usize = 1 << 20;
 
 /// The arrays are indexed by [`Stream`].
 pub struct Pipes {
@@ -17,21 +22,30 @@ pub struct Pipes {
     writers: Option<[PipeWriter; 2]>,
     buffer: Vec<u8>,
     bytes_read: u64,
-    file: output::Writer,
-    has_failed_to_save: bool,
+    /// None if no output is kept.
+    copy: Option<Arc<DiskCopy>>,
+    has_reported_error: bool,
+}
+
+/// Shared with the worker, which does the writing.
+struct DiskCopy {
+    file: Mutex<output::Writer>,
+    unsaved_bytes: AtomicUsize,
+    first_error: OnceLock<String>,
 }
 
 impl Pipes {
     /// `keep` is how many bytes of the output are kept on disk.
     pub fn new(run: RunId, keep: u64) -> Self {
-        let file = output::Writer::new(run, keep);
+        let file = Mutex::new(output::Writer::new(run, keep));
+        let copy = DiskCopy { file, unsaved_bytes: AtomicUsize::new(0), first_error: OnceLock::new() };
         Self {
             readers: [None, None],
             writers: None,
             buffer: Vec::new(),
             bytes_read: 0,
-            file,
-            has_failed_to_save: false,
+            copy: (keep > 0).then(|| Arc::new(copy)),
+            has_reported_error: false,
         }
     }
 
@@ -69,11 +83,29 @@ impl Pipes {
         }
     }
 
-    /// Writes to disk the `length` bytes that [`Self::read`] has just returned. Only the run's first error is returned.
-    pub fn save_last_read(&mut self, state: &StateDir, length: usize) -> Option<io::Error> {
-        let error = self.file.write(state, &self.buffer[..length]).err().filter(|_| !self.has_failed_to_save)?;
-        self.has_failed_to_save = true;
-        Some(error)
+    /// Has the worker write to disk the `length` bytes that [`Self::read`] has just returned.
+    pub fn save_last_read(&self, state: &StateDir, length: usize, worker: &Worker) {
+        let Some(copy) = self.copy.clone() else { return };
+        let (state, bytes) = (state.clone(), self.buffer[..length].to_vec());
+        copy.unsaved_bytes.fetch_add(length, Ordering::Relaxed);
+        worker.submit(move || {
+            if let Err(error) = copy.file.lock().expect("only the worker locks it").write(&state, &bytes) {
+                let _ = copy.first_error.set(error.to_string());
+            }
+            copy.unsaved_bytes.fetch_sub(length, Ordering::Relaxed);
+        });
+    }
+
+    /// Whether the disk is so far behind that no more should be read.
+    pub fn has_backlog(&self) -> bool {
+        self.copy.as_ref().is_some_and(|copy| copy.unsaved_bytes.load(Ordering::Relaxed) >= MAX_UNSAVED_BYTES)
+    }
+
+    /// The run's first error in saving output, once.
+    pub fn take_error(&mut self) -> Option<String> {
+        let error = self.copy.as_ref()?.first_error.get().filter(|_| !self.has_reported_error)?;
+        self.has_reported_error = true;
+        Some(error.clone())
     }
 
     /// How many bytes have been read since the last call.

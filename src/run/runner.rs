@@ -1,31 +1,36 @@
 //! A run from beginning to end: take the locks, make attempts until one is the last, log the exit, and release.
 
-use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::AsFd;
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 
 use super::acquire::{Acquired, acquire};
-use super::attempt::{Attempt, CommandSetup};
-use super::context::{RunContext, log_event};
+use super::attempt::Attempt;
+use super::cgroups::Cgroups;
+use super::context::RunContext;
 use super::environment::Environment;
 use super::launch::account_for;
 use super::link::{Caller, Link};
 use super::locks::{HeldLocks, Locks};
 use super::pipes::Pipes;
+use super::reports::Reports;
 use super::signals::Signals;
+use super::start::{CommandSetup, Host};
 use super::tree::ProcessTree;
+use super::waiting::{Interrupted, Step};
 use crate::lock::LocalLock;
 use crate::model::{EventKind, Exit, Job, Outcome, Overlap, RunSpec};
-use crate::state::StateDir;
+use crate::state::{Starting, StateDir, log};
 use crate::sys::clock::{Timer, uptime};
+use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::{Reaped, reap};
-use crate::sys::spawn::{ProcessGroup, SELF, Spawn};
+use crate::sys::spawn::{self, ProcessGroup};
 use crate::sys::user::{self, Account};
+use crate::sys::worker::{Pending, Worker};
 
 /// The delay between attempts doubles up to this.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(86_400);
@@ -35,52 +40,78 @@ pub struct Runner {
     state: StateDir,
     job: Arc<Job>,
     signals: Signals,
+    host: Host,
     me: ProcessId,
     timer: Timer,
-    /// An error here is reported as the run's outcome.
-    account: Result<Option<Account>>,
-    environment: Environment,
+    worker: Worker,
+    identity: Pending<Result<Identity>>,
+    starting: Option<Pending<Option<Starting>>>,
     program: String,
 }
 
+/// Whom the command runs as, and the variables that it then has.
+struct Identity {
+    account: Option<Account>,
+    environment: Environment,
+}
+
 impl Runner {
-    pub fn new(state: StateDir, job: Arc<Job>, signals: Signals) -> Result<Self> {
-        let me = ProcessId::me()?;
-        let timer = Timer::on_uptime().context("cannot create the run's timer")?;
-        let account = account_for(&job);
-        let found = account.as_ref().ok().and_then(Option::as_ref);
-        let mut environment = Environment::base(&job, found);
-        if !state.is_default && found.is_none_or(|account| account.uid == user::uid()) {
-            // So that `solocron lock` inside the run uses the same locks.
-            environment.set("SOLOCRON_STATE_DIR", state.root());
-        }
-        Ok(Self { program: job.program(), state, job, signals, me, timer, account, environment })
+    /// For a command that is itself the runner.
+    pub fn in_this_process(state: StateDir, job: Arc<Job>, signals: Signals) -> Result<Self> {
+        Self::new(state, job, signals, Host { cgroups: Cgroups::find(), command_oom_score: None }, false)
     }
 
-    /// Uses the time before the slot to make taking the local lock fast. See [`LocalLock::prepare`].
-    pub fn prepare_lock(&self) {
-        if let Ok(account) = &self.account
-            && self.job.locking.overlap != Overlap::Allow
-        {
-            LocalLock::of(&self.state, &self.job, account.as_ref()).prepare();
+    /// For a runner of the daemon. If it `is_early`, it uses the time to make taking the local lock fast.
+    pub(super) fn for_daemon(
+        state: StateDir,
+        job: Arc<Job>,
+        signals: Signals,
+        host: Host,
+        is_early: bool,
+    ) -> Result<Self> {
+        let mut runner = Self::new(state.clone(), job, signals, host, is_early)?;
+        runner.starting = Some(runner.worker.submit(move || Starting::announce(&state)));
+        Ok(runner)
+    }
+
+    fn new(state: StateDir, job: Arc<Job>, signals: Signals, host: Host, is_early: bool) -> Result<Self> {
+        let me = ProcessId::me()?;
+        let timer = Timer::on_uptime().context("cannot create the run's timer")?;
+        let worker = Worker::start().context("cannot create a thread")?;
+        let (for_lock, found_account) = std::sync::mpsc::channel();
+        let identity = worker.submit({
+            let (state, job) = (state.clone(), job.clone());
+            move || Identity::look_up(&state, &job).inspect(|identity| drop(for_lock.send(identity.account.clone())))
+        });
+        if is_early && job.locking.overlap != Overlap::Allow {
+            let (state, job) = (state.clone(), job.clone());
+            worker.submit(move || Some(LocalLock::of(&state, &job, found_account.try_recv().ok()?.as_ref()).prepare()));
         }
+        Ok(Self { program: job.program(), state, job, signals, host, me, timer, worker, identity, starting: None })
+    }
+
+    pub(super) fn id(&self) -> ProcessId {
+        self.me
     }
 
     /// Carries out the run and returns its last event, or None if it was waiting for a daemon that has gone.
     pub fn run(self, spec: RunSpec, caller: Caller) -> Result<Option<EventKind>> {
-        let Self { state, job, signals, me, timer, account, environment, program } = self;
+        let Self { state, job, signals, host, me, timer, worker, identity, starting, program } = self;
+        log_panics(&state, &spec, me);
         let foreground = if let Caller::Terminal(argv, _) = caller { Some(argv) } else { None };
-        let mut tree = ProcessTree::of_this_runner(&state, spec.run, job.clone());
-        let pipes = Pipes::new(spec.run, job.supervision.keep_output);
-        let link = Link::new(caller)?;
-        let mut context = RunContext { state, job, spec, me, program, signals, timer, link, pipes };
-        let last_event = match account {
-            Err(error) => Some(context.record(EventKind::failed(Outcome::SpawnFailed, format!("{error:#}")))),
-            Ok(account) => {
+        let (pipes, link) = (Pipes::new(spec.run, job.supervision.keep_output), Link::new(caller)?);
+        let reports = Reports::default();
+        let mut context =
+            RunContext { state, job, spec, me, program, signals, timer, link, pipes, worker, reports, starting };
+        let mut tree = ProcessTree::of_this_runner(context.spec.run);
+        let found = Step::new(&context.job, "cannot look up its user").finish(&mut context, &identity);
+        let last_event = match found.and_then(|found| Ok(found?)) {
+            Ok(Identity { account, environment }) => {
                 let mut locks = Locks::of(&context.state, &context.job, account.as_ref());
                 match acquire(&mut context, &mut locks) {
                     Acquired::Granted(locks) => {
-                        let command = CommandSetup { account, environment, foreground };
+                        tree.trust(locks.proof(), account.as_ref().map(|account| account.uid));
+                        let command = CommandSetup { account, environment, foreground, host };
                         let exit = make_attempts(&mut context, &command, &mut tree, &locks);
                         Some(finish(&mut context, *locks, exit))
                     }
@@ -88,10 +119,45 @@ impl Runner {
                     Acquired::Abandoned => None,
                 }
             }
+            Err(interrupted) => {
+                context.replace_busy_worker();
+                Some(context.record(match interrupted {
+                    Interrupted::Cancelled(reason) => EventKind::skip(reason, None),
+                    Interrupted::Failed(error) => EventKind::failed(Outcome::SpawnFailed, format!("{error:#}")),
+                }))
+            }
         };
         deliver_rest(&mut context);
+        tree.remove_empty_cgroups();
         Ok(last_event)
     }
+}
+
+impl Identity {
+    fn look_up(state: &StateDir, job: &Job) -> Result<Self> {
+        let account = account_for(job)?;
+        let mut environment = Environment::base(job, account.as_ref());
+        if !state.is_default && account.as_ref().is_none_or(|account| account.uid == user::uid()) {
+            // So that `solocron lock` inside the run uses the same locks.
+            environment.set("SOLOCRON_STATE_DIR", state.root());
+        }
+        Ok(Self { account, environment })
+    }
+}
+
+/// Has a bug in the runner logged as the run's end. The daemon's runners have no standard error to say it on.
+fn log_panics(state: &StateDir, spec: &RunSpec, runner: ProcessId) {
+    let (state, spec, print) = (state.clone(), spec.clone(), std::panic::take_hook());
+    std::panic::set_hook(Box::new(move |panic| {
+        print(panic);
+        // The command's process has this hook too, until its exec.
+        if std::process::id() as i32 == runner.pid {
+            let error = format!("its runner crashed, which is a bug in solocron: {panic}").replace('\n', " ");
+            let _ =
+                log::append(&state, &spec.event(Timestamp::now(), hostname(), EventKind::failed(Outcome::Lost, error)));
+        }
+        std::process::abort();
+    }));
 }
 
 /// Runs the command, and again while it fails and has retries left, all without releasing the locks.
@@ -113,6 +179,7 @@ fn make_attempts(context: &mut RunContext, command: &CommandSetup, tree: &mut Pr
                 attempt: number,
                 retry_cancelled: true,
                 shutdown: context.signals.is_shutdown(),
+                replaced: context.signals.is_replaced(),
                 error,
                 ..Exit::default()
             };
@@ -135,7 +202,7 @@ fn wait_for_retry(context: &mut RunContext, locks: &HeldLocks, until: Duration) 
         if now >= until {
             return None;
         }
-        context.wait(Some(lease_end.map_or(until, |end| end.min(until))), Some(locks));
+        context.wait(Some(lease_end.map_or(until, |end| end.min(until))), [locks.expiry_changed(), None]);
     }
 }
 
@@ -147,13 +214,12 @@ fn finish(context: &mut RunContext, locks: HeldLocks, mut exit: Exit) -> EventKi
     // The exit is logged before the release, so that it precedes the next run's start in the log. It is reported after
     // the release, so that the daemon's next run finds the lock free.
     let event = context.event(EventKind::Exit(exit));
-    let report = log_event(&context.state, &event);
-    locks.release(&event);
-    context.link.report(report);
-    event.kind
+    let append = context.append(&event);
+    locks.release(context, &event);
+    context.report_event(event, append)
 }
 
-/// Stays until the caller has all the reports, and deals with the output of detached processes.
+/// Stays until all is written and the caller has all the reports, and deals with the output of detached processes.
 ///
 /// Those would die of SIGPIPE if nobody read their pipes. A daemon's runner goes on reading them. A runner that a
 /// person or script is waiting for must exit, so it passes the pipes to `solocron drain`.
@@ -162,16 +228,19 @@ fn deliver_rest(context: &mut RunContext) {
     context.pipes.close_writers();
     if !context.link.is_to_daemon() {
         for pipe in context.pipes.take_readers() {
-            let Ok(null) = File::options().write(true).open("/dev/null") else { continue };
-            let argv = ["solocron", "drain"].map(OsString::from);
-            let stdio = [pipe.as_fd(), null.as_fd(), null.as_fd()].map(Some);
-            let drain = Spawn { argv: &argv, stdio, process_group: ProcessGroup::NewSession, ..Spawn::default() };
+            let mut drain = spawn::own_program();
+            drain.arg("drain").stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null()).env_clear();
             // The run has ended and been logged, so there is nothing left to report a failure in.
-            let _ = drain.start(SELF.as_ref());
+            let _ = spawn::start(&mut drain, ProcessGroup::NewSession);
         }
     }
-    while context.link.has_backlog() || context.pipes.is_open() {
-        context.wait(None, None);
+    context.flush_reports();
+    loop {
+        context.report_disk_errors();
+        if context.worker.is_idle() && !context.link.has_backlog() && !context.pipes.is_open() {
+            return;
+        }
+        context.wait(None, [None, None]);
         while let Reaped::Child { .. } = reap() {}
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sys::signalfd::SignalFd;
 
-use crate::model::{Job, StopMode};
+use crate::model::{Job, Reason, StopMode};
 use crate::sys::clock::uptime;
 use crate::sys::signal::{self, Signal};
 
@@ -17,7 +17,9 @@ pub struct Signals {
     stop: Option<Signal>,
     /// The uptime at which a shutdown began.
     shutdown: Option<Duration>,
-    cancel_if_waiting: bool,
+    is_replaced: bool,
+    /// Why a run that waits for its lock is no longer wanted, if that does not concern a run that has started.
+    withdrawn: Option<Reason>,
     /// Ctrl-C, or the like, went to the whole foreground group.
     interrupt: Option<Signal>,
 }
@@ -27,10 +29,23 @@ impl Signals {
     pub fn listen(shares_terminal: bool) -> io::Result<Self> {
         let from_users =
             [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT].into_iter().filter(|signal| !signal::is_ignored(*signal));
-        let source = signal::listen(
-            from_users.chain([StopMode::Immediate, StopMode::Graceful, StopMode::IfWaiting].map(StopMode::signal)),
-        )?;
-        Ok(Self { source, shares_terminal, stop: None, shutdown: None, cancel_if_waiting: false, interrupt: None })
+        let from_solocron = StopMode::ALL.map(|mode| mode.signal().0);
+        // SIGCONT is for `ContinueAlarm`.
+        let source = signal::listen(from_users.chain(from_solocron).chain([Signal::SIGCONT]))?;
+        Ok(Self {
+            source,
+            shares_terminal,
+            stop: None,
+            shutdown: None,
+            is_replaced: false,
+            withdrawn: None,
+            interrupt: None,
+        })
+    }
+
+    /// Drops the signals that are pending.
+    pub(super) fn discard(&self) {
+        while let Ok(Some(_)) = self.source.read_signal() {}
     }
 
     /// Takes in the signals that are pending.
@@ -38,12 +53,16 @@ impl Signals {
         while let Ok(Some(info)) = self.source.read_signal() {
             let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
             let from_keyboard = self.shares_terminal && info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
+            let value = if info.ssi_code == libc::SI_QUEUE { info.ssi_ptr as usize } else { 0 };
+            let is = |mode: StopMode| mode.signal() == (signal, value);
+            self.is_replaced |= is(StopMode::Replace) && !self.is_stopping();
             match signal {
-                Signal::SIGCHLD => {}
+                Signal::SIGCHLD | Signal::SIGCONT => {}
                 // `pkill -USR1 -f script`, meant for the command, matches `solocron lock` too.
                 Signal::SIGUSR1 | Signal::SIGUSR2 if self.shares_terminal => {}
-                _ if signal == StopMode::Graceful.signal() => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
-                _ if signal == StopMode::IfWaiting.signal() => self.cancel_if_waiting = true,
+                _ if is(StopMode::Graceful) => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
+                _ if is(StopMode::IfWaiting) => self.withdrawn = Some(Reason::Cancelled),
+                _ if is(StopMode::Pause) => self.withdrawn = Some(Reason::Paused),
                 // The command got the same signal, and may well carry on, as an editor or a database client does.
                 _ if from_keyboard => self.interrupt = Some(signal),
                 _ => self.stop = self.stop.or(Some(signal)),
@@ -73,9 +92,14 @@ impl Signals {
         self.stop.is_some() || self.shutdown.is_some() || self.interrupt.is_some()
     }
 
-    /// Whether a run that is waiting for its lock should give up.
-    pub(super) fn cancels_waiting(&self) -> bool {
-        self.is_stopping() || self.cancel_if_waiting
+    /// Whether the stop was asked for because a newer run takes this one's place.
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_replaced
+    }
+
+    /// Why a run that is waiting for its lock should give up, if it should.
+    pub(super) fn cancel_reason(&self) -> Option<Reason> {
+        if self.is_stopping() { Some(Reason::Cancelled) } else { self.withdrawn }
     }
 }
 

@@ -121,6 +121,11 @@ fn sync_log<E: Entry>(state: &StateDir) -> io::Result<()> {
     Ok(())
 }
 
+/// Appends an event. Returns the error as text if that fails.
+pub fn append_or_explain(state: &StateDir, event: &Event) -> Option<String> {
+    append(state, event).err().map(|error| format!("{error:#}"))
+}
+
 /// Overwrites with blanks the part of a line that a full disk took, so that the next line is valid JSON. Cutting the
 /// file short instead could cut off another writer's line.
 fn blank_out<E: Entry>(state: &StateDir, fragment: &[u8]) -> io::Result<()> {

@@ -11,6 +11,7 @@ pub mod output;
 pub mod pauses;
 mod position;
 mod snapshot;
+mod starting;
 mod unlogged;
 
 pub use cursor::Cursor;
@@ -18,3 +19,4 @@ pub use dir::{StateDir, passwd_home};
 pub use follower::Follower;
 pub use last_table::LastTable;
 pub use snapshot::Snapshot;
+pub use starting::Starting;

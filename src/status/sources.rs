@@ -10,7 +10,7 @@ use super::jobs::assemble;
 use crate::control::{Client, Frame, Reply, Request};
 use crate::engine::{Engine, Input, Now};
 use crate::model::{Health, Job, Name, Problem, Status, unknown_job};
-use crate::run::tree;
+use crate::run;
 use crate::state::checkpoint::{self, Restored};
 use crate::state::{StateDir, pauses};
 use crate::sys::clock::uptime;
@@ -41,7 +41,7 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     let mut engine = Engine::new(table.clone(), ledger, hostname(), random_generator());
     let now = Now { wall: Timestamp::now(), uptime: uptime() };
     engine.step(now, Input::Pauses(pauses::load(state)?));
-    for orphan in tree::orphaned_runs(state, &table).values() {
+    for orphan in run::orphaned_runs(state, &table)?.values() {
         engine.step(now, orphan.adoption());
     }
     let wanted = |job: &Job| name.is_none_or(|name| *name == job.name);

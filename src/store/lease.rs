@@ -91,14 +91,14 @@ impl PreparedLease {
 }
 
 impl Lease {
-    /// A descriptor that becomes readable when [`Self::expiry`] has moved earlier. Calling that clears it.
-    pub fn lost_fd(&self) -> BorrowedFd<'_> {
-        self.shared.lost_event.as_fd()
+    /// A descriptor that becomes readable when [`Self::expiry`] has changed. Calling that clears it.
+    pub fn changed_fd(&self) -> BorrowedFd<'_> {
+        self.shared.changed.as_fd()
     }
 
     /// When the run must end, as things stand. None if nothing in the store limits it.
     pub fn expiry(&self) -> Option<Expiry> {
-        let _ = self.shared.lost_event.read();
+        let _ = self.shared.changed.read();
         self.shared.expiry()
     }
 

@@ -21,8 +21,8 @@ pub struct SharedLease {
     pub grace: Duration,
     /// Under `on_store_down = "run"`, a lease that lapses does not end the run.
     pub may_lapse: bool,
-    /// Wakes the runner when the lock is lost.
-    pub lost_event: EventFd,
+    /// Wakes the runner when [`Self::expiry`] has changed.
+    pub changed: EventFd,
     state: Mutex<LeaseState>,
 }
 
@@ -49,7 +49,7 @@ impl SharedLease {
             length: job.store.lease,
             grace: job.supervision.kill_delay().min(job.store.lease / 3),
             may_lapse: job.store.on_store_down == OnStoreDown::Run,
-            lost_event: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            changed: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             state: Mutex::default(),
         })
     }
@@ -80,7 +80,12 @@ impl SharedLease {
     pub fn set_lost(&self, grace: Duration, reason: String) {
         let now = uptime();
         self.state().lost.get_or_insert(LockLost { expiry: Expiry { term: now, kill: now + grace }, reason });
-        let _ = self.lost_event.write(1);
+        let _ = self.changed.write(1);
+    }
+
+    pub fn note_renewal(&self, change: impl FnOnce(&mut LeaseState)) {
+        change(&mut self.state());
+        let _ = self.changed.write(1);
     }
 }
 

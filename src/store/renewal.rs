@@ -94,7 +94,7 @@ impl Renewer {
             let ((renewal, sent_at), mut connection) =
                 self.retry_renewal(since, self.first_connection.take(), renew).await;
             match renewal {
-                Ok(()) => self.shared.state().renewed_at = Some(sent_at),
+                Ok(()) => self.shared.note_renewal(|state| state.renewed_at = Some(sent_at)),
                 Err(_) if self.shared.may_lapse => self.shared.state().renewed_at = None,
                 Err(new_holder) => {
                     let who = match (new_holder, &request.holder.job) {
@@ -121,7 +121,7 @@ impl Renewer {
             if let Some(other_holder) = other_holder {
                 return self.shared.set_lost(self.shared.grace, format!("the lock was taken by {other_holder}"));
             }
-            self.shared.state().native_held_at = Some(sent_at);
+            self.shared.note_renewal(|state| state.native_held_at = Some(sent_at));
         }
     }
 

@@ -1,7 +1,6 @@
 //! Changes the ids, groups and capabilities of the calling thread.
 //!
-//! These are raw system calls, because libc's wrappers apply a change to every thread. The `set_*` functions allocate
-//! nothing, so a child that shares its parent's memory can call them.
+//! These are raw system calls, because libc's wrappers apply a change to every thread.
 
 use std::io;
 

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl, open, openat};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use nix::sys::stat::Mode;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -61,12 +62,36 @@ pub fn unread(fd: impl AsFd) -> usize {
     count as usize
 }
 
+/// The numbers of this process's descriptors, and of one that was open only to list them.
+pub(super) fn open_descriptors() -> io::Result<Vec<RawFd>> {
+    super::proc::numbered_entries("/proc/self/fd")
+}
+
 /// Keeps every descriptor that this process inherited, but stdio, from reaching its children.
 pub fn hide_inherited() {
-    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    for fd in open.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()).filter(|fd| *fd > 2) {
+    for fd in open_descriptors().unwrap_or_default().into_iter().filter(|fd| *fd > 2) {
         // SAFETY: setting a descriptor's flag touches no memory.
         unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+}
+
+/// Sends a copy of a descriptor over a Unix socket, without waiting.
+pub fn send_descriptor(socket: impl AsFd, fd: impl AsFd) -> io::Result<()> {
+    let (data, fds) = ([io::IoSlice::new(&[0])], [fd.as_fd().as_raw_fd()]);
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+    sendmsg::<()>(socket.as_fd().as_raw_fd(), &data, &[ControlMessage::ScmRights(&fds)], flags, None)?;
+    Ok(())
+}
+
+/// Receives what [`send_descriptor`] sent. None means that the other side has closed.
+pub fn receive_descriptor(socket: impl AsFd) -> io::Result<Option<OwnedFd>> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [io::IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut data, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    match message.cmsgs()?.next() {
+        // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+        Some(ControlMessageOwned::ScmRights(fds)) => Ok(fds.first().map(|fd| unsafe { OwnedFd::from_raw_fd(*fd) })),
+        _ => Ok(None),
     }
 }
 

@@ -1,6 +1,8 @@
-//! Reads whole files, up to a limit.
+//! Reads whole files up to a limit, and tells files apart.
 
+use std::fs::Metadata;
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// Reads all of a source that has at most `limit` bytes.
@@ -26,4 +28,19 @@ pub fn decode(bytes: Vec<u8>) -> io::Result<String> {
 
 pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
     decode(read_limited(super::fd::open_read(path)?, limit)?)
+}
+
+/// The device and inode of a file.
+pub fn inode(file: &Metadata) -> (u64, u64) {
+    (file.dev(), file.ino())
+}
+
+/// Whether two looks have both succeeded, and have found the same file.
+pub fn is_same(one: io::Result<Metadata>, other: io::Result<Metadata>) -> bool {
+    matches!((one, other), (Ok(one), Ok(other)) if inode(&one) == inode(&other))
+}
+
+/// Whether an error means that a disk, or a user's share of it, has no blocks or no inodes left.
+pub fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

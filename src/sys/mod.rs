@@ -1,16 +1,21 @@
 //! System calls and `/proc`. This is the only module that may use `unsafe`.
 #![allow(unsafe_code)]
 
+pub mod capacity;
+pub mod cgroup;
 pub mod clock;
 mod credentials;
 pub mod fd;
 pub mod file;
+pub mod flocks;
+pub mod fork;
 pub mod proc;
 pub mod signal;
 pub mod spawn;
 pub mod thread;
 pub mod tls;
 pub mod user;
+pub mod worker;
 
 use std::hash::Hasher;
 use std::io;
@@ -82,11 +87,21 @@ pub fn trim_heap() {
     }
 }
 
+/// Whether an error means that the machine, the user or the cgroup is out of processes, memory or files.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM | libc::ENFILE | libc::ENOBUFS))
+}
+
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 /// A random generator that differs between processes, also between containers started in the same instant.
 pub fn random_generator() -> fastrand::Rng {
-    fastrand::Rng::with_seed(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0))
+    fastrand::Rng::with_seed(random_number())
+}
+
+/// A number that no other user can guess.
+pub fn random_number() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), (std::process::id(), clock::uptime()))
 }

@@ -1,12 +1,13 @@
 //! Other processes as `/proc` shows them, under identities that a reused PID cannot match.
+//!
+//! A look can fail, as when descriptors or memory have run out. That never means that a process is dead. The `try_`
+//! functions return such an error, and whatever decides about a lock or a run must use them.
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -15,6 +16,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
 
+use super::worker::unless_stalled;
 use super::{checked, clock, stable_hash};
 
 /// Names this boot of the machine.
@@ -37,17 +39,29 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
-    pub fn me() -> std::io::Result<Self> {
-        let me = Process::of(std::process::id() as i32);
-        me.map(|me| me.id).ok_or_else(|| std::io::Error::other("/proc is not mounted, and solocron needs it"))
+    pub fn me() -> io::Result<Self> {
+        let me = Process::try_of(std::process::id() as i32)?;
+        me.map(|me| me.id).ok_or_else(|| io::Error::other("/proc is not mounted, and solocron needs it"))
     }
 
-    pub fn find(self) -> Option<Process> {
-        Process::of(self.pid).filter(|process| process.id == self)
+    pub fn try_find(self) -> io::Result<Option<Process>> {
+        Ok(Process::try_of(self.pid)?.filter(|process| process.id == self))
     }
 
+    /// True unless it is known to have exited.
     pub fn is_alive(self) -> bool {
-        self.find().is_some()
+        !matches!(self.try_find(), Ok(None))
+    }
+
+    fn is_certainly_alive(self) -> bool {
+        matches!(self.try_find(), Ok(Some(_)))
+    }
+
+    /// Sends a signal with a number, which the receiver finds in `ssi_int`. Says whether it was sent.
+    pub fn signal_with_value(self, signal: Signal, value: usize) -> bool {
+        let value = libc::sigval { sival_ptr: std::ptr::without_provenance_mut(value) };
+        // SAFETY: the pointer is only a number to the kernel.
+        self.is_certainly_alive() && unsafe { libc::sigqueue(self.pid, signal as i32, value) } == 0
     }
 
     /// Signals this process and never a successor to its PID. Says whether the signal was sent.
@@ -59,12 +73,15 @@ impl ProcessId {
                 let pidfd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
                 // The descriptor pins one process, so a check made after opening it cannot go stale.
                 // SAFETY: a null siginfo is allowed.
-                self.is_alive()
+                self.is_certainly_alive()
                     && unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), signal as i32, 0, 0) }
                         == 0
             }
             // Kernels before 5.3, and older seccomp profiles, have no pidfd.
-            Err(_) => self.is_alive() && nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid), signal).is_ok(),
+            Err(_) => {
+                self.is_certainly_alive()
+                    && nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid), signal).is_ok()
+            }
         }
     }
 }
@@ -79,25 +96,45 @@ pub struct Process {
     /// The uptime at which it started.
     pub started: Duration,
     pub name: String,
+    /// Some thread of it may be waiting for a disk with its memory locked. See [`Self::read_memory`].
+    may_hang_readers: bool,
+    is_kernel_thread: bool,
 }
 
 impl Process {
+    /// For uses where a failed look may count as no process.
     pub fn of(pid: i32) -> Option<Self> {
-        let stat = stat(pid)?;
+        Self::try_of(pid).ok().flatten()
+    }
+
+    pub fn try_of(pid: i32) -> io::Result<Option<Self>> {
+        const KERNEL_THREAD: u32 = 0x0020_0000;
+        let Some(stat) = stat(pid)? else { return Ok(None) };
         // A leader that has exited shows as a zombie while its other threads work on.
-        let dead = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
-        (!dead).then(|| Self {
+        let is_dead = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
+        Ok((!is_dead).then(|| Self {
             id: ProcessId { pid, stamp: stat.starttime as u32 ^ boot_id() },
             parent: stat.ppid,
             group: stat.pgrp,
             session: stat.session,
             started: Duration::from_millis(stat.starttime * 1000 / procfs::ticks_per_second()),
             name: stat.comm,
-        })
+            may_hang_readers: stat.state == 'D' || stat.num_threads > 1,
+            is_kernel_thread: stat.flags & KERNEL_THREAD != 0,
+        }))
     }
 
+    /// For uses where a failed look may count as no process.
     pub fn all() -> impl Iterator<Item = Self> {
-        pids().filter_map(Self::of)
+        pids().unwrap_or_default().into_iter().filter_map(Self::of)
+    }
+
+    pub fn try_all() -> io::Result<Vec<Self>> {
+        pids()?.into_iter().filter_map(|pid| Self::try_of(pid).transpose()).collect()
+    }
+
+    pub fn is_kernel_thread(&self) -> bool {
+        self.is_kernel_thread
     }
 
     pub fn since(&self) -> Timestamp {
@@ -105,127 +142,173 @@ impl Process {
     }
 
     /// The real user id.
-    pub fn uid(&self) -> Option<u32> {
-        let status = fs::read(format!("/proc/{}/status", self.id.pid)).ok()?;
-        String::from_utf8_lossy(&status)
-            .lines()
-            .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+    pub fn uid(&self) -> io::Result<Option<u32>> {
+        let status = if_visible(fs::read(format!("/proc/{}/status", self.id.pid)))?.unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        Ok(status.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok()))
     }
 
     pub fn arguments(&self) -> Vec<String> {
-        let bytes = fs::read(format!("/proc/{}/cmdline", self.id.pid)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
+        self.try_arguments().unwrap_or_default()
+    }
+
+    pub fn try_arguments(&self) -> io::Result<Vec<String>> {
+        let bytes = self.read_memory("cmdline")?.unwrap_or_default();
+        Ok(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
+    }
+
+    /// The environment that it was started with. It is empty if this user may not read it.
+    pub fn environment(&self) -> io::Result<Environment> {
+        let mut environment = self.read_memory("environ")?;
+        if environment.as_ref().is_some_and(Vec::is_empty) && !self.is_kernel_thread {
+            // Part way through an exec a process has neither arguments nor variables, and would seem to have no marker.
+            for _ in 0..500 {
+                if self.read_memory("cmdline")?.is_none_or(|arguments| !arguments.is_empty()) || !self.id.is_alive() {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            environment = self.read_memory("environ")?;
+        }
+        Ok(Environment(environment.unwrap_or_default()))
+    }
+
+    /// Reads a file that shows the process's memory. That hangs for as long as the process has its memory locked, which
+    /// it may while it waits for a hung mount. Such a process counts as one that cannot be seen.
+    fn read_memory(&self, file: &str) -> io::Result<Option<Vec<u8>>> {
+        let path = format!("/proc/{}/{file}", self.id.pid);
+        let read = move || if_visible(fs::read(path));
+        if self.may_hang_readers { unless_stalled(read).unwrap_or(Ok(None)) } else { read() }
+    }
+
+    /// For uses where a failed look may count as no process.
+    pub fn descendants(pid: i32, except: &[ProcessId]) -> Vec<Self> {
+        Self::try_descendants(pid, except).unwrap_or_default()
     }
 
     /// Everything below a process, oldest first, leaving out `except` and what is below those.
-    pub fn descendants(pid: i32, except: &[ProcessId]) -> Vec<Self> {
+    pub fn try_descendants(pid: i32, except: &[ProcessId]) -> io::Result<Vec<Self>> {
         // The kernel's list of children spares a walk over all of /proc, where it is compiled in.
         static HAS_CHILDREN_FILES: LazyLock<bool> =
             LazyLock::new(|| fs::exists("/proc/thread-self/children").unwrap_or(false));
         let mut by_parent: HashMap<i32, Vec<i32>> = HashMap::new();
         if !*HAS_CHILDREN_FILES {
-            for process in Self::all() {
+            for process in Self::try_all()? {
                 by_parent.entry(process.parent).or_default().push(process.id.pid);
             }
         }
         let (mut found, mut parents) = (Vec::new(), vec![pid]);
         while let Some(parent) = parents.pop() {
-            let children =
-                if *HAS_CHILDREN_FILES { children(parent) } else { by_parent.remove(&parent).unwrap_or_default() };
-            for child in children
-                .into_iter()
-                .filter_map(Self::of)
-                .filter(|child| child.parent == parent && !except.contains(&child.id))
-            {
-                parents.push(child.id.pid);
-                found.push(child);
+            let pids =
+                if *HAS_CHILDREN_FILES { children(parent)? } else { by_parent.remove(&parent).unwrap_or_default() };
+            for pid in pids {
+                if let Some(child) = Self::try_of(pid)?.filter(|it| it.parent == parent && !except.contains(&it.id)) {
+                    parents.push(pid);
+                    found.push(child);
+                }
             }
         }
-        found.sort_by_key(|process| (process.started, process.id.pid));
-        found
+        sort_oldest_first(&mut found);
+        Ok(found)
     }
 }
 
-fn stat(pid: i32) -> Option<Stat> {
+/// Sorts processes, and removes those that are listed twice.
+pub fn sort_oldest_first(processes: &mut Vec<Process>) {
+    processes.sort_by_key(|process| (process.started, process.id.pid));
+    processes.dedup_by_key(|process| process.id);
+}
+
+/// The variables of another process.
+#[derive(Default)]
+pub struct Environment(Vec<u8>);
+
+impl Environment {
+    pub fn get(&self, name: &str) -> Option<String> {
+        let mut entries = self.0.split(|byte| *byte == 0);
+        let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        Some(String::from_utf8_lossy(value).into_owned())
+    }
+}
+
+/// A variable that a process was started with, for uses where a failed look may count as none.
+pub fn variable(pid: i32, name: &str) -> Option<String> {
+    Process::of(pid)?.environment().ok()?.get(name)
+}
+
+/// Turns the errors that mean "it has gone" or "this user may not look" into None. Any other error stays one.
+pub fn if_visible<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) => match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EINTR | libc::EAGAIN) => Err(error),
+            _ => Ok(None),
+        },
+    }
+}
+
+fn stat(pid: i32) -> io::Result<Option<Stat>> {
     // One read takes it all, where `fs::read` would make six.
     let mut text = [0; 1024];
-    let length = fs::File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut text).ok()?;
-    Stat::from_read(&text[..length]).ok()
+    let length = if_visible(fs::File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut text)))?;
+    Ok(length.and_then(|length| Stat::from_read(&text[..length]).ok()))
 }
 
-fn children(pid: i32) -> Vec<i32> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
-    lists.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+pub(super) fn own_thread_count() -> Option<i64> {
+    Some(stat(std::process::id() as i32).ok()??.num_threads)
 }
 
-pub fn pids() -> impl Iterator<Item = i32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+fn children(pid: i32) -> io::Result<Vec<i32>> {
+    let mut children = Vec::new();
+    for thread in numbered_entries(&format!("/proc/{pid}/task"))? {
+        let list = if_visible(fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")))?.unwrap_or_default();
+        children.extend(list.split_whitespace().filter_map(|pid| pid.parse::<i32>().ok()));
+    }
+    Ok(children)
+}
+
+pub fn pids() -> io::Result<Vec<i32>> {
+    numbered_entries("/proc")
+}
+
+/// The numbers that are names in a folder of `/proc`.
+pub(super) fn numbered_entries(folder: &str) -> io::Result<Vec<i32>> {
+    let list = || {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            numbers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<i32>().ok()));
+        }
+        Ok(numbers)
+    };
+    Ok(if_visible(list())?.unwrap_or_default())
+}
+
+/// The number of a process's PID namespace.
+fn pid_namespace(process: impl std::fmt::Display) -> Option<u64> {
+    let link = fs::read_link(format!("/proc/{process}/ns/pid")).ok()?;
+    link.to_str()?.strip_prefix("pid:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// None under older versions of gVisor, which make up a new number for each link, even for two links of one process.
+pub fn own_pid_namespace() -> Option<u64> {
+    static OWN: LazyLock<Option<u64>> =
+        LazyLock::new(|| pid_namespace("self").filter(|own| pid_namespace("thread-self") == Some(*own)));
+    *OWN
 }
 
 /// Whether a process is in this PID namespace. In a container, the same path names another file.
 pub fn is_in_same_pid_namespace(pid: i32) -> bool {
-    let namespace = |process: &dyn std::fmt::Display| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
-    static OWN: OnceLock<Option<PathBuf>> = OnceLock::new();
-    // Older versions of gVisor make up a new name for each link, even for two links of one process.
-    let own = OWN.get_or_init(|| namespace(&"self").filter(|own| namespace(&"thread-self").as_ref() == Some(own)));
-    own.is_none() || namespace(&pid) == *own
+    own_pid_namespace().is_none_or(|own| pid_namespace(pid) == Some(own))
 }
 
-/// A variable from the environment that a process was started with.
-pub fn variable(pid: i32, name: &str) -> Option<String> {
-    let read = || fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let mut environment = read();
-    if environment.is_empty() {
-        // Without the wait, a process that is in the middle of an exec would seem to have no marker.
-        for _ in (0..500).take_while(|_| is_in_exec_or_exit(pid)) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        environment = read();
-    }
-    let mut entries = environment.split(|byte| *byte == 0);
-    let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
-    Some(String::from_utf8_lossy(value).into_owned())
+/// How readily the kernel kills this process when memory runs out, from -1000 to 1000.
+pub fn oom_score_adjustment() -> Option<i32> {
+    fs::read_to_string(OOM_SCORE_FILE).ok()?.trim().parse().ok()
 }
 
-/// Whether a process is part way through an exec or its exit, when it has neither arguments nor an environment.
-fn is_in_exec_or_exit(pid: i32) -> bool {
-    const KERNEL_THREAD: u32 = 0x0020_0000;
-    let is_live_user_process = |stat: Stat| !matches!(stat.state, 'Z' | 'X') && stat.flags & KERNEL_THREAD == 0;
-    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|arguments| arguments.is_empty())
-        && stat(pid).is_some_and(is_live_user_process)
+/// Any process may raise its own. Where the file is missing, as under gVisor, there is no such killer either.
+pub fn set_oom_score_adjustment(score: i32) {
+    let _ = fs::write(OOM_SCORE_FILE, score.min(1000).to_string());
 }
 
-/// A file on which a process holds a flock.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Flocked {
-    /// The name under which it was opened, which may since have been deleted or given to another file.
-    pub path: String,
-    pub deleted: bool,
-    pub device: u64,
-    pub inode: u64,
-}
-
-/// The flocks that a process holds, whether it took them or inherited them.
-pub fn flocks(pid: i32) -> Vec<Flocked> {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let flocked = |descriptor: fs::DirEntry| {
-        let target = fs::read_link(descriptor.path()).ok().filter(|path| path.has_root() && path != "/dev/null")?;
-        let info = PathBuf::from(format!("/proc/{pid}/fdinfo")).join(descriptor.file_name());
-        fs::read_to_string(info).ok().filter(|info| info.contains(" FLOCK "))?;
-        let file = fs::metadata(descriptor.path()).ok()?;
-        let target = target.to_string_lossy();
-        let deleted = target.strip_suffix(" (deleted)");
-        let path = deleted.unwrap_or(&target).to_owned();
-        Some(Flocked { path, deleted: deleted.is_some(), device: file.dev(), inode: file.ino() })
-    };
-    descriptors.filter_map(flocked).collect()
-}
-
-/// The process that took the flock on a file. Unlike [`flocks`] this sees other users' processes.
-pub fn flock_taker(file: &fs::Metadata) -> Option<i32> {
-    let device = (libc::major(file.dev()), libc::minor(file.dev()));
-    let mut locks = procfs::locks().ok()?.into_iter();
-    locks.find(|lock| lock.inode == file.ino() && (lock.devmaj, lock.devmin) == device)?.pid
-}
+const OOM_SCORE_FILE: &str = "/proc/self/oom_score_adj";

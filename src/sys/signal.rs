@@ -3,9 +3,11 @@
 use std::io;
 use std::time::Duration;
 
-use nix::sys::signal::SigSet;
 pub use nix::sys::signal::Signal;
+use nix::sys::signal::{SigEvent, SigSet, SigevNotify};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
 
 /// Blocks these signals, and SIGCHLD, and returns the descriptor they arrive on. Call it before any thread starts.
 pub fn listen(signals: impl IntoIterator<Item = Signal>) -> io::Result<SignalFd> {
@@ -34,11 +36,20 @@ pub enum Reaped {
 
 /// Collects one exited child. A process must have one caller of this, or statuses go astray.
 pub fn reap() -> Reaped {
+    wait_for_any(0)
+}
+
+/// The same, and it also returns each child that has been stopped.
+pub fn reap_or_find_stopped() -> Reaped {
+    wait_for_any(libc::WUNTRACED)
+}
+
+fn wait_for_any(flags: i32) -> Reaped {
     let mut status = 0;
     // SAFETY: all zeroes is a valid rusage, and both pointers outlive the call.
     let (pid, usage) = unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
-        (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL, &mut usage), usage)
+        (libc::wait4(-1, &mut status, libc::WNOHANG | libc::__WALL | flags, &mut usage), usage)
     };
     let spent = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     match pid {
@@ -55,4 +66,21 @@ pub fn reap() -> Reaped {
 
 pub fn unblock_all() {
     let _ = SigSet::all().thread_unblock();
+}
+
+/// Has the kernel continue this process at an instant, should it have been stopped. SIGCONT must be listened for.
+#[derive(Default)]
+pub struct ContinueAlarm(Option<Timer>);
+
+impl ContinueAlarm {
+    /// `at` is an uptime. The alarm repeats each second from then, since the process may be stopped again.
+    pub fn set(&mut self, at: Duration) -> io::Result<()> {
+        let event = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGCONT, si_value: 0 });
+        let timer = match &mut self.0 {
+            Some(timer) => timer,
+            none => none.insert(Timer::new(ClockId::CLOCK_BOOTTIME, event)?),
+        };
+        let expiration = Expiration::IntervalDelayed(at.into(), Duration::from_secs(1).into());
+        Ok(timer.set(expiration, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?)
+    }
 }

@@ -82,7 +82,12 @@ impl Account {
 
     /// Makes this process the account's, for good. Call it before any thread starts.
     pub fn assume(&self) -> io::Result<()> {
-        if self.is_other() { credentials::set_permanently(self.uid, self.gid, &self.groups) } else { Ok(()) }
+        if self.is_other() { self.assume_with_groups() } else { Ok(()) }
+    }
+
+    /// The same, and it takes on the account's groups even if it has the account's ids already.
+    pub fn assume_with_groups(&self) -> io::Result<()> {
+        credentials::set_permanently(self.uid, self.gid, &self.groups)
     }
 
     /// Whether running as this account means changing ids.

@@ -35,8 +35,8 @@ impl Watcher {
         Ok(Self { inotify, watches: HashMap::new(), writing: HashSet::new(), pid_files: HashSet::new() })
     }
 
-    /// Watches the content of `paths` and the existence of `present`, and nothing else. Returns whether any watch is
-    /// new, in which case a change may have gone unseen.
+    /// Watches the content of `paths` and the existence of `present`, and nothing else. Returns whether the watches
+    /// have changed, in which case a change of the files may have gone unseen.
     pub fn watch(&mut self, paths: &BTreeSet<PathBuf>, present: &[PathBuf]) -> io::Result<bool> {
         let old = std::mem::take(&mut self.watches);
         self.pid_files.clear();
@@ -54,7 +54,7 @@ impl Watcher {
             let _ = self.inotify.rm_watch(*gone);
         }
         self.writing.retain(|watch| self.watches.contains_key(watch));
-        result.map(|()| self.watches.keys().any(|watch| !old.contains_key(watch)))
+        result.map(|()| self.watches != old)
     }
 
     fn watch_path(&mut self, path: &Path, events: Flags) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -25,6 +26,8 @@ pub trait DaemonView {
     fn table(&self) -> Arc<Table>;
     fn is_healthy(&self) -> bool;
     fn health(&self) -> Health;
+    /// Reads the events that have just been logged, unless the disk has stalled.
+    fn refresh(&self) -> Pin<Box<dyn Future<Output = bool> + '_>>;
     /// The status of the jobs that are `wanted`, as this host knows it.
     fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status;
 }
@@ -63,6 +66,7 @@ impl Site {
     }
 
     pub(super) async fn metrics(&self) -> Result<String> {
+        self.daemon.refresh().await;
         let (text, last_successes) = with_permit(&self.metrics_permit, || {
             let mut status = self.daemon.status(&|_| true);
             let state = self.state.clone();
@@ -89,6 +93,7 @@ impl Site {
 
     /// The jobs and their runs, as JSON for the page.
     pub(super) async fn timeline(&self, query: TimelineQuery) -> Result<String> {
+        self.daemon.refresh().await;
         with_permit(&self.page_permit, || {
             let table = self.daemon.table();
             let state = self.state.clone();

@@ -8,6 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use solocron::crontab::host::Layout;
 use solocron::crontab::{host_rules, parse};
 use solocron::model::Dialect;
+use solocron::model::FORK_SERVER_NAME;
 use solocron::sys::proc::Process;
 
 use crate::*;
@@ -30,7 +31,10 @@ fn witness(with_cron: bool, minutes: &[Timestamp], prepare: &(impl Fn(&Machine) 
     machine.sh("install -m 666 /dev/null out/seen; ln -s /usr/share/zoneinfo/Europe/Berlin /etc/localtime").expect(0);
     prepare(&machine);
     let daemon = if with_cron { machine.start_cron() } else { machine.daemon() };
-    let is_idle = || Process::descendants(daemon.pid(), &[]).len() == 1;
+    let is_idle = || {
+        let processes = Process::descendants(daemon.pid(), &[]);
+        processes.iter().filter(|process| process.name != FORK_SERVER_NAME).count() == 1
+    };
     let settle = || {
         // After a change of the clock, cron sleeps between the jobs that it makes up for.
         let mut quiet_rounds = 0;

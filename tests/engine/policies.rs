@@ -46,9 +46,9 @@ impl Bench {
                 self.launched.push(spec.clone());
                 Some(if spec.trigger == Trigger::CatchUp { "catch-up".into() } else { "launch".to_owned() })
             }
-            Action::Stop(_, StopMode::Immediate) => Some("stop".into()),
+            Action::Stop(_, StopMode::Immediate | StopMode::Replace) => Some("stop".into()),
             Action::Stop(_, StopMode::Graceful) => Some("shutdown".into()),
-            Action::Stop(_, StopMode::IfWaiting) => Some("withdraw".into()),
+            Action::Stop(_, StopMode::IfWaiting | StopMode::Pause) => Some("withdraw".into()),
             Action::Log(event) => {
                 self.engine.ledger_mut().apply(&event);
                 Some(match event.kind {

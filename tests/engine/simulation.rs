@@ -199,7 +199,7 @@ impl World {
                 }
                 Action::Stop(run, mode) => {
                     let runner = self.runners.get_mut(&run).expect("only live runs are halted");
-                    if mode == StopMode::Immediate || runner.work.is_none() {
+                    if matches!(mode, StopMode::Immediate | StopMode::Replace) || runner.work.is_none() {
                         runner.spec.wait_until = None;
                         runner.next =
                             runner.next.min(self.now.uptime + Duration::from_millis(self.random.u64(1..20_000)));

@@ -132,17 +132,19 @@ fn a_failing_fork_is_reported_and_survived() {
     if !as_root() {
         return;
     }
-    let sandbox = Sandbox::with_table(&every_second("true", ""));
+    let sandbox = Sandbox::with_table(&every_second("true", "overlap = 'queue'\nqueue_timeout = '3s'"));
     let daemon = sandbox.spawn(&mut as_nobody(&sandbox, &["daemon"]));
     daemon.await_output("exit   job  success");
+    let processes = solocron::sys::proc::Process::descendants(daemon.pid(), &[]);
+    let fork_server =
+        processes.iter().find(|process| process.name == solocron::model::FORK_SERVER_NAME).unwrap().id.pid;
     let limit = |soft: &str| {
-        let prlimit = format!(
-            "setpriv --reuid=65534 --regid=65534 --clear-groups prlimit --pid {} --nproc={soft}:",
-            daemon.pid()
-        );
+        let prlimit =
+            format!("setpriv --reuid=65534 --regid=65534 --clear-groups prlimit --pid {fork_server} --nproc={soft}:");
         Ran::of(&mut sandbox.shell(&prlimit)).expect(0);
     };
     limit("1");
+    daemon.await_output("runs are waiting to be started: cannot create a process");
     daemon.await_output("exit   job  spawn_failed");
     assert!(
         Ran::of(&mut as_nobody(&sandbox, &["status", "--health"])).expect(1).stdout.contains("cannot create a process")

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf, absolute};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use crate::control::{self, Client, Request};
 use crate::daemon::{self, Options};
 use crate::model::{Dialect, Sources};
 use crate::state::StateDir;
-use crate::sys::spawn::{self, ProcessGroup, SELF, Spawn};
+use crate::sys::spawn::{self, ProcessGroup};
 use crate::sys::with_original_umask;
 
 /// Run the host's crontabs, as Debian's cron does
@@ -97,14 +97,9 @@ fn detach(state: &StateDir, arguments: &[OsString], log: Option<&Path>) -> Resul
     let log = log.unwrap_or(Path::new("/dev/null"));
     let output = with_original_umask(|| File::options().append(true).create(true).open(log));
     let output = output.with_context(|| format!("cannot open {}", log.display()))?;
-    let spawn = Spawn {
-        argv: &[arguments, &["-f".into()]].concat(),
-        env: &spawn::entries(std::env::vars_os()),
-        stdio: [&null, &output, &output].map(|file| Some(file.as_fd())),
-        process_group: ProcessGroup::NewSession,
-        ..Spawn::default()
-    };
-    let pid = Pid::from_raw(spawn.start(SELF.as_ref()).context("cannot start the daemon")?);
+    let mut command = spawn::own_program();
+    command.arg0(&arguments[0]).args(&arguments[1..]).arg("-f").stdin(null).stdout(output.try_clone()?).stderr(output);
+    let pid = Pid::from_raw(spawn::start(&mut command, ProcessGroup::NewSession).context("cannot start the daemon")?);
     while daemon()?.is_none_or(|daemon| daemon.ask(&Request::Health, drop).is_err()) {
         let alive = waitpid(pid, Some(WaitPidFlag::WNOHANG))? == WaitStatus::StillAlive;
         ensure!(alive, "the daemon did not start; add -f to see why");

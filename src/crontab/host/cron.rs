@@ -1,6 +1,5 @@
 //! Finds another cron daemon that runs the host's crontabs now or will after a reboot, and the jobs that it is running.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -9,6 +8,7 @@ use jiff::Timestamp;
 use super::debian_version;
 use super::layout::Flavour;
 use crate::shell::words::base_name;
+use crate::sys::file;
 use crate::sys::proc::Process;
 use crate::sys::spawn::SELF;
 
@@ -88,7 +88,8 @@ pub fn has_systemd() -> bool {
 /// The cron daemons that the files under `root` start at boot.
 pub fn enabled(root: &Path) -> Vec<OtherCron> {
     let programs = ["usr/sbin/cron", "usr/sbin/crond", "usr/bin/crond"].map(|program| root.join(program));
-    let installed = programs.iter().any(|program| program.exists() && !same_file(program, Path::new(SELF)));
+    let installed =
+        programs.iter().any(|program| program.exists() && !file::is_same(program.metadata(), fs::metadata(SELF)));
     let is_linked = |unit: &str| root.join(WANTS).join(unit).symlink_metadata().is_ok();
     let units = units(root).filter(|unit| is_linked(unit) && !is_masked(root, unit));
     let mut names: Vec<String> = units.filter(|unit| installed || *unit == "cron.target").map(Into::into).collect();
@@ -152,9 +153,10 @@ fn processes() -> impl Iterator<Item = (Process, String)> {
         let proc_folder = PathBuf::from(format!("/proc/{}", process.id.pid));
         // Any user can give a process this name, and a container's cron has other crontabs. Where the kernel hides a
         // process's files, it is taken for the host's.
-        let is_in_container =
-            proc_folder.join("root/etc").exists() && !same_file(&proc_folder.join("root/etc"), Path::new("/etc"));
-        let is_cron = ["cron", "crond"].contains(&program.to_lowercase().as_str()) && process.uid() == Some(0);
+        let is_in_container = proc_folder.join("root/etc").exists()
+            && !file::is_same(proc_folder.join("root/etc").metadata(), fs::metadata("/etc"));
+        let is_cron =
+            ["cron", "crond"].contains(&program.to_lowercase().as_str()) && matches!(process.uid(), Ok(Some(0)));
         (is_cron && !is_in_container && !is_solocron(&proc_folder.join("exe"))).then_some((process, program))
     })
 }
@@ -162,10 +164,5 @@ fn processes() -> impl Iterator<Item = (Process, String)> {
 /// The name is compared too, since an upgrade may have replaced the file.
 fn is_solocron(program: &Path) -> bool {
     let named = |path: PathBuf| base_name(&path.to_string_lossy()).starts_with("solocron");
-    same_file(program, Path::new(SELF)) || fs::read_link(program).is_ok_and(named)
-}
-
-fn same_file(one: &Path, other: &Path) -> bool {
-    let inode = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    inode(one).is_some() && inode(one) == inode(other)
+    file::is_same(program.metadata(), fs::metadata(SELF)) || fs::read_link(program).is_ok_and(named)
 }

@@ -1,9 +1,6 @@
 //! One real runner with the test command, which prints a line and then sleeps.
 
-use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, BufReader, Write};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -11,14 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sys::signalfd::SignalFd;
 
-use crate::control::{self, Frame, Report, RunnerCommand};
+use crate::control::{self, Frame, Readiness, Report, RunnerCommand};
 use crate::model::{Command, Event, EventKind, Job, Marker, Reason, RunId, RunSpec, Trigger};
+use crate::run::ForkServer;
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::proc::{Process, ProcessId};
 use crate::sys::random_generator;
 use crate::sys::signal::Signal;
-use crate::sys::spawn::{self, ProcessGroup, SELF, Spawn};
+use crate::sys::spawn;
 
 /// Longer than any store takes to answer or to come out of its restart.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(90);
@@ -33,6 +31,8 @@ pub struct TestRun<'a> {
     socket: UnixStream,
     frames: mpsc::Receiver<Frame<Report>>,
     signals: &'a SignalFd,
+    /// The runner's parent, which exits when this is dropped.
+    server: Option<ForkServer>,
     runner: ProcessId,
     command: Option<ProcessId>,
 }
@@ -41,18 +41,20 @@ impl<'a> TestRun<'a> {
     /// Starts a runner that waits for [`Self::start`].
     pub fn prepare(state: &StateDir, job: Arc<Job>, signals: &'a SignalFd) -> Result<Self> {
         let (mut socket, theirs) = UnixStream::pair()?;
-        let null = File::options().read(true).write(true).open("/dev/null")?;
-        let env = spawn::entries(std::env::vars_os().filter(|(name, _)| name != Marker::VARIABLE));
-        let argv = ["solocron", "runner"].map(OsString::from);
-        let stdio = [theirs.as_fd(), null.as_fd(), null.as_fd()].map(Some);
-        let spawn =
-            Spawn { argv: &argv, env: &env, stdio, process_group: ProcessGroup::NewSession, ..Spawn::default() };
-        let runner = Process::of(spawn.start(SELF.as_ref())?).context("a runner exited at once")?.id;
+        let mut command = spawn::own_program();
+        command.env_remove(Marker::VARIABLE);
+        let server = ForkServer::start(command)?;
+        server.request(theirs)?;
         socket.write_all(&control::encode(&RunnerCommand::Prepare {
             state: state.clone(),
             job: job.clone(),
             is_early: false,
         })?)?;
+        let runner = match control::read(&mut socket).context("a runner exited at once")? {
+            Frame::Message(Readiness::Ready(runner)) => runner,
+            Frame::Message(Readiness::Failed { cause, .. }) => bail!(cause),
+            Frame::Output(..) => bail!("a runner sent output before it had a run"),
+        };
         let (sender, frames) = mpsc::channel();
         let mut reader = BufReader::new(socket.try_clone()?);
         std::thread::Builder::new().spawn(move || {
@@ -62,13 +64,13 @@ impl<'a> TestRun<'a> {
                 }
             }
         })?;
-        Ok(Self { job, socket, frames, signals, runner, command: None })
+        Ok(Self { job, socket, frames, signals, server: Some(server), runner, command: None })
     }
 
     pub fn start(&mut self, wait: Option<Duration>) -> io::Result<()> {
         let run = RunId::random(&mut random_generator());
         let spec = RunSpec::on_request(run, self.job.name.clone(), Trigger::Lock, uptime(), wait);
-        self.socket.write_all(&control::encode(&RunnerCommand::Go { spec, burst_size: 1 })?)
+        self.socket.write_all(&control::encode(&RunnerCommand::Go(spec))?)
     }
 
     /// Waits until the command has printed its line, or the lock is found busy. Any other result is an error.
@@ -136,6 +138,11 @@ impl Drop for TestRun<'_> {
         let _ = self.socket.shutdown(std::net::Shutdown::Write);
         self.kill_command();
         self.runner.signal(Signal::SIGTERM);
-        let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(self.runner.pid), None);
+        while self.runner.is_alive() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        if let Some(pid) = self.server.take().map(|server| server.id.pid) {
+            let _ = nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(pid), None);
+        }
     }
 }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use crate::history::database::History;
 use crate::history::index;
 use crate::model::{Event, EventKind, Name, RunId};
-use crate::run::tree;
+use crate::run;
 use crate::state::StateDir;
 
 /// How many jobs are looked up while the database is locked once. Other processes can use it in between.
@@ -50,7 +50,7 @@ impl ProtectedRuns {
         let (names, mut retained) = index::query(state, |history| Ok((history.names()?, running_runs(history)?)))?;
         // The marker in their processes also finds the runs whose runner was killed, or whose start a full disk kept
         // out of the log.
-        let live = retained.keys().copied().chain(tree::marked_runs()).collect();
+        let live = retained.keys().copied().chain(run::marked_runs()?).collect();
         for names in names.chunks(JOBS_PER_BATCH) {
             let last_runs = index::query(state, |history| {
                 names.iter().map(|name| history.last_runs(name)).collect::<Result<Vec<_>>>()

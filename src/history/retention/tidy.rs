@@ -14,6 +14,7 @@ use super::pass::Pass;
 use super::{log_files, other_files, outputs, space};
 use crate::history::index;
 use crate::model::Retention;
+use crate::run::Cgroups;
 use crate::state::StateDir;
 
 /// The exit status of `solocron tidy` for [`Tidied::ExceptUnread`].
@@ -35,6 +36,7 @@ pub fn tidy(state: &StateDir, retention: Retention, unread: UnreadLogs) -> Resul
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
         return Ok(Tidied::Fully);
     }
+    Cgroups::find().remove_stale();
     let horizon = due::horizon(state);
     let limit = space::limit(state, retention);
     log_files::rotate_large(state, limit / 32);
