@@ -1,13 +1,16 @@
-//! Twenty jobs due every second, with manual runs and flock(1) contending, while the daemon, runners and jobs are
-//! killed at random, lock files deleted and the table rewritten.
+//! Twenty jobs due every second, with manual runs and flock(1) contending. At random the daemon, the fork server,
+//! runners and jobs are killed or stopped, lock files are deleted, the table is rewritten, the state disk is frozen,
+//! and processes and descriptors run short.
 //!
-//! `CHAOS_RUNS=10000 CHAOS_KILLS=500` is the full run, and `SEED` replays the choices.
+//! `CHAOS_RUNS=10000 CHAOS_KILLS=500` is the full run, and `SEED` replays the choices. `SOLOCRON_BINARY` names a
+//! release build.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use solocron::model::RUNNER_NAME;
+use solocron::sys::proc::{Process, ProcessId};
 
 use crate::*;
 
@@ -52,46 +55,156 @@ fn footprint(daemon: &Background) -> Option<(u64, usize)> {
     Some((memory, fs::read_dir(format!("/proc/{}/fd", daemon.pid())).ok()?.count()))
 }
 
+/// One of the sandbox's processes that has one of these names.
+fn victim(sandbox: &Sandbox, names: &[&str], random: &mut fastrand::Rng) -> Option<Process> {
+    let mut victims = sandbox.processes();
+    victims.retain(|process| names.contains(&process.name.as_str()));
+    // A fork uses one number however many processes there are, so later choices follow from the seed alone.
+    random.fork().choice(victims)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum FaultKind {
+    StoppedDaemon,
+    StoppedForkServer,
+    StoppedRunner,
+    FrozenDisk,
+    FewProcesses,
+    FewDescriptors,
+}
+
+const FAULT_KINDS: [FaultKind; 6] = [
+    FaultKind::StoppedDaemon,
+    FaultKind::StoppedForkServer,
+    FaultKind::StoppedRunner,
+    FaultKind::FrozenDisk,
+    FaultKind::FewProcesses,
+    FaultKind::FewDescriptors,
+];
+
+/// A fault that lasts until it is dropped.
+enum Fault<'a> {
+    Stopped(ProcessId),
+    FrozenDisk { _stall: Stall },
+    FewProcesses(&'a Cgroup),
+    FewDescriptors { daemon: i32, usual_limit: String },
+}
+
+impl Drop for Fault<'_> {
+    fn drop(&mut self) {
+        match self {
+            Self::Stopped(process) => _ = process.signal(Signal::SIGCONT),
+            Self::FrozenDisk { .. } => {}
+            Self::FewProcesses(cgroup) => cgroup.write("pids.max", "max"),
+            Self::FewDescriptors { daemon, usual_limit } => _ = limit_descriptors(*daemon, usual_limit),
+        }
+    }
+}
+
+/// The sandbox and what can be made to fail around it. Without root there is no disk and no cgroup.
+struct Rig {
+    disk: Option<StateDisk>,
+    sandbox: Sandbox,
+    pids: Option<Cgroup>,
+}
+
+impl Rig {
+    fn new(table: &str) -> Self {
+        let sandbox = Sandbox::with_table(table);
+        sandbox.script("job", WORK);
+        Self { disk: StateDisk::that_freezes(&sandbox), sandbox, pids: Cgroup::with_controller("pids") }
+    }
+
+    fn daemon(&self) -> Background {
+        match &self.pids {
+            Some(cgroup) => self.sandbox.daemon_from(&mut cgroup.daemon_command(&self.sandbox)),
+            None => self.sandbox.daemon(),
+        }
+    }
+
+    fn begin(&self, kind: FaultKind, daemon: &Background, random: &mut fastrand::Rng) -> Option<Fault<'_>> {
+        let stop = |process: Process| process.id.signal(Signal::SIGSTOP).then(|| Fault::Stopped(process.id));
+        match kind {
+            FaultKind::StoppedDaemon => stop(Process::of(daemon.pid())?),
+            FaultKind::StoppedForkServer => stop(victim(&self.sandbox, &[FORK_SERVER], random)?),
+            FaultKind::StoppedRunner => stop(victim(&self.sandbox, &[RUNNER_NAME], random)?),
+            FaultKind::FrozenDisk => Some(Fault::FrozenDisk { _stall: self.disk.as_ref()?.stall() }),
+            FaultKind::FewProcesses => {
+                let cgroup = self.pids.as_ref()?;
+                cgroup.write("pids.max", random.u32(1..60));
+                Some(Fault::FewProcesses(cgroup))
+            }
+            FaultKind::FewDescriptors => {
+                let usual_limit = limit_descriptors(daemon.pid(), &random.u32(3..40).to_string());
+                Some(Fault::FewDescriptors { daemon: daemon.pid(), usual_limit })
+            }
+        }
+    }
+}
+
 #[test]
 fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse::<usize>().unwrap());
     let (runs, kills_wanted, seed) = (setting("CHAOS_RUNS", 400), setting("CHAOS_KILLS", 40), setting("SEED", 1));
     let mut random = fastrand::Rng::with_seed(seed as u64);
-    let sandbox = Sandbox::with_table(&table(&mut random));
-    sandbox.script("job", WORK);
-    let mut daemon = sandbox.daemon();
+    let rig = Rig::new(&table(&mut random));
+    let (sandbox, mut daemon) = (&rig.sandbox, rig.daemon());
     let (mut contenders, mut kills, mut daemon_kills, mut footprints) = (Vec::new(), 0, 0, Vec::new());
+    // The faults in force, each with its end. They come last, so that a failure ends them first.
+    let (mut fault_counts, mut faults) = (BTreeMap::new(), BTreeMap::<FaultKind, (Instant, Fault)>::new());
+    // The kinds take turns, so that a short run has them all.
+    let mut fault_kinds = FAULT_KINDS.into_iter().cycle().skip(random.usize(..FAULT_KINDS.len()));
+    let mut killed = HashSet::new();
+    let mut progress = (0, Instant::now());
     loop {
         let entered = sandbox.lines("entered").len();
         if entered >= runs && kills >= kills_wanted {
             break;
         }
+        let scheduled = sandbox.lines("entered").iter().filter(|line| line.contains(' ')).count();
+        if scheduled > progress.0 {
+            progress = (scheduled, Instant::now());
+        }
+        assert!(progress.1.elapsed() < DEADLINE, "slots have stopped starting");
         std::thread::sleep(Duration::from_millis(random.u64(20..200)));
+        faults.retain(|_, (end, _)| *end > Instant::now());
         // One daemon lives through the last third, so that a leak would show.
         let steady = entered * 3 > runs * 2;
         footprints.extend(footprint(&daemon).filter(|_| steady));
+        let mut victims = random.fork();
         let mut kill_one = |names: &[&str]| {
-            let processes = sandbox.processes();
-            let victims: Vec<_> = processes.iter().filter(|process| names.contains(&process.name.as_str())).collect();
-            kills += usize::from(
-                fastrand::Rng::with_seed(entered as u64)
-                    .choice(victims)
-                    .is_some_and(|victim| victim.id.signal(Signal::SIGKILL)),
-            );
+            if let Some(victim) = victim(sandbox, names, &mut victims)
+                && victim.id.signal(Signal::SIGKILL)
+            {
+                killed.insert(victim.id.pid);
+                kills += 1;
+            }
         };
         // flock(1) cannot be excluded from a file that has been deleted, so it contends for the other jobs.
         let (any, flocked, deleted) = (random.usize(..JOBS), random.usize(..JOBS / 2), random.usize(JOBS / 2..JOBS));
-        match random.u8(..20) {
+        match random.u8(..23) {
             0 if !steady => {
+                // The kill strikes during the faults, but a process that waits for a frozen disk cannot die.
+                daemon.signal(Signal::SIGKILL);
+                faults.clear();
                 daemon.kill();
                 (kills, daemon_kills) = (kills + 1, daemon_kills + 1);
                 std::thread::sleep(Duration::from_millis(random.u64(..3).pow(3) * 300));
-                daemon = sandbox.daemon();
+                daemon = rig.daemon();
             }
             0..=4 => kill_one(&[RUNNER_NAME]),
             5..=7 => kill_one(&["job", "sleep"]),
             8..=10 => drop(fs::remove_file(sandbox.path(&format!("locks/{deleted}")))),
             11 => sandbox.table(&table(&mut random)),
+            20 => kill_one(&[FORK_SERVER]),
+            21 | 22 => {
+                let (kind, length) = (fault_kinds.next().unwrap(), Duration::from_millis(random.u64(100..2000)));
+                faults.remove(&kind);
+                if let Some(fault) = rig.begin(kind, &daemon, &mut random) {
+                    faults.insert(kind, (Instant::now() + length, fault));
+                    *fault_counts.entry(kind).or_insert(0) += 1;
+                }
+            }
             12..=15 => contenders.push(sandbox.start(&["run", &format!("j{any}"), "--wait", "300ms"])),
             _ => contenders.push(
                 sandbox.spawn(&mut sandbox.shell(&format!("exec flock -w 1 locks/{flocked} ./job {flocked} 0.3"))),
@@ -99,6 +212,13 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
         }
         contenders.retain_mut(|contender| contender.child.try_wait().unwrap().is_none());
     }
+    faults.clear();
+    // Every job starts again once the faults are over.
+    let before = sandbox.lines("entered").len();
+    eventually("a slot of each job to start", || {
+        let entered = sandbox.lines("entered");
+        entered[before..].iter().filter_map(|line| Some(line.split_once(' ')?.0)).collect::<HashSet<_>>().len() == JOBS
+    });
     contenders.iter_mut().for_each(|contender| _ = contender.wait());
     assert_eq!(daemon.stop(), 0);
     eventually("no process to be left", || sandbox.processes().is_empty());
@@ -134,8 +254,15 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
         (sandbox.read("overlaps"), repeated, unaccounted, without_exit),
         (String::new(), vec![], vec![], vec![])
     );
+    println!("stalls and shortages: {fault_counts:?}");
     println!("entered while the last copy was dying: {:?}", sandbox.lines("dying"));
     assert_eq!(exited.len(), of_kind("exit").count(), "a run has two exits");
+    let with_outcome = |outcome: &'static str| of_kind("exit").filter(move |exit| exit["outcome"] == outcome);
+    let lost: HashSet<&Value> = with_outcome("lost").map(|exit| &exit["run"]).collect();
+    for start in of_kind("start").filter(|start| lost.contains(&start["run"])) {
+        assert!(killed.contains(&pid(&start["runner"]["pid"])), "lost, although its runner was not killed: {start}");
+    }
+    assert_eq!(with_outcome("spawn_failed").next(), None, "a shortage must only make a run late");
     assert!(peak(late).0 < peak(early).0 + 1024 && peak(late).1 < 40 + 4 * JOBS);
 }
 

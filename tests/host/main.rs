@@ -9,11 +9,15 @@ mod commands;
 mod environment;
 mod fleet;
 mod floods;
+mod limits;
 mod lock;
 mod overlap;
 mod reload;
+mod shortages;
 mod slots;
+mod stalls;
 mod stuck;
+mod survivors;
 mod syscalls;
 
 use support::*;
@@ -26,6 +30,48 @@ fn every_second(command: &str, keys: &str) -> String {
 /// A table whose one job, `job`, runs only when asked to.
 fn on_request(command: &str, keys: &str) -> String {
     format!("[jobs.job]\ncommand = '''{command}'''\n{keys}\n")
+}
+
+/// The name of the daemon's child that forks each runner.
+const FORK_SERVER: &str = "solocron-fork";
+
+/// A job, `tick`, that is due every second and notes each run in `ticks`, which can be read when the log cannot.
+const TICK: &str = "[jobs.tick]\nschedule = '* * * * * *'\ncommand = 'echo $SOLOCRON_SLOT >>{dir}/ticks'\n";
+
+/// Waits for so many more runs of [`TICK`].
+#[track_caller]
+fn await_ticks(sandbox: &Sandbox, count: usize) {
+    let before = sandbox.lines("ticks").len();
+    eventually("another job's slots to start", || sandbox.lines("ticks").len() >= before + count);
+}
+
+/// Runs `solocron stop`, which must end in time and stop one run.
+#[track_caller]
+fn stop_run(sandbox: &Sandbox, job: &str) {
+    let mut stop = sandbox.start(&["stop", job]);
+    assert_eq!(stop.wait(), 0);
+    assert!(stop.output().contains("stopped 1 run"));
+}
+
+#[track_caller]
+fn kill(what: &str, pid: i32) {
+    signal(pid, Signal::SIGKILL);
+    await_end(what, pid);
+}
+
+/// Sets the soft limit on a process's descriptors, and returns the one that it had.
+fn limit_descriptors(pid: i32, limit: &str) -> String {
+    let prlimit = |args: &[&str]| {
+        Ran::of(std::process::Command::new("prlimit").arg(format!("--pid={pid}")).args(args)).expect(0).stdout
+    };
+    let before = prlimit(&["--nofile", "--output=SOFT", "--noheadings"]);
+    prlimit(&[&format!("--nofile={limit}:")]);
+    before.trim().to_owned()
+}
+
+fn strace_is_available() -> bool {
+    let traced = std::process::Command::new("strace").args(["-o", "/dev/null", "true"]).status();
+    as_root() && available("strace", traced.is_ok_and(|status| status.success()))
 }
 
 /// The program as an unprivileged user, from a copy in the sandbox, since the build folder may be private.
@@ -71,4 +117,26 @@ fn assert_each_slot_once(sandbox: &Sandbox) {
         "{accounts:?}\n{}",
         events.iter().map(|event| format!("{event}\n")).collect::<String>()
     );
+}
+
+/// Stops the daemon, and checks that the log has each slot of these jobs once and an exit for each start.
+#[track_caller]
+fn assert_log_is_whole(sandbox: &Sandbox, mut daemon: Background, jobs: &[&str]) {
+    sandbox.release();
+    assert_eq!(daemon.stop(), 0);
+    eventually("no process to be left", || sandbox.processes().is_empty());
+    let events = sandbox.events();
+    let log: String = events.iter().map(|event| format!("{event}\n")).collect();
+    for job in jobs {
+        let accounts = accounts(&events, job);
+        assert!(accounts.values().all(|count| *count == 1), "{job}: {accounts:?}\n{log}");
+    }
+    for start in events.iter().filter(|event| event["event"] == "start") {
+        let exits = events.iter().filter(|event| event["event"] == "exit" && event["run"] == start["run"]);
+        assert_eq!(exits.count(), 1, "the exits of {start}\n{log}");
+    }
+    let started: Vec<Value> = sandbox.all("start", "tick").into_iter().map(|start| start["slot"].clone()).collect();
+    for slot in sandbox.lines("ticks") {
+        assert!(started.contains(&slot.as_str().into()), "the run of {slot} has no start\n{log}");
+    }
 }

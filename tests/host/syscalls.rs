@@ -6,10 +6,9 @@ use crate::*;
 
 /// strace, making a call fail in what it traces and in its descendants. A fault is written as `prctl:error=EINVAL`.
 fn strace(sandbox: &Sandbox, fault: &str) -> Option<Command> {
-    let works = Command::new("strace").args(["-o", "/dev/null", "true"]).status().is_ok_and(|status| status.success());
     let mut command = sandbox.program("strace");
     command.args(["-f", "-o", "/dev/null", "-e", &format!("inject={fault}")]);
-    (as_root() && available("strace", works)).then_some(command)
+    strace_is_available().then_some(command)
 }
 
 fn with_fault(sandbox: &Sandbox, fault: &str, args: &[&str]) -> Option<Command> {

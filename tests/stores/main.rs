@@ -35,6 +35,7 @@ mod scripts;
 mod security;
 mod servers;
 mod slots;
+mod stalls;
 
 use hosts::*;
 use relay::Relay;

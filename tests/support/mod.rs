@@ -1,7 +1,9 @@
 //! What the tests with real processes share: a private folder with its own table and state, and ways to wait.
-#![allow(dead_code, reason = "each test program uses a part")]
+#![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
 mod cgroup;
+mod fuse;
+mod mounts;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -12,11 +14,19 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 pub use cgroup::Cgroup;
+pub use fuse::{DeadMount, FailingMount};
+pub use mounts::{Mount, Stall, StateDisk, private_mounts};
 pub use nix::sys::signal::Signal;
 pub use serde_json::Value;
 use solocron::sys::proc::{self, Process};
 
-pub const SOLOCRON: &str = env!("CARGO_BIN_EXE_solocron");
+/// The program under test. Give `cargo test` the variable `SOLOCRON_BINARY` to test another, such as a release build.
+/// It must be the absolute path of a file named `solocron`.
+pub const SOLOCRON: &str = match option_env!("SOLOCRON_BINARY") {
+    Some(path) if matches!(path.as_bytes(), [b'/', ..]) => path,
+    Some(_) => panic!("SOLOCRON_BINARY must be an absolute path"),
+    None => env!("CARGO_BIN_EXE_solocron"),
+};
 /// Long enough for a machine that is badly overloaded. Only a failing test waits it out.
 pub const DEADLINE: Duration = Duration::from_secs(90);
 /// Marks the processes that a sandbox has started.
@@ -69,6 +79,11 @@ pub fn signal(pid: i32, signal: Signal) {
 
 pub fn is_alive(pid: i32) -> bool {
     Process::of(pid).is_some()
+}
+
+#[track_caller]
+pub fn await_end(what: &str, pid: i32) {
+    eventually(&format!("{what} to end"), || !is_alive(pid));
 }
 
 /// A number in an event, such as `pid(&start["runner"]["pid"])`.
@@ -193,6 +208,11 @@ impl Sandbox {
 
     pub fn without_cgroups() -> Self {
         Self::create(None)
+    }
+
+    /// One sandbox whose runs have no cgroups and, where they can be had, one whose runs do.
+    pub fn each_way() -> impl Iterator<Item = Self> {
+        std::iter::once_with(Self::without_cgroups).chain(std::iter::once_with(Self::with_cgroups).flatten())
     }
 
     fn create(cgroup: Option<Cgroup>) -> Self {
@@ -370,6 +390,12 @@ impl Sandbox {
     #[track_caller]
     pub fn entered(&self, count: usize) -> i32 {
         until(&format!("copy {count} of the work"), || self.lines("entered").get(count - 1)?.parse().ok())
+    }
+
+    /// The runner of a job's first run.
+    #[track_caller]
+    pub fn runner(&self, job: &str) -> i32 {
+        pid(&self.first("start", job)["runner"]["pid"])
     }
 
     /// Lets every copy of `work` finish, now and from now on.
