@@ -12,3 +12,4 @@ mod manuals;
 mod privileges;
 mod systemd;
 mod text;
+mod units;
