@@ -118,7 +118,7 @@ fn power_cuts_lose_no_pause_repeat_no_slot_and_leave_history_true() {
     let guest = power_on(image, disk.path(), cuts);
     assert_recovered(&guest, paused);
     guest.end_daemon("TERM");
-    guest.await_ok("! pgrep -x solocron-run");
+    guest.await_ok("! grep -qx solocron-run /proc/*/comm");
     witnessed.extend(guest.witnessed());
     let uncertain = assert_history_is_true(&history(&guest), &witnessed);
     for (job, slot) in &uncertain {
