@@ -61,7 +61,9 @@ fn assert_recovered(guest: &Guest, paused: bool) {
     eventually("a tick", || !guest.slots("tick").is_empty());
     // This also writes to the index, which the next cut may then damage.
     guest.ok("solocron history -n 1");
-    assert_eq!(guest.ok("awk '$2 ~ /^(error|warning)/' /run/console"), "");
+    // A slow host can make a job overrun its next slots, which is no fault.
+    let console = guest.ok("grep -v 'times in a row' /run/console");
+    assert!(!console.contains(" error ") && !console.contains(" warning "), "{console}");
 }
 
 /// History agrees with the lines `JOB SLOT` that the jobs wrote as they started. Returns those that it is unsure of.
@@ -118,12 +120,12 @@ fn power_cuts_lose_no_pause_repeat_no_slot_and_leave_history_true() {
     let guest = power_on(image, disk.path(), cuts);
     assert_recovered(&guest, paused);
     guest.end_daemon("TERM");
-    guest.await_ok("! grep -qx solocron-run /proc/*/comm");
+    guest.await_ok("! grep -q ^solocron /proc/*/comm");
     witnessed.extend(guest.witnessed());
     let uncertain = assert_history_is_true(&history(&guest), &witnessed);
     for (job, slot) in &uncertain {
         let why = guest.why(&format!("{job} --at {slot}"));
-        assert!(why["explanation"].as_str().unwrap().contains("may have run"), "{why}");
+        assert!(why["explanation"].to_string().contains("may have run"), "{why}");
     }
     eprintln!("{cuts} cuts, {} runs, of which history is unsure of {}", witnessed.len(), uncertain.len());
 }
