@@ -239,3 +239,18 @@ fn another_host_excuses_a_skip_only_by_running_the_same_job() {
     };
     assert_eq!((held_by("a"), held_by("b")), (vec![], vec![(2, AlertState::New, Trouble::Blocked)]));
 }
+
+#[test]
+fn an_alert_says_that_the_run_ran_out_of_memory() {
+    let killed = Exit {
+        outcome: Outcome::Failure,
+        signal: Some(9),
+        oom_killed: true,
+        memory_peak_kb: Some(2048),
+        ..Exit::default()
+    };
+    let (_, notification) = notifications(&notifying("a"), [EventKind::Exit(killed)]).remove(0);
+    let Message::Alert(alert) = notification.message else { panic!("no alert") };
+    assert_eq!((alert.trouble, &*alert.headline()), (Trouble::Failure, "a ran out of memory on web-1"));
+    assert!(alert.text().contains("memory=2.0MiB"), "{}", alert.text());
+}

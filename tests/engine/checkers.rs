@@ -68,8 +68,8 @@ impl History {
 /// Returns how many slots there were.
 pub fn check(history: &History) -> u64 {
     no_overlap(history);
-    progress(history);
     no_start_is_denied(history);
+    progress(history);
     let slots = each_slot_once(history);
     every_start_exits(history);
     slots

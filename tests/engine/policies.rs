@@ -53,6 +53,7 @@ impl Bench {
                 self.engine.ledger_mut().apply(&event);
                 Some(match event.kind {
                     EventKind::Skip(skip) => skip.reason.to_string(),
+                    EventKind::Missed { count, uncertain: true, .. } => format!("uncertain-{count}"),
                     EventKind::Missed { count, .. } => format!("missed-{count}"),
                     what => what.name().to_owned(),
                 })

@@ -147,3 +147,43 @@ fn a_job_whose_file_was_broken_at_start_up_still_has_its_slots_accounted_for() {
     assert_eq!([bench.input(Input::Start { boot: 1 }), bench.pass(3 * 3600)], ["", ""]);
     assert_eq!([bench.input(Input::Table(crate::table(&text))), bench.pass(0)], ["", "missed-3"]);
 }
+
+#[test]
+fn missed_slots_are_uncertain_only_from_an_unclean_stop_to_the_next_boot_of_the_kernel() {
+    let text = job("0 * * * *", "");
+    for (is_clean, up, boot, expected) in [
+        (false, 2 * 3600, 2, "uncertain-3 missed-2"),
+        (false, 10, 2, "uncertain-5"),
+        (true, 10, 2, "missed-5"),
+        (false, 99_999, 1, "missed-5"),
+        // A container is started again on a kernel that stayed up.
+        (false, 99_999, 2, "missed-5"),
+    ] {
+        let mut bench = Bench::new(&text, "2027-01-01T02:30:00Z");
+        if is_clean {
+            bench.input(Input::Shutdown);
+            bench.engine.note_clean_stop();
+        }
+        assert_eq!(restart(&mut bench, &text, 5 * HOUR, up, boot), expected, "clean: {is_clean}, up {up}s");
+    }
+}
+
+#[test]
+fn slots_before_a_boot_are_uncertain_also_when_the_clock_is_only_corrected_later() {
+    let text = job("0 * * * *", "");
+    let mut bench = Bench::new(&text, "2027-01-01T02:30:00Z");
+    assert_eq!(restart(&mut bench, &text, 0, 10, 2), "");
+    assert_eq!([bench.step_clock(2 * HOUR), bench.pass(2 * 3600)], ["uncertain-2", "missed-2"]);
+}
+
+#[test]
+fn a_slot_whose_run_is_adopted_with_no_start_in_the_log_is_uncertain() {
+    let text = job("0 * * * *", "");
+    let mut bench = Bench::new(&text, "2027-01-01T02:30:00Z");
+    let ledger = bench.engine.ledger().clone();
+    assert_eq!([bench.pass(1800), bench.pass(600)], ["launch", ""]);
+    let spec = bench.launched.remove(0);
+    let mut bench = Bench::stopped(&text, ledger, bench.now);
+    bench.input(Input::Adopt { spec, lock: None, fingerprints: Vec::new(), holder: Default::default() });
+    assert_eq!(bench.input(Input::Start { boot: 1 }), "uncertain-1");
+}

@@ -6,6 +6,7 @@ mod support;
 
 mod browser;
 mod commands;
+mod cursors;
 mod database;
 mod http;
 mod limits;

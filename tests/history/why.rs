@@ -166,3 +166,28 @@ fn a_user_whose_job_roots_daemon_runs_is_told_where_its_history_is() {
     shell.wait();
     assert_eq!(shell.output().matches("only root can read").count(), 3, "{}", shell.output());
 }
+
+#[test]
+fn a_run_that_ran_out_of_memory_or_was_replaced_is_explained_as_that() {
+    for (fields, explained, advised, listed) in [
+        (
+            r#""failure","signal":9,"oom_killed":true,"memory_peak_kb":2048"#,
+            "ran out of memory",
+            "`memory_max`",
+            "ran out of memory",
+        ),
+        (r#""success","code":0,"memory_peak_kb":2048"#, "peaked at 2.0MiB", "", "memory=2.0MiB"),
+        (r#""stopped","signal":15,"replaced":true"#, "A newer run replaced it", "", "replaced by a newer run"),
+    ] {
+        let sandbox = Sandbox::with_table(EVERY_SECOND);
+        log_runs(&sandbox, "tick", "2026-03-02T00:00:00Z".parse().unwrap(), (1, 0), 0);
+        let log = "state/log/events.2026-03-02.jsonl";
+        sandbox.write(log, &sandbox.read(log).replace(r#""success","code":0"#, fields));
+        let answer = sandbox.run(&["why", "tick", "--json", "--at", "2026-03-02 00:00:00"]).expect(0).json().remove(0);
+        assert!(
+            answer["explanation"].to_string().contains(explained) && answer["advice"].to_string().contains(advised),
+            "{answer}"
+        );
+        assert!(sandbox.run(&["history"]).expect(0).stdout.contains(listed));
+    }
+}

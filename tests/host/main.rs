@@ -13,6 +13,7 @@ mod lock;
 mod overlap;
 mod reload;
 mod slots;
+mod state;
 mod stuck;
 mod syscalls;
 
