@@ -38,6 +38,7 @@ pub struct Scheduler {
     timers: Timers,
     launcher: Rc<Launcher>,
     events: Rc<EventFeed>,
+    log: RefCell<log::Writer<Event>>,
     reporter: Rc<Reporter>,
     to_supervise: mpsc::UnboundedSender<ToSupervise>,
     /// The table in force.
@@ -84,6 +85,7 @@ impl Scheduler {
             timers: Timers::new()?,
             launcher,
             events,
+            log: RefCell::new(log::Writer::new(state)),
             reporter,
             to_supervise,
             changed: watch::Sender::new(()),
@@ -221,7 +223,7 @@ impl Scheduler {
 
     /// Logs one of the daemon's own events, and sends it to the command that asked for the run, if one did.
     fn log(&self, event: Event) {
-        let unlogged = log::append(&self.state, &event).err().map(|error| format!("{error:#}"));
+        let unlogged = self.log.borrow_mut().append(&event).err().map(|error| format!("{error:#}"));
         self.announce(&event, unlogged.as_deref());
         let Some(caller) = self.runs().caller(event.run) else { return };
         if event.kind.is_final() {

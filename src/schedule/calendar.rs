@@ -2,10 +2,16 @@
 //!
 //! The crate finds times, months and years. Days are judged here, because its rule for the two day fields is not cron's.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
 use std::str::FromStr;
 
 use chrono::{Datelike, TimeZone, Timelike, Utc};
 use jiff::civil::{Date, DateTime, Time, Weekday};
+
+/// How many of the `cron` crate's schedules are kept. Each takes a kilobyte, which is too much to keep for every job.
+const MAX_KEPT_SEARCHES: usize = 128;
 
 /// The fields of an expression as bit sets: bit N stands for the value N.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -81,8 +87,7 @@ impl Calendar {
         if self.never_matches {
             return None;
         }
-        // This is built for each search, because keeping it would take a kilobyte for each job.
-        let search = cron::Schedule::from_str(&self.expression_without_days()).ok()?;
+        let search = self.search()?;
         loop {
             let [month, day, hour, minute, second] =
                 [after.month(), after.day(), after.hour(), after.minute(), after.second()].map(|part| part as u32);
@@ -109,6 +114,24 @@ impl Calendar {
             years.into_iter().flat_map(|year| bits(self.months).map(move |month| (year as i16, month as i8)));
         months.any(|(year, month)| {
             (1..=31).filter_map(|day| Date::new(year, month, day).ok()).any(|date| self.days.matches(date))
+        })
+    }
+
+    /// The `cron` crate's schedule for these times, months and years. It can only be made from text, so it is kept.
+    fn search(&self) -> Option<Rc<cron::Schedule>> {
+        type Fields = ([u64; 4], Box<[u32]>);
+        thread_local!(static KEPT: RefCell<HashMap<Fields, Rc<cron::Schedule>>> = RefCell::default());
+        let fields = ([self.seconds, self.minutes, self.hours, self.months], self.years.clone());
+        KEPT.with_borrow_mut(|kept| {
+            if let Some(search) = kept.get(&fields) {
+                return Some(search.clone());
+            }
+            if kept.len() == MAX_KEPT_SEARCHES {
+                kept.clear();
+            }
+            let search = Rc::new(cron::Schedule::from_str(&self.expression_without_days()).ok()?);
+            kept.insert(fields, search.clone());
+            Some(search)
         })
     }
 

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
+use std::marker::PhantomData;
 use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -60,27 +61,65 @@ impl Entry for Notice {
     }
 }
 
+/// The name of the file that is written to at an instant.
+pub fn file_name<E: Entry>(time: Timestamp) -> String {
+    format!("{}.{}.jsonl", E::LOG, time.strftime("%F"))
+}
+
+/// Appends one line, and leaves no file open.
 pub fn append<E: Entry>(state: &StateDir, entry: &E) -> Result<()> {
-    let write = || {
+    Writer::new(state).append(entry)
+}
+
+/// Appends to a log and keeps its file open, so that it also works while no descriptor is free.
+pub struct Writer<E> {
+    state: StateDir,
+    /// With the inode that it is known to write to, if it is known.
+    appender: Option<(RollingFileAppender, Option<u64>)>,
+    entries: PhantomData<fn(E)>,
+}
+
+impl<E: Entry> Writer<E> {
+    pub fn new(state: &StateDir) -> Self {
+        Self { state: state.clone(), appender: None, entries: PhantomData }
+    }
+
+    pub fn append(&mut self, entry: &E) -> Result<()> {
+        let result = self.write_line(entry);
+        if result.is_err() && entry.starts_slot() {
+            // If even this fails, the disk has gone or is read-only, and the error below is all that can be done.
+            let _ = unlogged::note(&self.state);
+        }
+        result.with_context(|| format!("cannot write to the log in {}", self.state.log_dir().display()))
+    }
+
+    fn write_line(&mut self, entry: &E) -> io::Result<()> {
         let mut line = serde_json::to_vec(entry)?;
         line.push(b'\n');
-        state.verify()?;
-        // Opened for each line: an appender that is kept would go on writing to a file that has been deleted.
-        let log =
-            RollingFileAppender::builder().rotation(Rotation::DAILY).filename_prefix(E::LOG).filename_suffix("jsonl");
-        let written = log.build(state.log_dir()).map_err(io::Error::other)?.write(&line)?;
+        let written = self.appender()?.write(&line)?;
         if written < line.len() {
-            blank_out::<E>(state, &line[..written])?;
+            blank_out::<E>(&self.state, &line[..written])?;
             return Err(io::Error::from_raw_os_error(libc::ENOSPC));
         }
         Ok(())
-    };
-    let result = write();
-    if result.is_err() && entry.starts_slot() {
-        // If even this fails, the disk has gone or is read-only, and the error below is all that can be done.
-        let _ = unlogged::note(state);
     }
-    result.with_context(|| format!("cannot write to the log in {}", state.log_dir().display()))
+
+    /// An appender does not notice that its file was renamed or deleted, so it is kept only while that is today's file.
+    fn appender(&mut self) -> io::Result<&mut RollingFileAppender> {
+        self.state.verify()?;
+        let folder = self.state.log_dir();
+        let todays_file = || fs::metadata(folder.join(file_name::<E>(Timestamp::now()))).ok().map(|file| inode(&file));
+        let before = todays_file();
+        let appender = match self.appender.take().filter(|(_, file)| file.is_some() && *file == before) {
+            Some(kept) => kept,
+            None => {
+                let log = RollingFileAppender::builder().rotation(Rotation::DAILY).filename_prefix(E::LOG);
+                let appender = log.filename_suffix("jsonl").build(&folder).map_err(io::Error::other)?;
+                (appender, before.filter(|_| before == todays_file()))
+            }
+        };
+        Ok(&mut self.appender.insert(appender).0)
+    }
 }
 
 /// Makes all that any process has appended to the two logs durable. It waits for the disk, unless nothing has been

@@ -8,32 +8,14 @@ use url::Url;
 use super::libpq;
 use super::parameters::Parameters;
 use super::security::{Security, TlsMode};
-use crate::model::Secret;
+use crate::model::{Secret, StoreKind};
 use crate::table::secrets;
 
 const ESCAPE_HINT: &str = "in a user name or password, write @ / ? # and % as %40 %2F %3F %23 and %25";
 
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Redis,
-    MySql,
-    Postgres,
-}
-
-/// The URL schemes of each kind. The table's `lock_store` key accepts the same ones.
-const SCHEMES: [(&str, Kind); 7] = [
-    ("redis", Kind::Redis),
-    ("rediss", Kind::Redis),
-    ("redis+unix", Kind::Redis),
-    ("mysql", Kind::MySql),
-    ("mariadb", Kind::MySql),
-    ("postgres", Kind::Postgres),
-    ("postgresql", Kind::Postgres),
-];
-
 /// A checked URL of a store. Its `Display` has no credentials.
 pub struct Address {
-    pub kind: Kind,
+    pub kind: StoreKind,
     /// The URL, with its security parameters rewritten to the names that the driver takes.
     pub url: Url,
     /// Whether to load the host's certificate authorities: the server is to be verified, and there is no `ssl-ca`.
@@ -47,7 +29,7 @@ impl Address {
         let with_default_host = with_localhost(text);
         let url = Url::parse(with_default_host.as_deref().unwrap_or(text));
         let mut url = url.map_err(|error| anyhow!("the store's URL cannot be read ({error}); {ESCAPE_HINT}"))?;
-        let Some(&(_, kind)) = SCHEMES.iter().find(|(scheme, _)| *scheme == url.scheme()) else {
+        let Some(&(_, kind)) = StoreKind::SCHEMES.iter().find(|(scheme, _)| *scheme == url.scheme()) else {
             bail!("the store's URL is of no known kind; start it with redis://, rediss://, mysql:// or postgres://")
         };
         // If a password has an unescaped / ? or #, its start is parsed as the host, and would be looked up and logged.
@@ -63,9 +45,9 @@ impl Address {
         let given = Parameters::of(&url);
         let (mut security, mut parameters) = Security::from_parameters(&given)?;
         let mode = match kind {
-            Kind::Redis => redis_mode(&url, &security)?,
-            Kind::MySql => security.mode(),
-            Kind::Postgres => {
+            StoreKind::Redis => redis_mode(&url, &security)?,
+            StoreKind::MySql => security.mode(),
+            StoreKind::Postgres => {
                 libpq::add_security(&mut security, &given)?;
                 let host = url.host_str().filter(|host| with_default_host.is_none() && !host.is_empty());
                 let is_socket = libpq::add_host(&mut parameters, host, url.port())?;
@@ -121,7 +103,7 @@ fn redis_mode(url: &Url, security: &Security) -> Result<TlsMode> {
 }
 
 /// A mode as the SQL drivers' `sslmode`.
-fn mode_name(kind: Kind, mode: TlsMode) -> Option<&'static str> {
+fn mode_name(kind: StoreKind, mode: TlsMode) -> Option<&'static str> {
     let (mysql, postgres) = match mode {
         TlsMode::Disabled => ("disabled", "disable"),
         TlsMode::Preferred => ("preferred", "prefer"),
@@ -129,18 +111,18 @@ fn mode_name(kind: Kind, mode: TlsMode) -> Option<&'static str> {
         TlsMode::Verified => ("verify_identity", "verify-full"),
     };
     match kind {
-        Kind::Redis => None,
-        Kind::MySql => Some(mysql),
-        Kind::Postgres => Some(postgres),
+        StoreKind::Redis => None,
+        StoreKind::MySql => Some(mysql),
+        StoreKind::Postgres => Some(postgres),
     }
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let kind = match self.kind {
-            Kind::Redis => "Redis",
-            Kind::MySql => "MySQL",
-            Kind::Postgres => "PostgreSQL",
+            StoreKind::Redis => "Redis",
+            StoreKind::MySql => "MySQL",
+            StoreKind::Postgres => "PostgreSQL",
         };
         let location = match self.parameter("socket").or_else(|| self.parameter("host")) {
             Some(location) => location,
@@ -169,19 +151,6 @@ mod tests {
         ] {
             assert_eq!(label_or_error(url), label);
         }
-    }
-
-    #[test]
-    fn the_table_accepts_the_same_schemes() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("solocron.toml");
-        std::fs::write(&path, "[jobs.report]\ncommand = 'true'\nlock_store = 'unknown://db'\n").unwrap();
-        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
-        let loaded = crate::loader::load(&crate::model::Sources { config: Some(path), ..Default::default() });
-        // The error for an unknown scheme lists those that the table accepts.
-        let errors: Vec<String> = loaded.problems.iter().map(ToString::to_string).collect();
-        let (_, listed) = errors.iter().find_map(|error| error.split_once("start it with ")).expect("no such error");
-        assert_eq!(listed, SCHEMES.map(|(scheme, _)| format!("{scheme}://")).join(", "));
     }
 
     #[test]

@@ -192,3 +192,17 @@ fn the_ledger_of_0_1_0_opens_without_a_warning() {
     fs::copy(format!("{FIXTURES}/ledger-1.json"), log.state.join("ledger.json")).unwrap();
     assert_eq!(solocron::state::checkpoint::restore(&log.state).unwrap().warning, None);
 }
+
+#[test]
+fn a_writer_that_is_kept_follows_a_rotation_and_a_deletion() {
+    let log = Log::with(&[]);
+    let (mut writer, mut cursor) = (solocron::state::log::Writer::new(&log.state), Cursor::default());
+    for (first, change) in [(1, "true"), (4, "mv state/log old"), (7, "rm state/log/*"), (10, "rm -r state")] {
+        Ran::of(&mut log.sandbox.shell(change)).expect(0);
+        let seconds = [first, first + 1, first + 2];
+        for second in seconds {
+            writer.append(&serde_json::from_str::<Event>(&line(second)).unwrap()).unwrap();
+        }
+        assert_eq!(log.read(&mut cursor), seconds, "{change}");
+    }
+}

@@ -51,7 +51,7 @@ impl TidyRecord {
         Self::load(state).or_else(|| {
             let record = Self { logged: 0, ..Self::new(state, retention(), None) };
             let is_new = log::files::<Event>(state)
-                .is_ok_and(|files| files.keys().all(|name| *name == log_files::name::<Event>(record.time)));
+                .is_ok_and(|files| files.keys().all(|name| *name == log::file_name::<Event>(record.time)));
             is_new.then_some(record)
         })
     }

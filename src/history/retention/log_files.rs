@@ -17,7 +17,7 @@ use serde::Deserialize;
 use super::space;
 use crate::history::index::RetainedEvent;
 use crate::model::{Event, Notice};
-use crate::state::log::{self, Entry};
+use crate::state::log::{self, file_name};
 use crate::state::{Cursor, StateDir};
 
 /// The state files in which the daemon saves how far it has read the event log.
@@ -33,20 +33,15 @@ pub struct LogFile {
     pub unread: bool,
 }
 
-/// The file that is written to at an instant.
-pub fn name<E: Entry>(time: Timestamp) -> String {
-    format!("{}.{}.jsonl", E::LOG, time.strftime("%F"))
-}
-
 /// The length of the event log of an instant's day.
 pub fn event_log_bytes(state: &StateDir, time: Timestamp) -> u64 {
-    fs::metadata(state.log_dir().join(name::<Event>(time))).map_or(0, |file| file.len())
+    fs::metadata(state.log_dir().join(file_name::<Event>(time))).map_or(0, |file| file.len())
 }
 
 /// Closes those of today's files that are longer than `max_bytes`.
 pub fn rotate_large(state: &StateDir, max_bytes: u64) {
     let now = Timestamp::now();
-    for path in [name::<Event>(now), name::<Notice>(now)].map(|name| state.log_dir().join(name)) {
+    for path in [file_name::<Event>(now), file_name::<Notice>(now)].map(|name| state.log_dir().join(name)) {
         if path.metadata().is_ok_and(|file| file.len() > max_bytes) {
             let _ = fs::rename(&path, path.with_extension(format!("{}.jsonl", now.strftime("%H%M%S%6f"))));
         }
@@ -65,7 +60,8 @@ pub fn closed(state: &StateDir) -> io::Result<Vec<LogFile>> {
     let now = Timestamp::now();
     let mut files = Vec::new();
     for (file, found) in log::files::<Event>(state)?.into_iter().chain(log::files::<Notice>(state)?) {
-        if let Some(end) = end_of(&file).filter(|_| file != name::<Event>(now) && file != name::<Notice>(now)) {
+        if let Some(end) = end_of(&file).filter(|_| file != file_name::<Event>(now) && file != file_name::<Notice>(now))
+        {
             let (size, unread) = (space::disk_size(&found), unread.contains(&file));
             files.push(LogFile { path: state.log_dir().join(file), size, end, unread });
         }

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use super::interface::{Change, NativeLock, ReadResult};
 use super::redis::Redis;
 use super::sql::Sql;
-use crate::store::address::{Address, Kind};
+use crate::model::StoreKind;
+use crate::store::address::Address;
 
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -35,9 +36,9 @@ impl Connection {
     pub(crate) async fn open(address: &Address) -> Result<Self> {
         crate::sys::tls::choose_provider();
         Ok(Self(match address.kind {
-            Kind::Redis => Backend::Redis(Redis::open(address).await?),
-            Kind::MySql => Backend::MySql(Sql::open(address).await?),
-            Kind::Postgres => Backend::Postgres(Sql::open(address).await?),
+            StoreKind::Redis => Backend::Redis(Redis::open(address).await?),
+            StoreKind::MySql => Backend::MySql(Sql::open(address).await?),
+            StoreKind::Postgres => Backend::Postgres(Sql::open(address).await?),
         }))
     }
 

@@ -5,8 +5,7 @@
 //!
 //! To add a kind:
 //!
-//! 1. Add a `Kind` and its URL schemes in `store/address.rs`. List the schemes for `lock_store` in `table/keys.rs` too;
-//!    a test checks that the two lists agree. Each file also names the kinds in a message.
+//! 1. Add a `StoreKind` and its URL schemes in `model/store_kind.rs`. `store/address.rs` names the kinds in a message.
 //! 2. Add a file here with the methods that [`Connection`] calls, or for an SQL server one that implements `Dialect`.
 //! 3. Add a `Backend` in `connection.rs`. The compiler then points at each match that needs an arm. If the server limits
 //!    its connections, extend [`is_out_of_connections`].
