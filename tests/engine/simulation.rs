@@ -28,6 +28,7 @@ const SCHEDULES: [&str; 8] = [
     "['@reboot', '@hourly']",
 ];
 const JOBS: usize = 6;
+const BOOT_TIME: Duration = Duration::from_secs(10);
 
 struct Runner {
     job: Arc<Job>,
@@ -59,6 +60,8 @@ struct World {
     engine: Option<Engine>,
     /// The saved ledger, and how much of the log it has seen.
     saved: (String, usize),
+    /// The boot in which it was saved.
+    saved_in_boot: u32,
     followed: usize,
     runners: BTreeMap<RunId, Runner>,
     outsider_until: Duration,
@@ -82,6 +85,7 @@ impl World {
             table: Arc::default(),
             engine: None,
             saved: (serde_json::to_string(&Ledger::default()).unwrap(), 0),
+            saved_in_boot: 0,
             followed: 0,
             runners: BTreeMap::new(),
             outsider_until: Duration::ZERO,
@@ -176,6 +180,7 @@ impl World {
         let Some(engine) = &mut self.engine else { return };
         engine.advance_marks();
         self.saved = (serde_json::to_string(engine.ledger()).unwrap(), self.followed);
+        self.saved_in_boot = self.boot;
     }
 
     fn log(&mut self, spec: &RunSpec, what: EventKind) {
@@ -281,15 +286,19 @@ impl World {
                     .filter_map(|runner| runner.work)
                     .for_each(|work| self.history.work[work].to = self.sequence);
                 self.lose_log_tail();
-                self.sleep(size);
-                (self.boot, self.now.uptime, self.outsider_until) =
-                    (self.boot + 1, Duration::from_secs(10), Duration::ZERO);
+                self.sleep(size + BOOT_TIME);
+                (self.boot, self.now.uptime, self.outsider_until) = (self.boot + 1, BOOT_TIME, Duration::ZERO);
             }
             5 => self.sleep(size),
             6 | 7 => {
                 self.now.wall += SignedDuration::try_from(size).unwrap() * if self.random.bool() { 1 } else { -1 };
                 self.sleep(Duration::ZERO);
                 self.history.rewinds.push(Rewind { to: self.now.wall, from: self.highest });
+                // Until a daemon has noted when the machine booted, only the clock can say, and it now says otherwise.
+                if self.saved_in_boot != self.boot {
+                    let booted = self.now.wall - self.now.uptime;
+                    self.history.lost.retain(|event| event.slot.is_some_and(|slot| slot <= booted));
+                }
                 self.input(Input::Tick, true);
             }
             // What a job is owed has one answer only while the clock is at its furthest.
