@@ -13,7 +13,7 @@ use super::address::{Channel, has_addresses};
 use super::alert::{Alert, AlertState, Trouble};
 use super::incident::IncidentTracker;
 use super::notification::{Message, Notification};
-use crate::model::{Blocked, Event, EventKind, Job, Name, Notify, Outcome, Overlap, Problem, Reason, Table, Trigger};
+use crate::model::{Blocked, Event, EventKind, Job, Name, Notify, Outcome, Problem, Reason, Table, Trigger};
 use crate::units::count;
 
 /// The jobs and table files that are in trouble or lately were. It is saved in `alerts.json`.
@@ -66,7 +66,7 @@ impl Policy {
             EventKind::Skip(_) => was_blocked && tracker.blocked.is_none() && job.store.lock_store.is_some(),
             _ => false,
         };
-        let due_alert = match trouble_in(job, event, skips.is_some()).filter(has_recipient) {
+        let due_alert = match trouble_in(event, skips.is_some()).filter(has_recipient) {
             Some(trouble) => tracker.on_trouble(trouble, event.time),
             None if is_success => tracker.on_success(event.time),
             None => None,
@@ -175,15 +175,13 @@ fn file_notifications(table: &Table, removed_jobs: &[Arc<Job>], file: &Path, mes
     notifications
 }
 
-fn trouble_in(job: &Job, event: &Event, is_blocked: bool) -> Option<Trouble> {
+fn trouble_in(event: &Event, is_blocked: bool) -> Option<Trouble> {
     match &event.kind {
         EventKind::Exit(exit) if event.kind.is_final() => match exit.outcome {
             Outcome::Success => None,
             Outcome::Stopped if exit.shutdown => Some(Trouble::Shutdown),
             // The next slot has taken the place of the retry, so the attempt that failed was the run's last.
-            Outcome::Stopped if exit.retry_cancelled && job.locking.overlap == Overlap::Replace => {
-                Some(Trouble::Failure)
-            }
+            Outcome::Stopped if exit.retry_cancelled && exit.replaced => Some(Trouble::Failure),
             Outcome::Stopped => None,
             Outcome::Failure => Some(Trouble::Failure),
             Outcome::Timeout => Some(Trouble::Timeout),

@@ -254,3 +254,14 @@ fn an_alert_says_that_the_run_ran_out_of_memory() {
     assert_eq!((alert.trouble, &*alert.headline()), (Trouble::Failure, "a ran out of memory on web-1"));
     assert!(alert.text().contains("memory=2.0MiB"), "{}", alert.text());
 }
+
+#[test]
+fn a_retry_that_is_called_off_is_a_failure_only_if_a_newer_run_did_that() {
+    let mut job = Job::clone(&notifying("a"));
+    job.settings_mut().locking.overlap = Overlap::Replace;
+    let job = Arc::new(job);
+    for (retry_cancelled, replaced, count) in [(true, true, 1), (true, false, 0), (false, true, 0)] {
+        let exit = Exit { outcome: Outcome::Stopped, retry_cancelled, replaced, ..Exit::default() };
+        assert_eq!(alerts(&job, [EventKind::Exit(exit)]).len(), count, "{retry_cancelled} {replaced}");
+    }
+}
