@@ -4,7 +4,7 @@ use std::cell::{Ref, RefCell, RefMut};
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use tokio::sync::{mpsc, watch};
@@ -25,7 +25,8 @@ use crate::sys::clock::uptime;
 use crate::sys::hostname;
 
 pub struct Scheduler {
-    state: StateDir,
+    /// Used only on the disk's thread.
+    log: Arc<Mutex<log::Writer<Event>>>,
     engine: RefCell<Engine>,
     runs: RefCell<Runs>,
     timers: Timers,
@@ -68,7 +69,7 @@ impl Scheduler {
     ) -> io::Result<(Rc<Self>, mpsc::UnboundedReceiver<ToLaunch>)> {
         let ((to_launch, launches), (to_announce, own_events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let scheduler = Rc::new(Self {
-            state: state.clone(),
+            log: Arc::new(Mutex::new(log::Writer::new(state))),
             table: watch::Sender::new(engine.table().clone()),
             engine: RefCell::new(engine),
             runs: RefCell::default(),
@@ -202,8 +203,9 @@ impl Scheduler {
 
     /// Logs one of the daemon's own events, and sends it to the command that asked for the run, if one did.
     fn log(&self, event: Event) {
-        let (state, line) = (self.state.clone(), event.clone());
-        let append = Box::pin(self.disk.submit(move || log::append_or_explain(&state, &line)));
+        let (log, line) = (self.log.clone(), event.clone());
+        let append = move || log.lock().expect("appending does not panic").append_or_explain(&line);
+        let append = Box::pin(self.disk.submit(append));
         let caller = self.runs().caller(event.run);
         if event.kind.is_final() {
             self.runs().remove_caller(event.run);

@@ -16,6 +16,7 @@ mod reload;
 mod shortages;
 mod slots;
 mod stalls;
+mod state;
 mod stuck;
 mod survivors;
 mod syscalls;
