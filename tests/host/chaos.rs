@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
-use solocron::model::RUNNER_NAME;
+use solocron::model::{FORK_SERVER_NAME, RUNNER_NAME};
 use solocron::sys::proc::{Process, ProcessId};
 
 use crate::*;
@@ -126,7 +126,7 @@ impl Rig {
         let stop = |process: Process| process.id.signal(Signal::SIGSTOP).then(|| Fault::Stopped(process.id));
         match kind {
             FaultKind::StoppedDaemon => stop(Process::of(daemon.pid())?),
-            FaultKind::StoppedForkServer => stop(victim(&self.sandbox, &[FORK_SERVER], random)?),
+            FaultKind::StoppedForkServer => stop(victim(&self.sandbox, &[FORK_SERVER_NAME], random)?),
             FaultKind::StoppedRunner => stop(victim(&self.sandbox, &[RUNNER_NAME], random)?),
             FaultKind::FrozenDisk => Some(Fault::FrozenDisk { _stall: self.disk.as_ref()?.stall() }),
             FaultKind::FewProcesses => {
@@ -196,7 +196,7 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
             5..=7 => kill_one(&["job", "sleep"]),
             8..=10 => drop(fs::remove_file(sandbox.path(&format!("locks/{deleted}")))),
             11 => sandbox.table(&table(&mut random)),
-            20 => kill_one(&[FORK_SERVER]),
+            20 => kill_one(&[FORK_SERVER_NAME]),
             21 | 22 => {
                 let (kind, length) = (fault_kinds.next().unwrap(), Duration::from_millis(random.u64(100..2000)));
                 faults.remove(&kind);

@@ -33,9 +33,6 @@ fn on_request(command: &str, keys: &str) -> String {
     format!("[jobs.job]\ncommand = '''{command}'''\n{keys}\n")
 }
 
-/// The name of the daemon's child that forks each runner.
-const FORK_SERVER: &str = "solocron-fork";
-
 /// A job, `tick`, that is due every second and notes each run in `ticks`, which can be read when the log cannot.
 const TICK: &str = "[jobs.tick]\nschedule = '* * * * * *'\ncommand = 'echo $SOLOCRON_SLOT >>{dir}/ticks'\n";
 

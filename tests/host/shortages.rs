@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use solocron::model::RUNNER_NAME;
+
 use crate::*;
 
 /// A table of the jobs `j0`, `j1` and so on, all with these keys.
@@ -56,10 +58,10 @@ fn a_burst_under_a_limit_on_memory_runs_every_slot_once() {
 #[test]
 fn the_daemon_survives_a_job_that_eats_the_memory_that_they_share() {
     let Some(cgroup) = Cgroup::with_controller("memory") else { return };
-    cgroup.limit_memory(48 << 20);
+    cgroup.limit_memory(128 << 20);
     let sandbox = Sandbox::without_cgroups();
-    // Each dd keeps a megabyte that it cannot write. All are smaller than the daemon, and the kernel kills the largest.
-    let hog = "for n in $(seq 80); do dd if=/dev/zero bs=1M & done | sleep 600";
+    // Each dd keeps 4 MB that it cannot write. All are smaller than the daemon, and the kernel kills the largest.
+    let hog = "for n in $(seq 40); do dd if=/dev/zero bs=4M & done | sleep 600";
     sandbox.table(&(on_request(hog, "kill_after = '200ms'") + TICK));
     let mut daemon = sandbox.daemon_from(&mut cgroup.daemon_command(&sandbox));
     let _run = sandbox.start(&["run", "job"]);
@@ -130,22 +132,12 @@ fn a_daemon_out_of_descriptors_calls_no_live_run_lost_repeats_no_alert_and_recov
     }
 }
 
-/// Starts a daemon under strace, for [`proc_listings`].
+/// Starts a daemon under strace, for [`proc_listings`]. It has a PID namespace, since a traced scan of a busy machine's
+/// processes would take minutes.
 fn traced_daemon(sandbox: &Sandbox) -> Background {
-    let mut strace = sandbox.program("strace");
-    strace.args([
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-z",
-        "-y",
-        "-e",
-        "trace=getdents64",
-        "-e",
-        "signal=none",
-        "-o",
-        "trace",
-    ]);
+    let mut strace = sandbox.program("unshare");
+    strace.args(["--pid", "--fork", "--mount-proc", "--kill-child", "strace"]);
+    strace.args("-f --seccomp-bpf -qq -z -y -e trace=getdents64 -e signal=none -o trace".split(' '));
     let daemon = sandbox.daemon_from(strace.args(["sh", "-c", "ls /proc >/dev/null; exec solocron daemon"]));
     assert!(proc_listings(sandbox) > 0, "the listing by ls was not counted");
     daemon
@@ -159,7 +151,7 @@ fn proc_listings(sandbox: &Sandbox) -> usize {
 #[test]
 fn first_runs_do_not_each_scan_the_processes() {
     const JOBS: usize = 60;
-    if !strace_is_available() {
+    if !strace_is_available() || !private_mounts() {
         return;
     }
     for sandbox in Sandbox::each_way() {
@@ -179,18 +171,19 @@ fn first_runs_do_not_each_scan_the_processes() {
 #[test]
 fn killed_runners_do_not_each_cost_a_scan_of_the_processes() {
     const JOBS: usize = 100;
-    if !strace_is_available() {
+    if !strace_is_available() || !private_mounts() {
         return;
     }
     for sandbox in Sandbox::each_way() {
         sandbox.table(&many_jobs(JOBS, "schedule = '@reboot'\ncommand = 'sleep 600'"));
         let _daemon = traced_daemon(&sandbox);
-        let starts = until("every start", || Some(sandbox.events()).filter(|starts| starts.len() == JOBS));
+        let named = |name| sandbox.processes().into_iter().filter(move |process| process.name == name);
+        eventually("every start", || sandbox.events().len() == JOBS);
         let before = proc_listings(&sandbox);
-        starts.iter().for_each(|start| signal(pid(&start["runner"]["pid"]), Signal::SIGKILL));
+        named(RUNNER_NAME).for_each(|runner| _ = runner.id.signal(Signal::SIGKILL));
         eventually("every run to be lost", || exits(&sandbox).len() == JOBS);
         assert_eq!(sandbox.run(&["stop", "--all"]).expect(0).stdout, format!("stopped {JOBS} runs\n"));
-        assert!(starts.iter().all(|start| !is_alive(pid(&start["pid"]))));
+        assert_eq!(named("sleep").count(), 0);
         let listings = proc_listings(&sandbox) - before;
         assert!(listings < JOBS, "{listings} listings, with cgroups: {}", sandbox.cgroup().is_some());
     }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::io::Write;
 
 use nix::fcntl::{FcntlArg, fcntl};
+use solocron::model::FORK_SERVER_NAME;
 use solocron::sys::proc::Process;
 
 use crate::*;
@@ -18,7 +19,7 @@ fn one_long_run(sandbox: &Sandbox, keys: &str) {
 
 fn fork_server(daemon: &Background) -> i32 {
     // A runner has the same name for a moment, but another parent.
-    let is_server = |process: &Process| process.name == FORK_SERVER && process.parent == daemon.pid();
+    let is_server = |process: &Process| process.name == FORK_SERVER_NAME && process.parent == daemon.pid();
     until("the fork server", || Process::descendants(daemon.pid(), &[]).into_iter().find(is_server)).id.pid
 }
 
@@ -137,19 +138,21 @@ fn a_flock_on_an_unrelated_hung_mount_blocks_nothing() {
     }
 }
 
-/// A job's keys, for each path that it can name on a mount that hangs.
+/// A job for each path that it can name. The path is on a mount that hangs, which has the job's name.
 const HUNG_PATHS: [(&str, &str); 4] = [
-    ("directory", "command = 'true'\ndirectory = 'share/folder'"),
-    ("env_file", "command = 'true'\nenv_file = 'share/variables'"),
-    ("program", "command = ['{dir}/share/program']"),
-    ("path", "command = ['program']\nenv.PATH = '{dir}/share:/bin'"),
+    ("directory", "command = 'true'\ndirectory = 'directory/folder'"),
+    ("env_file", "command = 'true'\nenv_file = 'env_file/variables'"),
+    ("program", "command = ['{dir}/program/file']"),
+    ("path", "command = ['program']\nenv.PATH = '{dir}/path:/bin'"),
 ];
 
 /// Starts a daemon, and then a run of each job of [`HUNG_PATHS`].
 fn with_hung_paths(keys: &str, check: impl FnOnce(&Sandbox, [(&str, Background); HUNG_PATHS.len()])) {
     let jobs: String = HUNG_PATHS.iter().map(|(job, path)| format!("[jobs.{job}]\n{path}\n{keys}\n")).collect();
     let sandbox = Sandbox::with_table(&(jobs + TICK));
-    let Some(_mount) = DeadMount::at(&sandbox.path("share")) else { return };
+    // On one mount, the second look-up would wait for the first where not even KILL ends it.
+    let mounts: Option<Vec<_>> = HUNG_PATHS.iter().map(|(job, _)| DeadMount::at(&sandbox.path(job))).collect();
+    let Some(_mounts) = mounts else { return };
     let _daemon = sandbox.daemon();
     let runs = HUNG_PATHS.map(|(job, _)| (job, sandbox.start(&["run", job])));
     await_ticks(&sandbox, 2);

@@ -127,7 +127,7 @@ fn another_user_who_copies_a_killed_runs_marker_from_the_log_blocks_nothing() {
 }
 
 fn run_cgroups(sandbox: &Sandbox) -> Vec<PathBuf> {
-    let is_of_a_run = |folder: &PathBuf| folder.file_name().unwrap().as_encoded_bytes().starts_with(b"solocron-");
+    let is_of_a_run = |folder: &PathBuf| folder.file_name().unwrap().as_encoded_bytes().contains(&b'@');
     sandbox.cgroup().unwrap().descendants().into_iter().filter(is_of_a_run).collect()
 }
 
