@@ -67,7 +67,6 @@ use supervisor::Supervisor;
 use tokio::task::spawn_local;
 
 use crate::engine::{Engine, Input};
-use crate::loader;
 use crate::model::{Level, Milestone, Sources};
 use crate::run::Cgroups;
 use crate::schedule::tzdb_in_use;
@@ -76,6 +75,7 @@ use crate::sys::proc::{self, ProcessId};
 use crate::sys::{self, hostname, random_generator, signal};
 use crate::table::{InvalidTable, Loaded};
 use crate::units::count;
+use crate::{loader, lock};
 
 pub use console::ConsoleOptions;
 
@@ -136,7 +136,11 @@ async fn start(
         tzdb_in_use()
     );
 
-    let checkpoint::Restored { ledger, follower, warning } = checkpoint::restore(&state)?;
+    let checkpoint::Restored { mut ledger, follower, warning } = checkpoint::restore(&state)?;
+    if let Some(time) = lock::last_taken_by_killed_runner(&state)? {
+        // It may have been killed between starting its command and logging that.
+        ledger.note_unlogged_start(time);
+    }
     let engine = Engine::new(Arc::new(table), ledger, hostname(), random_generator());
     let events = Rc::new(EventFeed::new(follower));
     let children = Rc::new(Children::new()?);

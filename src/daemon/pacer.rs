@@ -3,7 +3,7 @@
 //! The processors are kept busy by a few, and each more would only hold memory while it waited for its turn.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -37,9 +37,11 @@ pub struct Pacer {
     launcher: Rc<Launcher>,
     window: usize,
     last_ticket: Cell<u64>,
-    /// By ticket, the uptime of each launch whose runner is alive, and of those whose run has yet to start.
+    /// By ticket, the uptime of each launch whose runner is alive, and of those that have a place in the window.
     live: RefCell<BTreeMap<u64, Duration>>,
     starting: RefCell<BTreeMap<u64, Duration>>,
+    /// The launches whose run has yet to start, however long ago they were.
+    unstarted: RefCell<BTreeSet<u64>>,
     /// The runs that hold their lock and cannot create their command, with the cause.
     cannot_fork: RefCell<BTreeMap<u64, String>>,
     last_failure: RefCell<Option<Failure>>,
@@ -79,6 +81,7 @@ impl Pacer {
             last_ticket: Cell::new(0),
             live: RefCell::default(),
             starting: RefCell::default(),
+            unstarted: RefCell::default(),
             cannot_fork: RefCell::default(),
             last_failure: RefCell::default(),
             limits: RefCell::default(),
@@ -122,7 +125,7 @@ impl Pacer {
         if launches == 0 || now >= until {
             let (runs, resource) = self.measure(now);
             // What the runs that are starting will use does not show yet.
-            let runs = runs.saturating_sub(self.starting.borrow().len() as u64 + spare);
+            let runs = runs.saturating_sub(self.unstarted.borrow().len() as u64 + spare);
             (launches, until) = (runs.div_ceil(4).min(MAX_LAUNCHES_PER_MEASUREMENT), now + MEASUREMENT_LIFE);
             if launches == 0 {
                 return Err(resource);
@@ -139,7 +142,12 @@ impl Pacer {
         let (capacity, ..) = limits.get_or_insert_with(|| (Capacity::of(pid), pid, now));
         let runs = |room: Room, reserved: u64, each| room.free.saturating_sub(reserved.min(room.limit / 8)) / each;
         let memory = capacity.memory().map(|room| (runs(room, RESERVED_BYTES, BYTES_PER_RUN), "memory"));
-        let tasks = capacity.tasks().map(|room| (runs(room, RESERVED_TASKS, TASKS_PER_RUN), "processes"));
+        // What else the user runs is not counted. A failed fork shows that.
+        let own_tasks = (self.live.borrow().len() as u64 + 2) * TASKS_PER_RUN;
+        let tasks = capacity
+            .tasks()
+            .chain(Room::of_user_tasks(own_tasks))
+            .map(|room| (runs(room, RESERVED_TASKS, TASKS_PER_RUN), "processes"));
         memory.chain(tasks).min().unwrap_or((u64::MAX, ""))
     }
 
@@ -148,6 +156,7 @@ impl Pacer {
         let (number, now) = (self.last_ticket.get(), uptime());
         self.live.borrow_mut().insert(number, now);
         self.starting.borrow_mut().insert(number, now);
+        self.unstarted.borrow_mut().insert(number);
         Ticket { pacer: self.clone(), number }
     }
 
@@ -162,7 +171,8 @@ impl Pacer {
 impl Ticket {
     /// The run has started, or waits for something that no later launch competes for.
     pub fn note_started(&self) {
-        let was_starting = self.pacer.starting.borrow_mut().remove(&self.number).is_some();
+        self.pacer.starting.borrow_mut().remove(&self.number);
+        let was_starting = self.pacer.unstarted.borrow_mut().remove(&self.number);
         if self.pacer.cannot_fork.borrow_mut().remove(&self.number).is_some() || was_starting {
             self.pacer.changed.notify_one();
         }

@@ -11,7 +11,7 @@ use super::holder::{holder_of, is_trusted};
 use crate::model::{FORK_SERVER_NAME, Holder, Job, RUNNER_NAME};
 use crate::shell::words;
 use crate::sys::file::{decode, read_limited};
-use crate::sys::proc::{self, Process};
+use crate::sys::proc::{self, MemoryReader, Process};
 use crate::sys::user::{self, Account};
 
 pub const CANNOT_LOOK: &str = "cannot look for other copies of the job";
@@ -57,8 +57,9 @@ fn by_command_line(pattern: &regex_lite::Regex, account: Option<&Account>) -> io
         std::iter::successors(Process::of(std::process::id() as i32), parent).map(|process| process.id).collect();
     let mut processes = Process::try_all()?;
     proc::sort_oldest_first(&mut processes);
+    let mut reader = MemoryReader::default();
     for process in processes {
-        let arguments = process.try_arguments()?;
+        let arguments = process.try_arguments(&mut reader)?;
         if !arguments.is_empty()
             && pattern.is_match(&arguments.join(" "))
             && !ancestors.contains(&process.id)

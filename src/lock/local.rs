@@ -269,12 +269,12 @@ impl LocalLock {
     ) -> io::Result<Result<Option<Arc<KernelLock>>, Conflict>> {
         let recorded = record.held_by.as_ref().filter(|held_by| held_by.is_alive());
         let busy = |held_by: &RecordedHolder| Ok(Err(Conflict::Known(held_by.holder.clone())));
-        if let Some(held_by) = recorded.filter(|_| access == Access::ReadWrite) {
+        if let Some(held_by) = recorded.filter(|held_by| held_by.process.is_some_and(ProcessId::is_alive)) {
             return busy(held_by);
         }
         let kernel_lock = match self.try_kernel_lock(lock, access)? {
             Ok(taken) => taken.map(Arc::new),
-            Err(conflict) => return Ok(Err(conflict)),
+            Err(conflict) => return recorded.map_or(Ok(Err(conflict)), busy),
         };
         handoff.note_taken(kernel_lock.as_ref())?;
         let inode = match kernel_lock.as_deref() {
@@ -282,10 +282,8 @@ impl LocalLock {
             Some(KernelLock::Fileless(_)) | None => None,
         };
         // On a stalled disk a runner outlives its run, and cannot say so in the record. But it has unlocked its file.
-        let has_unlocked = |held_by: &RecordedHolder| {
-            inode.is_some() && record.inode == inode && !held_by.process.is_some_and(ProcessId::is_alive)
-        };
-        if let Some(held_by) = recorded.filter(|held_by| !has_unlocked(held_by)) {
+        let has_unlocked = inode.is_some() && record.inode == inode;
+        if let Some(held_by) = recorded.filter(|_| !has_unlocked) {
             return busy(held_by);
         }
         // Jobs of several users can share a file that the table names. A run is in the other record only if its user

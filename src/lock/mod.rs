@@ -15,5 +15,7 @@ mod shared_scan;
 pub use held::{Handoff, HeldLock};
 pub use holder::holder_of;
 pub use local::{Conflict, LocalLock, LockRequest};
-pub use record::{RecordedHolder, holder as recorded_holder, recorded_holders, remove_unused_record};
+pub use record::{
+    RecordedHolder, holder as recorded_holder, last_taken_by_killed_runner, recorded_holders, remove_unused_record,
+};
 pub use result::LockResult;

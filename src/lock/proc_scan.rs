@@ -9,10 +9,10 @@ use std::path::Path;
 
 use super::cgroup_name;
 use super::holder::{holder_of, is_trusted};
-use crate::model::{Holder, Marker, Name, RunId};
+use crate::model::{Holder, Marker, Name, RUNNER_NAME, RunId};
 use crate::shell::words;
 use crate::sys::flocks::{self, Flocked};
-use crate::sys::proc::{self, Process};
+use crate::sys::proc::{self, MemoryReader, Process};
 use crate::sys::stable_hash;
 
 /// Identifies a lock by the real path of its file.
@@ -67,21 +67,21 @@ impl Scan {
     }
 
     fn take(with_flocks: bool) -> io::Result<Self> {
-        let (mut scan, mut seen) = (Self::default(), HashSet::new());
+        let (mut scan, mut seen, mut reader) = (Self::default(), HashSet::new(), MemoryReader::default());
         // `/proc` is listed three times, because a process can fork and exit during a scan.
         for _ in 0..3 {
             for pid in proc::pids()?.into_iter().filter(|pid| seen.insert(*pid)) {
                 if let Some(process) = Process::try_of(pid)?.filter(|process| !process.is_kernel_thread()) {
-                    scan.add(process, with_flocks)?;
+                    scan.add(process, with_flocks, &mut reader)?;
                 }
             }
         }
         Ok(scan)
     }
 
-    fn add(&mut self, process: Process, with_flocks: bool) -> io::Result<()> {
+    fn add(&mut self, process: Process, with_flocks: bool, reader: &mut MemoryReader) -> io::Result<()> {
         let is_here = proc::is_in_same_pid_namespace(process.id.pid);
-        for marked in markers_of(&process, is_here)? {
+        for marked in markers_of(&process, is_here, reader)? {
             self.marked.entry(marked.marker.run).or_default().push(marked);
         }
         if with_flocks && is_here {
@@ -134,14 +134,16 @@ fn is_other(process: &Process) -> bool {
 }
 
 /// The runs that a process keeps alive. In another PID namespace, only its cgroup counts.
-fn markers_of(process: &Process, is_here: bool) -> io::Result<Vec<Marked>> {
+fn markers_of(process: &Process, is_here: bool, reader: &mut MemoryReader) -> io::Result<Vec<Marked>> {
     let pid = process.id.pid;
     let mut found = Vec::new();
     // Of a run that detaches, only the command counts, and a cgroup does not say which process that is.
     for run in cgroup_name::around(pid)?.into_iter().filter(|run| !run.marker.detaches) {
         found.push(Marked { process: process.clone(), marker: run.marker, job: run.job, evidence: Evidence::Cgroup });
     }
-    let environment = if is_here { process.environment()? } else { proc::Environment::default() };
+    // The daemon's runners have none, and on a frozen disk there can be thousands of them.
+    let may_have_marker = is_here && process.name != RUNNER_NAME;
+    let environment = if may_have_marker { process.environment(reader)? } else { proc::Environment::default() };
     let list = environment.get(Marker::VARIABLE).unwrap_or_default();
     for marker in Marker::kept_alive_by(pid, &list) {
         let job = environment.get("SOLOCRON_JOB").and_then(|job| job.parse().ok());
@@ -167,7 +169,8 @@ pub fn flock_holder(file: &Metadata, lock: u64) -> Holder {
 /// Names the oldest of the holders. Where they belong to a run, that is the oldest of the run's own processes.
 fn describe(mut holders: Vec<Process>, lock: u64) -> Option<Holder> {
     proc::sort_oldest_first(&mut holders);
-    let mut markers = holders.iter().flat_map(|process| markers_of(process, true).unwrap_or_default());
+    let mut reader = MemoryReader::default();
+    let mut markers = holders.iter().flat_map(|process| markers_of(process, true, &mut reader).unwrap_or_default());
     let Some(Marked { process, marker, job, .. }) = markers.find(|marked| marked.marker.lock == lock) else {
         let mut holder = holder_of(holders.first()?);
         if holder.program.as_deref() == Some("flock") {

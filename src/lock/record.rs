@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::file::lock_in_state_folder;
@@ -117,6 +118,13 @@ pub fn recorded_holders(state: &StateDir) -> io::Result<Vec<RecordedHolder>> {
         holders.extend(Record::peek(&entry?.path())?.and_then(|record| record.held_by));
     }
     Ok(holders)
+}
+
+/// When a lock was last taken by a runner that died before it had named its command, which it does after logging `start`.
+pub fn last_taken_by_killed_runner(state: &StateDir) -> io::Result<Option<Timestamp>> {
+    let holders =
+        recorded_holders(state)?.into_iter().filter(|held_by| held_by.process.is_none() && !held_by.is_alive());
+    Ok(holders.filter_map(|held_by| held_by.holder.since).max())
 }
 
 /// With no file, as in a state folder that cannot be written, records are empty and writes are dropped.

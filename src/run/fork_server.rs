@@ -109,7 +109,7 @@ fn prepare_host() -> Host {
     cgroups.take_charge();
     let memory = Capacity::of(std::process::id() as i32).memory().map(|room| room.limit).min();
     // A score is in thousandths of the memory that has run out.
-    let step = memory.map_or(1, |memory| (OOM_HANDICAP_BYTES * 1000 / memory.max(1)).clamp(1, 300)) as i32;
+    let step = memory.map_or(1, |memory| (OOM_HANDICAP_BYTES * 1000 / memory.max(1)).clamp(1, 500)) as i32;
     let own_score = proc::oom_score_adjustment();
     // A daemon that is never to be killed has passed that on to its jobs on purpose.
     let own_score = own_score.filter(|score| *score > -1000);

@@ -41,7 +41,13 @@ pub fn check(job: &Job, uid: u32) -> Result<()> {
 }
 
 fn set_rlimit(name: Rlimit, value: Option<u64>, only_lower: bool) -> Result<()> {
-    let (resource, wanted) = (resource(name), value.unwrap_or(RLIM_INFINITY));
+    let resource = resource(name);
+    let wanted = match value {
+        Some(value) => value,
+        // The kernel refuses infinity for this one.
+        None if name == Rlimit::OpenFiles => std::fs::read_to_string("/proc/sys/fs/nr_open")?.trim().parse()?,
+        None => RLIM_INFINITY,
+    };
     let (_, hard) = getrlimit(resource)?;
     ensure!(!only_lower || wanted <= hard, "a user's crontab cannot raise it above {hard}");
     setrlimit(resource, wanted, wanted).map_err(io::Error::from).with_context(|| {

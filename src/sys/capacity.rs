@@ -1,5 +1,6 @@
 //! How much more memory, and how many more processes, a process and its children can have.
 
+use nix::sys::resource::{Resource, getrlimit};
 use procfs::{Current, LoadAverage, Meminfo};
 
 use super::cgroup::{Cgroup, Hierarchy};
@@ -74,6 +75,12 @@ impl Capacity {
 }
 
 impl Room {
+    /// Under this process's `RLIMIT_NPROC`, which does not apply to root.
+    pub fn of_user_tasks(used: u64) -> Option<Self> {
+        let (limit, _) = getrlimit(Resource::RLIMIT_NPROC).ok().filter(|_| super::user::uid() != 0)?;
+        Some(Self::of(limit, used))
+    }
+
     fn of(limit: u64, used: u64) -> Self {
         Self { limit, free: limit.saturating_sub(used) }
     }

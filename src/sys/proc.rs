@@ -16,7 +16,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
 
-use super::worker::unless_stalled;
+use super::worker::Worker;
 use super::{checked, clock, stable_hash};
 
 /// Names this boot of the machine.
@@ -96,7 +96,7 @@ pub struct Process {
     /// The uptime at which it started.
     pub started: Duration,
     pub name: String,
-    /// Some thread of it may be waiting for a disk with its memory locked. See [`Self::read_memory`].
+    /// Some thread of it may be waiting for a disk with its memory locked. See [`MemoryReader`].
     may_hang_readers: bool,
     is_kernel_thread: bool,
 }
@@ -149,36 +149,28 @@ impl Process {
     }
 
     pub fn arguments(&self) -> Vec<String> {
-        self.try_arguments().unwrap_or_default()
+        self.try_arguments(&mut MemoryReader::default()).unwrap_or_default()
     }
 
-    pub fn try_arguments(&self) -> io::Result<Vec<String>> {
-        let bytes = self.read_memory("cmdline")?.unwrap_or_default();
+    pub fn try_arguments(&self, reader: &mut MemoryReader) -> io::Result<Vec<String>> {
+        let bytes = reader.read(self, "cmdline")?.unwrap_or_default();
         Ok(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
     }
 
     /// The environment that it was started with. It is empty if this user may not read it.
-    pub fn environment(&self) -> io::Result<Environment> {
-        let mut environment = self.read_memory("environ")?;
+    pub fn environment(&self, reader: &mut MemoryReader) -> io::Result<Environment> {
+        let mut environment = reader.read(self, "environ")?;
         if environment.as_ref().is_some_and(Vec::is_empty) && !self.is_kernel_thread {
             // Part way through an exec a process has neither arguments nor variables, and would seem to have no marker.
             for _ in 0..500 {
-                if self.read_memory("cmdline")?.is_none_or(|arguments| !arguments.is_empty()) || !self.id.is_alive() {
+                if reader.read(self, "cmdline")?.is_none_or(|arguments| !arguments.is_empty()) || !self.id.is_alive() {
                     break;
                 }
                 std::thread::sleep(Duration::from_millis(1));
             }
-            environment = self.read_memory("environ")?;
+            environment = reader.read(self, "environ")?;
         }
         Ok(Environment(environment.unwrap_or_default()))
-    }
-
-    /// Reads a file that shows the process's memory. That hangs for as long as the process has its memory locked, which
-    /// it may while it waits for a hung mount. Such a process counts as one that cannot be seen.
-    fn read_memory(&self, file: &str) -> io::Result<Option<Vec<u8>>> {
-        let path = format!("/proc/{}/{file}", self.id.pid);
-        let read = move || if_visible(fs::read(path));
-        if self.may_hang_readers { unless_stalled(read).unwrap_or(Ok(None)) } else { read() }
     }
 
     /// For uses where a failed look may count as no process.
@@ -213,6 +205,28 @@ impl Process {
     }
 }
 
+/// Reads the files that show a process's memory. That hangs for as long as the process has its memory locked, which it
+/// may while it waits for a hung mount. Such a process counts as one that cannot be seen.
+///
+/// It keeps a thread for the reads that are at risk, so one reader should serve a whole scan.
+#[derive(Default)]
+pub struct MemoryReader(Option<Worker>);
+
+impl MemoryReader {
+    fn read(&mut self, process: &Process, file: &str) -> io::Result<Option<Vec<u8>>> {
+        let path = format!("/proc/{}/{file}", process.id.pid);
+        let read = move || if_visible(fs::read(path));
+        if !process.may_hang_readers {
+            return read();
+        }
+        // At a limit on threads, the small risk of a hang is better than no answer.
+        let Some(worker) = self.0.take().or_else(|| Worker::start().ok()) else { return read() };
+        let Some(result) = worker.run_unless_stalled(read) else { return Ok(None) };
+        self.0 = Some(worker);
+        result
+    }
+}
+
 /// Sorts processes, and removes those that are listed twice.
 pub fn sort_oldest_first(processes: &mut Vec<Process>) {
     processes.sort_by_key(|process| (process.started, process.id.pid));
@@ -233,7 +247,7 @@ impl Environment {
 
 /// A variable that a process was started with, for uses where a failed look may count as none.
 pub fn variable(pid: i32, name: &str) -> Option<String> {
-    Process::of(pid)?.environment().ok()?.get(name)
+    Process::of(pid)?.environment(&mut MemoryReader::default()).ok()?.get(name)
 }
 
 /// Turns the errors that mean "it has gone" or "this user may not look" into None. Any other error stays one.
