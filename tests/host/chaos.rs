@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use solocron::model::{FORK_SERVER_NAME, RUNNER_NAME};
 use solocron::sys::proc::{Process, ProcessId};
 
@@ -142,6 +143,17 @@ impl Rig {
     }
 }
 
+/// Shows a job's events, and what the test did, in the seconds around a slot.
+fn print_surroundings(events: &[Value], history: &[(Timestamp, String)], job: &str, slot: i64) {
+    let of_job =
+        events.iter().filter(|event| event["job"] == job).map(|event| (time(&event["time"]), event.to_string()));
+    let mut lines: Vec<_> = of_job.chain(history.iter().cloned()).collect();
+    lines.retain(|(time, _)| (slot - 3..slot + 6).contains(&time.as_second()));
+    lines.sort();
+    println!("around the slot {} of {job}:", Timestamp::from_second(slot).unwrap());
+    lines.iter().for_each(|(time, line)| println!("  {time:.3} {line}"));
+}
+
 #[test]
 fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse::<usize>().unwrap());
@@ -154,7 +166,7 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
     let (mut fault_counts, mut faults) = (BTreeMap::new(), BTreeMap::<FaultKind, (Instant, Fault)>::new());
     // The kinds take turns, so that a short run has them all.
     let mut fault_kinds = FAULT_KINDS.into_iter().cycle().skip(random.usize(..FAULT_KINDS.len()));
-    let mut killed = HashSet::new();
+    let (mut killed, mut history) = (HashSet::new(), Vec::new());
     let mut progress = (0, Instant::now());
     loop {
         let entered = sandbox.lines("entered").len();
@@ -177,15 +189,17 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
                 && victim.id.signal(Signal::SIGKILL)
             {
                 killed.insert(victim.id.pid);
+                history.push((Timestamp::now(), format!("killed {} {}", victim.name, victim.id.pid)));
                 kills += 1;
             }
         };
         // flock(1) cannot be excluded from a file that has been deleted, so it contends for the other jobs.
         let (any, flocked, deleted) = (random.usize(..JOBS), random.usize(..JOBS / 2), random.usize(JOBS / 2..JOBS));
-        match random.u8(..23) {
+        match random.u8(..24) {
             0 if !steady => {
                 // The kill strikes during the faults, but a process that waits for a frozen disk cannot die.
                 daemon.signal(Signal::SIGKILL);
+                history.push((Timestamp::now(), "killed the daemon".to_owned()));
                 faults.clear();
                 daemon.kill();
                 (kills, daemon_kills) = (kills + 1, daemon_kills + 1);
@@ -197,10 +211,11 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
             8..=10 => drop(fs::remove_file(sandbox.path(&format!("locks/{deleted}")))),
             11 => sandbox.table(&table(&mut random)),
             20 => kill_one(&[FORK_SERVER_NAME]),
-            21 | 22 => {
+            21..=23 => {
                 let (kind, length) = (fault_kinds.next().unwrap(), Duration::from_millis(random.u64(100..2000)));
                 faults.remove(&kind);
                 if let Some(fault) = rig.begin(kind, &daemon, &mut random) {
+                    history.push((Timestamp::now(), format!("{kind:?} for {length:?}")));
                     faults.insert(kind, (Instant::now() + length, fault));
                     *fault_counts.entry(kind).or_insert(0) += 1;
                 }
@@ -232,6 +247,9 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
         .flat_map(|job| accounts(&events, &format!("j{job}")).into_iter().map(move |(slot, count)| (job, slot, count)))
         .collect();
     let unaccounted: Vec<_> = slots.iter().filter(|(.., count)| *count == 0).collect();
+    for (job, slot, _) in unaccounted.iter().take(10) {
+        print_surroundings(&events, &history, &format!("j{job}"), *slot);
+    }
     let entered = sandbox.lines("entered");
     let mut once = HashSet::new();
     let repeated: Vec<_> = entered.iter().filter(|line| line.contains(' ') && !once.insert(*line)).collect();

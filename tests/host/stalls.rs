@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::Write;
 
 use nix::fcntl::{FcntlArg, fcntl};
-use solocron::model::FORK_SERVER_NAME;
+use solocron::model::{FORK_SERVER_NAME, RUNNER_NAME};
 use solocron::sys::proc::Process;
 
 use crate::*;
@@ -84,6 +84,25 @@ fn slots_start_without_overlap_while_the_state_disk_is_frozen_and_are_logged_aft
 #[test]
 fn slots_start_without_overlap_while_the_state_disk_hangs_and_are_logged_afterwards() {
     slots_start_on_a_stalled_disk(StateDisk::that_hangs);
+}
+
+#[test]
+fn a_run_is_logged_although_its_runner_is_killed_while_it_waits_for_the_state_disk() {
+    let sandbox = Sandbox::with_table(TICK);
+    let Some(disk) = StateDisk::that_freezes(&sandbox) else { return };
+    let daemon = sandbox.daemon();
+    sandbox.first("exit", "tick");
+    let stall = disk.stall();
+    let exits = || daemon.output().matches("exit   tick").count();
+    let before = exits();
+    eventually("runs to end during the stall", || exits() >= before + 3);
+    // The newest runners are spared, since one that is killed just as its command starts has told nobody of that.
+    let mut runners = Process::descendants(fork_server(&daemon), &[]);
+    runners.retain(|process| process.name == RUNNER_NAME);
+    runners.iter().take(2).for_each(|runner| _ = runner.id.signal(Signal::SIGKILL));
+    drop(stall);
+    await_ticks(&sandbox, 1);
+    assert_log_is_whole(&sandbox, daemon, &["tick"]);
 }
 
 #[test]
