@@ -148,7 +148,7 @@ fn print_surroundings(events: &[Value], history: &[(Timestamp, String)], job: &s
     let of_job =
         events.iter().filter(|event| event["job"] == job).map(|event| (time(&event["time"]), event.to_string()));
     let mut lines: Vec<_> = of_job.chain(history.iter().cloned()).collect();
-    lines.retain(|(time, _)| (slot - 3..slot + 6).contains(&time.as_second()));
+    lines.retain(|(time, _)| (slot - 2..slot + 12).contains(&time.as_second()));
     lines.sort();
     println!("around the slot {} of {job}:", Timestamp::from_second(slot).unwrap());
     lines.iter().for_each(|(time, line)| println!("  {time:.3} {line}"));
@@ -280,7 +280,9 @@ fn chaos_leaves_no_overlap_no_unaccounted_slot_and_no_process() {
     for start in of_kind("start").filter(|start| lost.contains(&start["run"])) {
         assert!(killed.contains(&pid(&start["runner"]["pid"])), "lost, although its runner was not killed: {start}");
     }
-    assert_eq!(with_outcome("spawn_failed").next(), None, "a shortage must only make a run late");
+    // Until its exec, a command has its runner's name, and so can be killed as one.
+    let failed_start = with_outcome("spawn_failed").find(|exit| exit["signal"] != Signal::SIGKILL as i32);
+    assert_eq!(failed_start, None, "a shortage must only make a run late");
     assert!(peak(late).0 < peak(early).0 + 1024 && peak(late).1 < 40 + 4 * JOBS);
 }
 
