@@ -9,6 +9,7 @@ const SURVIVOR: &str = "
 timeout = '1h'
 command = '''
 echo $$ >>entered
+for fd in $(ls /proc/$$/fd); do [ $fd -le 2 ] || eval \"exec $fd>&-\"; done
 env -i /bin/start-stop-daemon -S -b -c alice -m -p /out/survivor -x /bin/sleep -- 1000000
 '''";
 
