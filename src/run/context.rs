@@ -56,7 +56,7 @@ impl RunContext {
         let starting = self.starting.take_if(|_| !matches!(event.kind, EventKind::Queue { .. }));
         let (state, event) = (self.state.clone(), event.clone());
         self.worker.submit(move || {
-            let error = log::append_or_explain(&state, &event);
+            let error = log::Writer::new(&state).append_or_explain(&event);
             drop(starting);
             error
         })
