@@ -97,7 +97,7 @@ command = 'echo $$ >>entered; until [ -e release ]; do sleep 1; done; dd if=/dev
 fn no_cgroup_is_left_however_a_run_ends() {
     let table = "
 [jobs.succeeds]
-command = 'grep solocron-succeeds@ /proc/self/cgroup'
+command = 'grep solocron-succeeds.*@ /proc/self/cgroup'
 [jobs.retries]
 command = 'false'
 retries = 1

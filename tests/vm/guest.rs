@@ -113,7 +113,7 @@ impl Guest {
     /// Waits until no run has a cgroup.
     #[track_caller]
     pub fn await_no_cgroups(&self) {
-        self.await_ok("test -z \"$(find /sys/fs/cgroup -name 'solocron-*')\"");
+        self.await_ok("test -z \"$(find /sys/fs/cgroup -name 'solocron-*@*')\"");
     }
 }
 
