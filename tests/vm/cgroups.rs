@@ -9,6 +9,7 @@ const SURVIVOR: &str = "
 timeout = '1h'
 command = '''
 echo $$ >>entered
+for fd in $(ls /proc/$$/fd); do [ $fd -le 2 ] || eval \"exec $fd>&-\"; done
 env -i /bin/start-stop-daemon -S -b -c alice -m -p /out/survivor -x /bin/sleep -- 1000000
 '''";
 
@@ -96,7 +97,7 @@ command = 'echo $$ >>entered; until [ -e release ]; do sleep 1; done; dd if=/dev
 fn no_cgroup_is_left_however_a_run_ends() {
     let table = "
 [jobs.succeeds]
-command = 'grep solocron-succeeds@ /proc/self/cgroup'
+command = 'grep solocron-succeeds.*@ /proc/self/cgroup'
 [jobs.retries]
 command = 'false'
 retries = 1
