@@ -54,6 +54,16 @@ pub enum Report {
     KillAt(Option<Duration>),
     /// The run holds its lock, and waits until a process can be created for its command.
     CannotFork(String),
+    /// This event is about to be reported although it still waits for the disk. If the runner dies before it has sent
+    /// `AllWritten`, the daemon sees to it that the event is logged.
+    Unwritten(Event),
+    AllWritten,
+}
+
+impl Report {
+    pub fn is_for_daemon_only(&self) -> bool {
+        matches!(self, Self::KillAt(_) | Self::CannotFork(_) | Self::Unwritten(_) | Self::AllWritten)
+    }
 }
 
 /// From a runner that has lost its daemon, to the next one.

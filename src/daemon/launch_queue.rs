@@ -118,10 +118,18 @@ impl LaunchQueue {
         Some(Duration::ZERO)
     }
 
-    /// Whether the run has been neither stopped nor paused while it waited. If it has been paused, this skips it.
+    /// Whether the run has been neither stopped, paused nor removed while it waited. For the last two, this skips it.
     fn is_wanted(&self, run: &Waiting) -> bool {
-        if run.spec.trigger != Trigger::Manual && self.scheduler.engine().is_paused(&run.spec.job) {
+        let is_scheduled = run.spec.trigger != Trigger::Manual;
+        // A slot that fell due together with a reload belongs to the old table.
+        let is_removed = || {
+            uptime() >= run.since + REPORT_INTERVAL
+                && self.scheduler.table().job(&run.spec.job).is_none_or(|job| !job.timing.enabled)
+        };
+        if is_scheduled && self.scheduler.engine().is_paused(&run.spec.job) {
             self.scheduler.stop(run.spec.run, StopMode::Pause);
+        } else if is_scheduled && is_removed() {
+            self.scheduler.stop(run.spec.run, StopMode::IfWaiting);
         }
         self.scheduler.runs().unlaunched(run.spec.run).is_some()
     }

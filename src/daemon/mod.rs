@@ -104,7 +104,7 @@ pub fn run(state: StateDir, options: Options) -> Result<()> {
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
-        let lock = StateLock::acquire(&state).await?;
+        let lock = StateLock::acquire(&state)?;
         state_lock::wait_for_starting_runs(&state).await;
         let disk = Rc::new(Disk::start()?);
         let reporter = Rc::new(Reporter::new(&state, Console::start(options.console)?, disk.clone()));
@@ -154,6 +154,7 @@ async fn start(
         scheduler: scheduler.clone(),
         launcher: launcher.clone(),
         ledger: ledger.clone(),
+        events: events.clone(),
         orphans: orphans.clone(),
         reporter: reporter.clone(),
     });

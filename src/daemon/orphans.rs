@@ -96,6 +96,9 @@ impl Orphans {
                 scan = Some(self.request_scan());
             }
             let was_terminating = orphan.is_terminating();
+            // The first poll comes at once, for a run that is already overdue.
+            let interval =
+                if named.is_none() && orphan.oldest().is_some() { Duration::ZERO } else { OrphanedRun::POLL_INTERVAL };
             tokio::select! {
                 Ok(found) = async { scan.as_mut().expect("the branch is off without one").await }, if scan.is_some() => {
                     scan = None;
@@ -106,7 +109,7 @@ impl Orphans {
                     // The run has been ended by other means.
                     None => return,
                 },
-                () = sleep(OrphanedRun::POLL_INTERVAL) => {}
+                () = sleep(interval) => {}
             }
             let had_processes = orphan.oldest().is_some();
             orphan.poll();

@@ -116,10 +116,8 @@ impl Runs {
             Some(SupervisedBy::Runner(runner)) => {
                 stop::signal(runner.id, mode);
                 // A runner that acts on the signal replaces this with its own time.
-                if let Some((wait, kill_delay)) =
-                    mode.delays(&runner.settings.supervision).filter(|_| !self.is_stuck(run))
-                {
-                    let latest = uptime() + wait + kill_delay + stop::KILL_MARGIN;
+                if let Some(time) = stop::time_to_kill(mode, &runner.settings.supervision) {
+                    let latest = uptime() + time;
                     runner.kill_at.send_modify(|at| *at = Some(at.map_or(latest, |at| at.min(latest))));
                 }
             }

@@ -19,7 +19,7 @@ use super::timers::Timers;
 use crate::control::{self, Reply, Report};
 use crate::engine::{Action, Engine, Input, Now};
 use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, RunSpec, Status, StopMode, Table};
-use crate::state::{StateDir, log};
+use crate::state::{Follower, StateDir, log};
 use crate::status;
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
@@ -199,6 +199,19 @@ impl Scheduler {
         // It must not be found open, and be logged as lost, while this event waits for the disk.
         self.engine_mut().ledger_mut().close(&event);
         self.log(event);
+    }
+
+    /// Appends those of a dead runner's events that the log does not have after `position`.
+    pub fn log_missing(&self, mut position: Follower, mut events: Vec<Event>) {
+        let log = self.log.clone();
+        let appended = self.disk.submit(move || {
+            // If the log cannot be read, an event that is in it twice does less harm than one that is missing.
+            let _ = position.read(|logged| events.retain(|event| *event != logged));
+            let mut log = log.lock().expect("appending does not panic");
+            events.into_iter().map(|event| (log.append(&event).is_ok(), event)).collect::<Vec<_>>()
+        });
+        let feed = self.events.clone();
+        spawn_local(async move { appended.await.iter().for_each(|(was_logged, event)| feed.note(event, *was_logged)) });
     }
 
     /// Logs one of the daemon's own events, and sends it to the command that asked for the run, if one did.

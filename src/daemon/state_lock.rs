@@ -50,7 +50,8 @@ impl fmt::Display for AlreadyInUse {
 impl std::error::Error for AlreadyInUse {}
 
 impl StateLock {
-    pub async fn acquire(state: &StateDir) -> Result<Self> {
+    /// This blocks.
+    pub fn acquire(state: &StateDir) -> Result<Self> {
         let path = state.join(LOCK_FILE);
         let file =
             state.open(&path).with_context(|| format!("cannot use the state folder {}", state.root().display()))?;
@@ -58,7 +59,7 @@ impl StateLock {
         loop {
             match file.try_lock() {
                 Ok(()) => break,
-                Err(TryLockError::WouldBlock) if uptime() < deadline => sleep(Duration::from_millis(20)).await,
+                Err(TryLockError::WouldBlock) if uptime() < deadline => std::thread::sleep(Duration::from_millis(20)),
                 Err(TryLockError::WouldBlock) => {
                     let pid = fs::read_to_string(&path).unwrap_or_default().trim().to_owned();
                     bail!(AlreadyInUse { pid, folder: state.root().to_owned() });
@@ -68,6 +69,8 @@ impl StateLock {
         }
         // The PID serves only the message above. It is padded, to cover a longer one.
         let _ = file.write_all_at(format!("{:<10}\n", std::process::id()).as_bytes(), 0);
+        // Runners put locks on this folder, which they could not create on a disk that has since filled up.
+        let _ = state.create(&state.records_dir());
         Ok(Self(Arc::new(file)))
     }
 
@@ -145,7 +148,8 @@ impl LockedState {
 
     async fn recreate_files(&mut self, has_lock: bool) -> Result<()> {
         if !has_lock {
-            self.lock = StateLock::acquire(&self.handler.state).await?;
+            let state = self.handler.state.clone();
+            self.lock = self.disk.submit(move || StateLock::acquire(&state)).await?;
         }
         self.listen().await?;
         let RequestHandler { state, scheduler, ledger, reporter, .. } = &*self.handler;

@@ -1,5 +1,6 @@
 //! Follows each runner's reports and output to the end of its run, and notices if it dies before that.
 
+use std::cell::Cell;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::rc::Rc;
@@ -11,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
+use super::event_feed::EventFeed;
 use super::launcher::{Launcher, RunnerProcess};
 use super::ledger_sync::LedgerSync;
 use super::orphans::Orphans;
@@ -21,7 +23,8 @@ use super::scheduler::Scheduler;
 use super::watchdog::Watchdog;
 use crate::control::{self, Attach, Frame, Reply, Report};
 use crate::engine::{Input, OpenRun};
-use crate::model::{EventKind, Job, Outcome, RunId, RunSpec, Trigger};
+use crate::model::{Event, EventKind, Job, Outcome, RunId, RunSpec, Trigger};
+use crate::state::Follower;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::Signal;
@@ -33,6 +36,7 @@ pub struct Supervisor {
     pub scheduler: Rc<Scheduler>,
     pub launcher: Rc<Launcher>,
     pub ledger: Rc<LedgerSync>,
+    pub events: Rc<EventFeed>,
     pub orphans: Rc<Orphans>,
     pub reporter: Rc<Reporter>,
 }
@@ -45,7 +49,12 @@ struct Followed {
     job: Option<Arc<Job>>,
     /// None for a runner of an earlier daemon.
     ticket: Option<Ticket>,
-    watchdog: Watchdog,
+    /// Set when the [`Watchdog`] has killed it.
+    was_frozen: Rc<Cell<bool>>,
+    /// A position in the log before all of its events.
+    log_position: Follower,
+    /// The events that it has reported while they waited for the disk.
+    unwritten: Vec<Event>,
 }
 
 impl Supervisor {
@@ -75,8 +84,11 @@ impl Supervisor {
 
     fn register(&self, runner: ProcessId, spec: RunSpec, job: Option<Arc<Job>>, ticket: Option<Ticket>) -> Followed {
         let settings = job.as_ref().map(|job| job.settings.clone()).unwrap_or_default();
-        let watchdog = Watchdog::new(runner, self.scheduler.runs().set_runner(spec.run, runner, settings));
-        Followed { runner, spec, job, ticket, watchdog }
+        let (run, has_killed_runner) = (spec.run, Rc::<Cell<bool>>::default());
+        let (scheduler, kill_at) = (self.scheduler.clone(), self.scheduler.runs().set_runner(run, runner, settings));
+        spawn_local(Watchdog { scheduler, run, runner, kill_at, has_killed_runner: has_killed_runner.clone() }.run());
+        let log_position = self.events.follower().clone();
+        Followed { runner, spec, job, ticket, was_frozen: has_killed_runner, log_position, unwritten: Vec::new() }
     }
 
     /// Reads a runner's reports until it exits, which is after its run has ended if detached processes go on printing.
@@ -86,12 +98,7 @@ impl Supervisor {
         let mut has_detached = false;
         loop {
             let caller = self.scheduler.runs().caller(run);
-            let frame = tokio::select! {
-                biased;
-                frame = control::read_async(&mut socket) => frame,
-                never = followed.watchdog.watch(|| self.scheduler.mark_stuck(run)) => match never {},
-            };
-            let Ok(frame) = frame else { break };
+            let Ok(frame) = control::read_async(&mut socket).await else { break };
             match &frame {
                 Frame::Output(stream, bytes) => lines.show(console, &followed.spec, *stream, bytes).await,
                 Frame::Message(report) => {
@@ -101,7 +108,7 @@ impl Supervisor {
                         has_detached |= exit.detached > 0;
                         lines.finish(console, &followed.spec).await;
                     }
-                    self.handle_report(&followed, report);
+                    self.handle_report(&mut followed, report);
                 }
             }
             if let Some(caller) = caller {
@@ -109,6 +116,9 @@ impl Supervisor {
             }
         }
         lines.finish(console, &followed.spec).await;
+        if !followed.unwritten.is_empty() {
+            self.scheduler.log_missing(followed.log_position.clone(), std::mem::take(&mut followed.unwritten));
+        }
         if has_detached {
             self.orphans.needs_sweep.notify_one();
         }
@@ -120,7 +130,7 @@ impl Supervisor {
         self.scheduler.runs().remove_caller(run);
     }
 
-    fn handle_report(&self, followed: &Followed, report: &Report) {
+    fn handle_report(&self, followed: &mut Followed, report: &Report) {
         let run = followed.spec.run;
         match (report, &followed.ticket) {
             (Report::CannotFork(cause), Some(ticket)) => ticket.note_cannot_fork(cause.clone()),
@@ -144,13 +154,15 @@ impl Supervisor {
                     runner.kill_at.send_replace(*at);
                 }
             }
+            Report::Unwritten(event) => followed.unwritten.push(event.clone()),
+            Report::AllWritten => followed.unwritten.clear(),
             Report::CannotFork(_) => {}
         }
     }
 
     /// Ends a run whose runner has gone without reporting its end.
     async fn handle_dead_runner(&self, followed: Followed) {
-        let Followed { runner, spec, job, ticket, watchdog } = followed;
+        let Followed { runner, spec, job, ticket, was_frozen, .. } = followed;
         let is_ours = ticket.is_some();
         drop(ticket);
         let status = async { if is_ours { self.launcher.death_of(runner).await } else { None } };
@@ -158,7 +170,7 @@ impl Supervisor {
         let (status, _) = tokio::join!(status, self.ledger.read_new_events());
         let logged_end = self.scheduler.runs().runner(spec.run).map(|runner| runner.logged_end.take());
         match logged_end {
-            Some(None) => self.scheduler.log_failure(&spec, Outcome::Lost, cause_of_death(status, &watchdog)),
+            Some(None) => self.scheduler.log_failure(&spec, Outcome::Lost, cause_of_death(status, was_frozen.get())),
             // A runner that crashes logs that itself.
             Some(Some(event)) if event.kind.is_lost() => self.reporter.console.event(&event),
             Some(Some(_)) | None => return self.scheduler.end_run(spec.run),
@@ -168,9 +180,9 @@ impl Supervisor {
     }
 }
 
-fn cause_of_death(status: Option<ExitStatus>, watchdog: &Watchdog) -> String {
+fn cause_of_death(status: Option<ExitStatus>, was_frozen: bool) -> String {
     match (status.and_then(|status| Signal::try_from(status.signal()?).ok()), status.and_then(|status| status.code())) {
-        _ if watchdog.has_killed_runner => "its runner was frozen past the run's deadline, and was killed".into(),
+        _ if was_frozen => "its runner was frozen past the run's deadline, and was killed".into(),
         (Some(signal), _) => format!("its runner was killed by {signal}"),
         (_, Some(code)) => format!("its runner failed with status {code}"),
         _ => "its runner was killed".into(),
@@ -181,7 +193,7 @@ fn cause_of_death(status: Option<ExitStatus>, watchdog: &Watchdog) -> String {
 async fn forward(caller: &mpsc::Sender<Vec<u8>>, frame: Frame<Report>) {
     let encoded = match frame {
         Frame::Output(stream, bytes) => Ok(control::encode_output(stream, &bytes)),
-        Frame::Message(Report::KillAt(_) | Report::CannotFork(_)) => return,
+        Frame::Message(report) if report.is_for_daemon_only() => return,
         Frame::Message(report) => control::encode(&Reply::Report(report)),
     };
     if let Ok(encoded) = encoded {

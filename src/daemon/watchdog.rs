@@ -1,64 +1,72 @@
-//! Enforces a run's deadline in place of a runner that is frozen, or is stopped and kept from continuing.
+//! Enforces a run's deadline in place of a runner that is frozen.
+//!
+//! The deadline that the daemon knows may be out of date, or a guess from a table that has since been edited. So it
+//! only says when to start looking. Nothing is killed under a runner that still answers.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::run::stop::kill_in_place_of;
+use super::scheduler::Scheduler;
+use crate::model::RunId;
+use crate::run::FreezeProbe;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::Signal;
 
-/// How long a runner must have been silent. Its next report may be on its way, with a later time.
-const SILENCE: Duration = Duration::from_millis(50);
-const KILL_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a runner gets to report the end of processes that have been killed. It is then killed too.
+/// How often a runner that answers is looked at again, while it is past its deadline.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a frozen runner gets to thaw and log its exit. It is then killed too, which frees its lock.
 const RUNNER_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long after that it counts as one that cannot be ended.
+/// How long after that the run counts as one that cannot be ended.
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Watchdog {
-    runner: ProcessId,
-    kill_at: watch::Receiver<Option<Duration>>,
-    pub has_killed_runner: bool,
+    pub scheduler: Rc<Scheduler>,
+    pub run: RunId,
+    pub runner: ProcessId,
+    /// See [`crate::control::Report::KillAt`]. It is closed when the run has ended.
+    pub kill_at: watch::Receiver<Option<Duration>>,
+    pub has_killed_runner: Rc<Cell<bool>>,
 }
 
 impl Watchdog {
-    pub fn new(runner: ProcessId, kill_at: watch::Receiver<Option<Duration>>) -> Self {
-        Self { runner, kill_at, has_killed_runner: false }
-    }
-
-    /// Run this while the runner's next frame is awaited, and drop it when that comes. It never returns. `on_stuck` is
-    /// called if the run cannot be ended.
-    pub async fn watch(&mut self, on_stuck: impl FnOnce()) -> std::convert::Infallible {
-        self.wait_until_overdue().await;
-        let began = uptime();
-        let mut has_processes = true;
-        while uptime() - began < RUNNER_TIMEOUT {
-            has_processes = kill_in_place_of(self.runner);
-            sleep(KILL_INTERVAL).await;
-        }
-        if !has_processes {
-            self.has_killed_runner = self.runner.signal(Signal::SIGKILL);
-            sleep(STUCK_AFTER).await;
-        }
-        on_stuck();
-        std::future::pending().await
-    }
-
-    async fn wait_until_overdue(&mut self) {
-        loop {
-            let has_ended = self.kill_at.has_changed().is_err();
+    /// The task, which ends with the run.
+    pub async fn run(mut self) {
+        while self.kill_at.has_changed().is_ok() {
             let kill_at = *self.kill_at.borrow_and_update();
-            match kill_at {
-                _ if has_ended => std::future::pending().await,
+            match kill_at.map(|at| at.saturating_sub(uptime())) {
                 None => drop(self.kill_at.changed().await),
-                Some(at) => {
-                    if timeout(at.saturating_sub(uptime()) + SILENCE, self.kill_at.changed()).await.is_err() {
-                        return;
-                    }
+                Some(Duration::ZERO) => {
+                    self.enforce_while_frozen().await;
+                    let _ = timeout(RECHECK_INTERVAL, self.kill_at.changed()).await;
                 }
+                Some(remaining) => drop(timeout(remaining, self.kill_at.changed()).await),
+            }
+        }
+    }
+
+    async fn enforce_while_frozen(&self) {
+        let (mut probe, began) = (FreezeProbe::new(self.runner), uptime());
+        loop {
+            sleep(FreezeProbe::INTERVAL).await;
+            match probe.is_frozen() {
+                // A runner outlives its run while it reads the output of detached processes.
+                _ if self.kill_at.has_changed().is_err() => return,
+                Some(false) => return,
+                Some(true) => {}
+                None => continue,
+            }
+            let (has_processes, frozen_for) = (probe.kill_run(), uptime() - began);
+            if frozen_for >= RUNNER_TIMEOUT && !has_processes && self.runner.signal(Signal::SIGKILL) {
+                self.has_killed_runner.set(true);
+            }
+            if frozen_for >= RUNNER_TIMEOUT + STUCK_AFTER {
+                self.scheduler.mark_stuck(self.run);
+                sleep(STUCK_AFTER).await;
             }
         }
     }

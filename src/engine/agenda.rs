@@ -235,8 +235,9 @@ impl Agenda {
 
         let lateness = latest.duration_since(slots.last);
         let still_runs = if after_downtime {
-            // A slot from before this boot may have started, and its event been lost in a power cut.
-            lateness < MINUTE && lateness.unsigned_abs() <= context.now.uptime
+            // A slot from before this boot may have started, and its event been lost in a power cut. So may one that is
+            // uncertain, and its claim been lost with its runner.
+            lateness < MINUTE && lateness.unsigned_abs() <= context.now.uptime && slots.last > uncertain_until
         } else {
             lateness < MINUTE || lateness < THREE_HOURS && timetable.is_fixed_time(slots.last)
         };

@@ -59,12 +59,16 @@ fn by_command_line(pattern: &regex_lite::Regex, account: Option<&Account>) -> io
     proc::sort_oldest_first(&mut processes);
     let mut reader = MemoryReader::default();
     for process in processes {
-        let arguments = process.try_arguments(&mut reader)?;
+        let is_trusted = || is_trusted(&process, || account.map(|account| account.uid));
+        let arguments = match process.try_arguments(&mut reader) {
+            Err(_) if !is_trusted()? => continue,
+            arguments => arguments?,
+        };
         if !arguments.is_empty()
             && pattern.is_match(&arguments.join(" "))
             && !ancestors.contains(&process.id)
             && !is_ours(&process, &arguments)
-            && is_trusted(&process, || account.map(|account| account.uid))?
+            && is_trusted()?
         {
             return Ok(Some(process));
         }

@@ -1,7 +1,8 @@
 //! The flock on a lock file, taken as flock(1) takes it. The file is never written, truncated or removed.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -27,26 +28,45 @@ pub fn real_path(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Opens a lock file for reading, which is all that flock needs, making it and its folder if they are missing.
-pub fn open(real_path: &Path) -> io::Result<File> {
+///
+/// The umask is applied by hand, since the process's own is shared with threads that create private files.
+pub fn open(real_path: &Path, umask: u32) -> io::Result<File> {
     // In a sticky folder the kernel may refuse O_CREAT on another user's file, so that is not asked for at first.
     match open_resolved(real_path, OFlag::O_RDONLY) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             if let Some(folder) = real_path.parent() {
-                fs::create_dir_all(folder)?;
+                create_folders(folder, umask)?;
             }
             match open_resolved(real_path, OFlag::O_RDONLY | OFlag::O_CREAT | OFlag::O_EXCL) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => open_resolved(real_path, OFlag::O_RDONLY),
-                created => created,
+                created => created.inspect(|file| drop(file.set_permissions(Permissions::from_mode(0o666 & !umask)))),
             }
         }
         opened => opened,
     }
 }
 
+fn create_folders(folder: &Path, umask: u32) -> io::Result<()> {
+    let missing: Vec<&Path> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+    for folder in missing.into_iter().rev() {
+        match fs::create_dir(folder) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            created => {
+                created?;
+                let made = open_resolved(folder, OFlag::O_RDONLY | OFlag::O_DIRECTORY)?;
+                // It keeps the setgid bit that it has from its parent. Some file systems have no modes to set.
+                let mode = made.metadata()?.permissions().mode() & 0o7000 | 0o777 & !umask;
+                let _ = made.set_permissions(Permissions::from_mode(mode));
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Locks the file at `path`, which must have no link in it: a lock is identified by this path.
-pub fn try_lock(path: &Path) -> io::Result<Flock> {
+pub fn try_lock(path: &Path, umask: u32) -> io::Result<Flock> {
     for _ in 0..100 {
-        let mut file = open(path)?;
+        let mut file = open(path, umask)?;
         let mut tried = file.try_lock();
         if matches!(&tried, Err(TryLockError::Error(error)) if error.raw_os_error() == Some(libc::EBADF)) {
             // NFS grants an exclusive lock only to a writer.

@@ -1,6 +1,6 @@
 //! Stands in for a lock file that cannot be created, because the state disk has no inodes left or is frozen.
 //!
-//! It is a lock on one byte of the state folder itself, at an offset made of the lock's id. A folder allows only read
+//! It is a lock on one byte of the folder of records, at an offset made of the lock's id. A folder allows only read
 //! locks, which do not exclude each other. So a taker first sets its own, and then backs off if it finds another.
 
 use std::fs::File;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::fcntl::{FcntlArg, fcntl};
 
 use crate::state::StateDir;
+use crate::sys::proc::if_visible;
 use crate::sys::random_generator;
 
 /// Two that try in the same instant both back off, so a lock is busy only if it is so each time.
@@ -24,7 +25,7 @@ impl FilelessLock {
     /// None if it is busy. The caller must then check that the lock file still does not exist, and whoever has created
     /// the file must check [`is_held`]. One of the two then sees the other.
     pub fn try_take(state: &StateDir, lock: u64) -> io::Result<Option<Self>> {
-        let taken = Self { folder: File::open(state.root())?, lock };
+        let taken = Self { folder: File::open(state.records_dir())?, lock };
         for _ in 0..TRIES {
             fcntl(&taken.folder, FcntlArg::F_OFD_SETLK(&byte_range(lock, libc::F_RDLCK)))?;
             if !has_other_holder(&taken.folder, lock) {
@@ -43,7 +44,7 @@ impl FilelessLock {
 }
 
 pub fn is_held(state: &StateDir, lock: u64) -> io::Result<bool> {
-    Ok(has_other_holder(&File::open(state.root())?, lock))
+    Ok(if_visible(File::open(state.records_dir()))?.is_some_and(|folder| has_other_holder(&folder, lock)))
 }
 
 /// Where such locks cannot be asked about, nobody can have set one either.

@@ -48,7 +48,7 @@ impl HeldLock {
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         match self.kernel_lock.as_deref()? {
             KernelLock::Flock(file) => Some(file.as_fd()),
-            // With the state folder's descriptor, another user's job could hold any lock.
+            // With the folder's descriptor, another user's job could hold any lock.
             KernelLock::Fileless(_) => None,
         }
     }

@@ -125,7 +125,7 @@ impl LocalLock {
             RecordFile::create(&self.state, &path);
             if exclusive && self.kind == LockFile::InState {
                 // Locking it meets any error again.
-                let _ = self.with_file(|| file::open(&lock.path));
+                let _ = self.with_file(|umask| file::open(&lock.path, umask));
             }
         });
         RecordFile::open(&self.state, &path)
@@ -137,7 +137,7 @@ impl LocalLock {
     pub fn prepare(&self) -> io::Result<()> {
         let lock = self.resolve()?;
         self.open_record(&lock, true)?.update(|record| {
-            let inode = self.with_file(|| file::open(&lock.path)?.metadata())?.as_ref().map(inode);
+            let inode = self.with_file(|umask| file::open(&lock.path, umask)?.metadata())?.as_ref().map(inode);
             if record.held_by.is_none() {
                 self.find_hidden_holder(&lock, record, inode, None, Access::ReadWrite)?;
             }
@@ -307,7 +307,7 @@ impl LocalLock {
     fn try_kernel_lock(&self, lock: &Resolved, access: Access) -> io::Result<Result<Option<KernelLock>, Conflict>> {
         let is_missing = || io::Result::Ok(self.kind == LockFile::InState && !lock.path.try_exists()?);
         let take_file = || {
-            Ok(match self.with_file(|| file::try_lock(&lock.path))? {
+            Ok(match self.with_file(|umask| file::try_lock(&lock.path, umask))? {
                 Some(Flock::Busy(file)) => Err(Conflict::Flock { file, lock: lock.id }),
                 // A script that redirects a low descriptor must not close the lock by accident.
                 Some(Flock::Taken(file)) => {
@@ -318,7 +318,7 @@ impl LocalLock {
         };
         if access == Access::ReadWrite || !is_missing()? {
             match take_file() {
-                Err(error) if is_disk_full(&error) && self.state.root().exists() && is_missing()? => {}
+                Err(error) if is_disk_full(&error) && self.state.records_dir().exists() && is_missing()? => {}
                 taken => return taken,
             }
         }
@@ -344,23 +344,20 @@ impl LocalLock {
     ) -> io::Result<Option<Holder>> {
         let is_unused = other_holder.is_none() && (record.is_new || record.is_of_earlier_boot());
         let is_clean = other_holder.is_none() && record.held_by.is_none() && record.is_current(inode);
-        if access == Access::ReadWrite && is_clean {
-            return Ok(None);
-        }
-        let proof = record.held_by.as_ref().or(other_holder.as_ref()).and_then(|held_by| held_by.proof);
+        let killed = record.held_by.as_ref().or(other_holder.as_ref());
         let holder = if self.kind == LockFile::InState && inode.is_some() && fileless::is_held(&self.state, lock.id)? {
-            Some(self.holder_by_scan(lock, proof)?.unwrap_or_default())
+            Some(self.holder_by_scan(lock, killed)?.unwrap_or_default())
         } else if access == Access::ReadOnly {
             // Since the disk stalled, other runs may have held the lock without a record too.
-            self.holder_by_scan(lock, proof)?
-        } else if is_unused && !record.is_new && record.inode == inode {
+            self.holder_by_scan(lock, killed)?
+        } else if is_clean || is_unused && !record.is_new && record.inode == inode {
             None
         } else {
             // Anyone may delete a file that the table names, and nothing shows that afterwards.
             let freshness =
                 if is_unused && self.is_in_state_folder() { Freshness::SinceLastDeletion } else { Freshness::Now };
             let scan = shared_scan::unless_known_free(&self.state, lock.id, freshness)?;
-            scan.map(|scan| scan.hidden_holder(lock.id, proof, self.job_uid)).transpose()?.flatten()
+            scan.map(|scan| scan.hidden_holder(lock.id, killed, self.job_uid)).transpose()?.flatten()
         };
         if holder.is_none() {
             (record.boot, record.inode, record.held_by, record.is_new) = (Some(proc::boot_id()), inode, None, false);
@@ -368,16 +365,17 @@ impl LocalLock {
         Ok(holder)
     }
 
-    fn holder_by_scan(&self, lock: &Resolved, proof: Option<u64>) -> io::Result<Option<Holder>> {
-        Scan::for_locks()?.hidden_holder(lock.id, proof, self.job_uid)
+    fn holder_by_scan(&self, lock: &Resolved, killed: Option<&RecordedHolder>) -> io::Result<Option<Holder>> {
+        Scan::for_locks()?.hidden_holder(lock.id, killed, self.job_uid)
     }
 
     /// Works on the lock file, if there is one. A file that the table names is shared with the job's user and made as theirs.
-    fn with_file<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<Option<T>> {
+    /// `work` is given the umask to create it with.
+    fn with_file<T>(&self, work: impl FnOnce(u32) -> io::Result<T>) -> io::Result<Option<T>> {
         match self.kind {
             LockFile::Off => Ok(None),
-            LockFile::InState => self.state.verify().and_then(|()| work()).map(Some),
-            LockFile::At(_) => user::with_rights(self.account.as_ref(), || sys::with_original_umask(work)).map(Some),
+            LockFile::InState => self.state.verify().and_then(|()| work(0o077)).map(Some),
+            LockFile::At(_) => user::with_rights(self.account.as_ref(), || work(sys::original_umask())).map(Some),
         }
     }
 }

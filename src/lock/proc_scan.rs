@@ -6,14 +6,19 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use super::cgroup_name;
 use super::holder::{holder_of, is_trusted};
+use super::record::RecordedHolder;
 use crate::model::{Holder, Marker, Name, RUNNER_NAME, RunId};
 use crate::shell::words;
 use crate::sys::flocks::{self, Flocked};
 use crate::sys::proc::{self, MemoryReader, Process};
 use crate::sys::stable_hash;
+
+/// How far the start of a process, which the kernel gives in ticks since boot, may be off on the wall clock.
+const CLOCK_SLACK: Duration = Duration::from_secs(1);
 
 /// Identifies a lock by the real path of its file.
 pub fn lock_id(real_path: &Path) -> u64 {
@@ -27,6 +32,8 @@ pub struct Scan {
     by_session: HashMap<i32, Vec<Process>>,
     /// By lock, the processes that have a flock on a file that was the lock's and has been deleted.
     on_deleted_files: HashMap<u64, Vec<Process>>,
+    /// The processes whose environment could not be read, because they wait for a disk.
+    unreadable: Vec<Process>,
 }
 
 /// A process that keeps a run alive, unless it only poses as one. See [`Self::is_genuine`].
@@ -81,7 +88,14 @@ impl Scan {
 
     fn add(&mut self, process: Process, with_flocks: bool, reader: &mut MemoryReader) -> io::Result<()> {
         let is_here = proc::is_in_same_pid_namespace(process.id.pid);
-        for marked in markers_of(&process, is_here, reader)? {
+        let markers = match markers_of(&process, is_here, reader) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                self.unreadable.push(process.clone());
+                markers_of(&process, false, reader)
+            }
+            markers => markers,
+        };
+        for marked in markers? {
             self.marked.entry(marked.marker.run).or_default().push(marked);
         }
         if with_flocks && is_here {
@@ -106,6 +120,10 @@ impl Scan {
         self.by_session.get(&session).map_or(&[], Vec::as_slice)
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.unreadable.is_empty()
+    }
+
     /// The locks that any process may hold where their file does not show it. That includes this process.
     pub fn possibly_held_locks(&self) -> HashSet<u64> {
         let markers = self.marked.values().flatten().map(|marked| marked.marker).filter(|marker| marker.exclusive);
@@ -113,8 +131,14 @@ impl Scan {
     }
 
     /// The oldest process that is believed to hold a lock where its file does not show it.
-    pub fn hidden_holder(&self, lock: u64, proof: Option<u64>, job_uid: u32) -> io::Result<Option<Holder>> {
-        let mut holders = Vec::new();
+    /// `killed` is the run that the lock's record names, if that did not end cleanly.
+    pub fn hidden_holder(
+        &self,
+        lock: u64,
+        killed: Option<&RecordedHolder>,
+        job_uid: u32,
+    ) -> io::Result<Option<Holder>> {
+        let (mut holders, proof) = (Vec::new(), killed.and_then(|run| run.proof));
         for marked in self.marked().filter(|marked| marked.marker.exclusive && marked.marker.lock == lock) {
             if marked.is_genuine(proof, || Some(job_uid))? {
                 holders.push(marked.process.clone());
@@ -123,6 +147,14 @@ impl Scan {
         for process in self.on_deleted_files.get(&lock).into_iter().flatten().filter(|process| is_other(process)) {
             if is_trusted(process, || Some(job_uid))? {
                 holders.push(process.clone());
+            }
+        }
+        // A process that cannot be looked at is in doubt only if it could be left from that run. Any other would
+        // let an unrelated mount that hangs keep jobs from running.
+        let began = killed.and_then(|run| run.holder.since).filter(|_| holders.is_empty());
+        for process in self.unreadable.iter().filter(|it| began.is_some_and(|at| it.since() + CLOCK_SLACK >= at)) {
+            if is_trusted(process, || Some(job_uid))? {
+                return Err(process.unreadable());
             }
         }
         Ok(describe(holders, lock))

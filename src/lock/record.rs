@@ -114,7 +114,7 @@ pub fn holder(state: &StateDir, lock: u64, run: RunId) -> io::Result<Option<Reco
 /// The runs that the state folder's records name as holders, dead or alive.
 pub fn recorded_holders(state: &StateDir) -> io::Result<Vec<RecordedHolder>> {
     let mut holders = Vec::new();
-    for entry in if_visible(std::fs::read_dir(state.join("records")))?.into_iter().flatten() {
+    for entry in if_visible(std::fs::read_dir(state.records_dir()))?.into_iter().flatten() {
         holders.extend(Record::peek(&entry?.path())?.and_then(|record| record.held_by));
     }
     Ok(holders)

@@ -42,6 +42,7 @@ struct Saved {
     folders: FolderTimes,
     /// See [`Scan::possibly_held_locks`].
     locks: HashSet<u64>,
+    is_complete: bool,
 }
 
 /// The inode and change time of the folders of locks and records.
@@ -52,15 +53,23 @@ pub fn unless_known_free(state: &StateDir, lock: u64, freshness: Freshness) -> i
     let asked = uptime();
     let turn = Turn::take(state);
     let folders = folder_times(state);
-    let is_fresh =
-        |saved: &Saved| saved.began >= asked || freshness == Freshness::SinceLastDeletion && saved.folders == folders;
+    let is_fresh = |saved: &Saved| {
+        saved.began >= asked && saved.is_complete
+            || freshness == Freshness::SinceLastDeletion && saved.folders == folders
+    };
     if turn.as_ref().and_then(Turn::read).is_some_and(|saved| is_fresh(&saved) && !saved.locks.contains(&lock)) {
         return Ok(None);
     }
     let began = uptime();
     let scan = Scan::for_locks()?;
     if let Some(turn) = turn {
-        turn.write(&Saved { boot: proc::boot_id(), began, folders, locks: scan.possibly_held_locks() });
+        turn.write(&Saved {
+            boot: proc::boot_id(),
+            began,
+            folders,
+            locks: scan.possibly_held_locks(),
+            is_complete: scan.is_complete(),
+        });
     }
     Ok(Some(scan))
 }

@@ -175,11 +175,11 @@ impl<'a> Attempt<'a> {
                     if self.number == 1 { self.began.saturating_sub(self.context.spec.due) } else { Duration::ZERO };
                 let (pid, attempt, runner) = (self.command_pid, self.number, self.context.me);
                 self.context.record(EventKind::Start { pid, attempt, waited_ms: waited.as_millis() as u64, runner });
-                self.context.set_holder(self.locks, self.holder.clone());
+                self.locks.set_holder(self.context, self.holder.clone());
             }
             Some(Err(error)) => self.launch_error = Some(error),
             None if self.name_slow_start_at.is_some_and(|at| uptime() >= at) => {
-                self.context.set_holder(self.locks, self.holder.clone());
+                self.locks.set_holder(self.context, self.holder.clone());
             }
             None => return,
         }
@@ -248,7 +248,7 @@ impl<'a> Attempt<'a> {
         if let Some(leftover) = self.processes().first() {
             self.named_leftover = Some(leftover.id);
             let Holder { pid, program, .. } = holder_of(leftover);
-            self.context.set_holder(self.locks, Holder { pid, program, background: true, ..self.holder.clone() });
+            self.locks.set_holder(self.context, Holder { pid, program, background: true, ..self.holder.clone() });
         }
     }
 
@@ -299,7 +299,7 @@ impl<'a> Attempt<'a> {
         let Holder { pid, program, since, .. } = holder_of(&process);
         let error = format!("pid={} ({}) could not be ended", process.id.pid, program.as_deref().unwrap_or_default());
         self.context.notice(Level::Error, format!("{error}, and keeps the lock until it exits"));
-        self.context.set_holder(self.locks, Holder { pid, program, since, ..self.holder.clone() });
+        self.locks.set_holder(self.context, Holder { pid, program, since, ..self.holder.clone() });
         self.context.report(Report::Stuck);
         self.stuck = Some(error);
     }

@@ -8,7 +8,6 @@ use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::link::Link;
-use super::locks::HeldLocks;
 use super::pipes::Pipes;
 use super::reports::{Append, Reports};
 use super::signals::Signals;
@@ -80,13 +79,6 @@ impl RunContext {
         self.send_reports(false);
     }
 
-    /// Sends at once a report that only a daemon has a use for.
-    pub fn tell_daemon(&mut self, report: Report) {
-        if self.link.is_to_daemon() {
-            self.link.report(report, &self.worker);
-        }
-    }
-
     pub fn notice(&mut self, level: Level, message: String) {
         self.report(Report::Notice(Notice::new(Timestamp::now(), level, Some(&self.spec.job), message)));
     }
@@ -135,9 +127,8 @@ impl RunContext {
         }
     }
 
-    /// Sets whom the locks and the daemon name to anyone who finds this run's lock busy.
-    pub fn set_holder(&mut self, locks: &HeldLocks, holder: Holder) {
-        locks.set_holder(&holder, &self.worker);
+    /// Sets whom the daemon names to anyone who finds this run's lock busy.
+    pub fn report_holding(&mut self, holder: Holder) {
         if self.link.is_to_daemon() {
             self.report(Report::Holding(holder.clone()));
             self.link.introduce_as(Attach {
@@ -227,6 +218,7 @@ impl RunContext {
         for error in self.reports.take_late_errors() {
             self.notice(Level::Error, error);
         }
+        self.send_reports(false);
     }
 
     /// Returns the timeout for poll(2). That is used only if the timer cannot be set, since it stops during a suspend.

@@ -14,7 +14,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Pid};
 
 use super::cgroups::{self, AttemptCgroup};
-use super::environment::{Environment, Variables};
+use super::environment::{Environment, Variables, fresh_account};
 use super::limits;
 use super::program::{self, LaunchError};
 use crate::model::Job;
@@ -103,6 +103,7 @@ impl<'a> Launch<'a> {
         let job = self.job;
         let argv = self.foreground.map_or_else(|| job.argv().into_iter().map(OsString::from).collect(), <[_]>::to_vec);
         let cannot_start = || format!("cannot start {}", argv[0].display());
+        let home = fresh_account(job, self.account).map(|account| account.home.as_path());
         let prepare = || {
             self.leave_parent(status).context("cannot set up the process").with_context(cannot_start)?;
             if let Some((attempt, _)) = self.cgroup.filter(|_| !is_in_cgroup)
@@ -114,7 +115,7 @@ impl<'a> Launch<'a> {
             let mut environment =
                 variables.resolve(job, self.account, || self.become_user().with_context(cannot_start))?;
             if self.foreground.is_none() {
-                program::enter_directory(job, self.account, &mut environment).with_context(cannot_start)?;
+                program::enter_directory(job, home, &mut environment).with_context(cannot_start)?;
             }
             ensure!(Pid::parent() == parent, "its runner has been killed");
             Ok(environment)

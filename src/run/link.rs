@@ -81,6 +81,7 @@ impl Link {
 
     pub fn report(&mut self, report: Report, worker: &Worker) {
         match self.print {
+            _ if report.is_for_daemon_only() && !self.to_daemon => {}
             // A terminal can be stopped, and a pipe be full.
             Some(print) => drop(worker.submit(move || print(&report))),
             None => self.send_message(&report),

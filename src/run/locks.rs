@@ -11,11 +11,11 @@ use super::context::RunContext;
 use super::waiting::{Interrupted, Step};
 use crate::lock::{Conflict, Handoff, HeldLock, LocalLock, LockRequest, LockResult, external_copy};
 use crate::model::{Background, Event, Holder, Job, Level, Marker, OnStoreDown, Overlap};
-use crate::state::StateDir;
+use crate::state::{StateDir, unlogged};
 use crate::store::{AcquireOutcome, Expiry, Lease, RunnerCallbacks, Store};
 use crate::sys::clock::uptime;
 use crate::sys::user::Account;
-use crate::sys::worker::{Worker, unless_stalled};
+use crate::sys::worker::unless_stalled;
 
 /// The least and the most time between a waiting run's tries at the store, each of which is a new connection.
 const STORE_RETRY_INTERVAL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
@@ -88,7 +88,7 @@ impl Locks {
         let tried = match waited {
             Ok(Some(tried)) => return Ok(tried?),
             Ok(None) => match handoff.take_or_abandon() {
-                Some(granted) => return Ok(LockResult::Granted(granted)),
+                Some(granted) => Ok(LockResult::Granted(granted)),
                 None => self.try_read_only(context, request, &mut step, handoff),
             },
             Err(interrupted) => match handoff.take_or_abandon() {
@@ -99,9 +99,15 @@ impl Locks {
                 None => Err(interrupted),
             },
         };
-        if tried.is_err() {
+        match &tried {
             // The worker may hang on the job's own `lock_file`, and the skip has yet to be logged.
-            context.replace_busy_worker();
+            Err(_) => context.replace_busy_worker(),
+            // Should this runner be killed before the disk answers, nothing else would show that the slot has started.
+            Ok(LockResult::Granted(_)) if request.spec.slot.is_some() => {
+                let state = context.state.clone();
+                unless_stalled(move || unlogged::note(&state));
+            }
+            Ok(_) => {}
         }
         tried
     }
@@ -151,6 +157,9 @@ impl Locks {
             if let Err(error) = Step::new(&job, FAILURE).finish(context, &sync)? {
                 context.notice(Level::Warning, format!("{FAILURE}: {error}"));
             }
+        }
+        if let Some(reason) = context.signals.cancel_reason() {
+            return Err(Interrupted::Cancelled(reason));
         }
         if job.store.lock_store.is_none() {
             return Ok(LockResult::Granted(None));
@@ -249,12 +258,14 @@ impl HeldLocks {
         self.lease.as_ref().map(Lease::loss_reason)
     }
 
-    pub fn set_holder(&self, holder: &Holder, worker: &Worker) {
+    /// Sets whom the locks and the daemon name to anyone who finds this run's lock busy.
+    pub fn set_holder(&self, context: &mut RunContext, holder: Holder) {
         let (local, own_holder) = (self.local.clone(), holder.clone());
-        worker.submit(move || local.set_holder(&own_holder));
+        context.worker.submit(move || local.set_holder(&own_holder));
         if let Some(lease) = &self.lease {
-            lease.set_holder(holder);
+            lease.set_holder(&holder);
         }
+        context.report_holding(holder);
     }
 
     /// The store goes first, so that this host's next run does not find it busy.

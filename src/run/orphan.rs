@@ -40,14 +40,16 @@ impl OrphanedRun {
         let settings = job.as_ref().map(|job| job.settings.clone()).unwrap_or_default();
         let lock = job.as_ref().map(|job| LocalLock::of(state, job, None));
         let recorded = lock.and_then(|lock| unless_stalled(move || lock.recorded_holder(run))?.ok()?);
-        let tree = ProcessTree::orphaned(run, recorded, job.as_ref().and_then(uid_of));
+        let mut tree = ProcessTree::orphaned(run, recorded, job.as_ref().and_then(uid_of));
         let (mut terminate_at, mut kill_delay) = (None, settings.supervision.kill_delay());
         if settings.store.lock_store.is_some() {
             // Nobody renews the lease any more, so the run must end before another host can take the lock.
             terminate_at = Some(Duration::ZERO);
             kill_delay = kill_delay.min(settings.store.lease / 3);
         }
-        Self { tree, settings, processes: Vec::new(), wants_scan: true, terminate_at, kill_delay, termination: None }
+        // A lease does not wait for the first scan, which can take seconds.
+        let processes = tree.find_without_scan().unwrap_or_default();
+        Self { tree, settings, processes, wants_scan: true, terminate_at, kill_delay, termination: None }
     }
 
     /// The oldest process that was alive at the last look.

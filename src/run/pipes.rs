@@ -2,8 +2,7 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use crate::model::{RunId, Stream};
 use crate::state::{StateDir, output};
@@ -12,8 +11,8 @@ use crate::sys::user::Account;
 use crate::sys::worker::Worker;
 
 const READ_SIZE: usize = 32 << 10;
-/// How much output may wait in memory for the disk.
-const MAX_UNSAVED_BYTES: usize = 1 << 20;
+/// How much output may wait in memory for the disk. Only a job with a larger `keep_output` can get there.
+const MAX_UNSAVED_BYTES: usize = 16 << 20;
 
 /// The arrays are indexed by [`Stream`].
 pub struct Pipes {
@@ -30,15 +29,21 @@ pub struct Pipes {
 /// Shared with the worker, which does the writing.
 struct DiskCopy {
     file: Mutex<output::Writer>,
-    unsaved_bytes: AtomicUsize,
+    unsaved: Mutex<output::Unsaved>,
     first_error: OnceLock<String>,
+}
+
+impl DiskCopy {
+    fn unsaved(&self) -> MutexGuard<'_, output::Unsaved> {
+        self.unsaved.lock().expect("nothing panics while it is locked")
+    }
 }
 
 impl Pipes {
     /// `keep` is how many bytes of the output are kept on disk.
     pub fn new(run: RunId, keep: u64) -> Self {
         let file = Mutex::new(output::Writer::new(run, keep));
-        let copy = DiskCopy { file, unsaved_bytes: AtomicUsize::new(0), first_error: OnceLock::new() };
+        let copy = DiskCopy { file, unsaved: Mutex::new(output::Unsaved::new(keep)), first_error: OnceLock::new() };
         Self {
             readers: [None, None],
             writers: None,
@@ -86,19 +91,25 @@ impl Pipes {
     /// Has the worker write to disk the `length` bytes that [`Self::read`] has just returned.
     pub fn save_last_read(&self, state: &StateDir, length: usize, worker: &Worker) {
         let Some(copy) = self.copy.clone() else { return };
-        let (state, bytes) = (state.clone(), self.buffer[..length].to_vec());
-        copy.unsaved_bytes.fetch_add(length, Ordering::Relaxed);
-        worker.submit(move || {
-            if let Err(error) = copy.file.lock().expect("only the worker locks it").write(&state, &bytes) {
-                let _ = copy.first_error.set(error.to_string());
-            }
-            copy.unsaved_bytes.fetch_sub(length, Ordering::Relaxed);
-        });
+        let mut unsaved = copy.unsaved();
+        // Otherwise the worker has a task already that will take this too.
+        let needs_task = unsaved.size() == 0;
+        unsaved.push(&self.buffer[..length]);
+        drop(unsaved);
+        if needs_task {
+            let state = state.clone();
+            worker.submit(move || {
+                let unsaved = copy.unsaved().take();
+                if let Err(error) = copy.file.lock().expect("only the worker locks it").save(&state, unsaved) {
+                    let _ = copy.first_error.set(error.to_string());
+                }
+            });
+        }
     }
 
     /// Whether the disk is so far behind that no more should be read.
     pub fn has_backlog(&self) -> bool {
-        self.copy.as_ref().is_some_and(|copy| copy.unsaved_bytes.load(Ordering::Relaxed) >= MAX_UNSAVED_BYTES)
+        self.copy.as_ref().is_some_and(|copy| copy.unsaved().size() >= MAX_UNSAVED_BYTES)
     }
 
     /// The run's first error in saving output, once.

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::environment::{DEFAULT_PATH, Environment, fresh_account};
+use super::environment::{DEFAULT_PATH, Environment};
 use crate::model::{Command, Job};
 use crate::shell::plain::plain_words;
-use crate::sys::user::Account;
 use crate::sys::{file, fork};
 
 /// Why a command did not start, with the status that a shell would give.
@@ -26,11 +25,10 @@ impl From<anyhow::Error> for LaunchError {
 }
 
 /// Enters the job's folder, and sets `PWD` as a shell does: kept if it names the folder, else the folder's real path.
-pub fn enter_directory(job: &Job, account: Option<&Account>, environment: &mut Environment) -> Result<()> {
+/// `home` is set for a job that starts in its user's home.
+pub fn enter_directory(job: &Job, home: Option<&Path>, environment: &mut Environment) -> Result<()> {
     // An account whose home does not exist starts in `/`, as it does at login.
-    let home = || {
-        fresh_account(job, account).map(|account| if account.home.is_dir() { &account.home } else { Path::new("/") })
-    };
+    let home = || home.map(|home| if home.is_dir() { home } else { Path::new("/") });
     if let Some(directory) = job.process.directory.as_deref().or_else(home) {
         std::env::set_current_dir(directory)
             .with_context(|| format!("cannot enter its directory {}", directory.display()))?;

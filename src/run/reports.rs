@@ -17,6 +17,7 @@ pub struct Reports {
     waiting: VecDeque<(Report, Option<Append>)>,
     /// Those of events that were reported during a stall.
     unfinished: Vec<Append>,
+    has_failed_late: bool,
 }
 
 impl Reports {
@@ -31,20 +32,27 @@ impl Reports {
     /// The next report that can be sent. `may_have_stalled` is false where the worker was given its task just now.
     pub fn pop(&mut self, worker: &Worker, may_have_stalled: bool) -> Option<Report> {
         let (report, append) = self.waiting.front_mut()?;
-        if let (Report::Event { unlogged, .. }, Some(pending)) = (report, &append) {
+        if let (Report::Event { event, unlogged }, Some(pending)) = (report, &append) {
             match pending.take() {
                 Some(error) => *unlogged = error,
-                None if may_have_stalled && worker.is_stalled() => self.unfinished.extend(append.take()),
+                None if may_have_stalled && worker.is_stalled() => {
+                    self.unfinished.extend(append.take());
+                    return Some(Report::Unwritten(event.clone()));
+                }
                 None => return None,
             }
         }
         self.waiting.pop_front().map(|(report, _)| report)
     }
 
-    /// The errors of appends that have failed after their event was reported.
+    /// Follows up the events that were reported during a stall, and returns the errors of those that have failed since.
     pub fn take_late_errors(&mut self) -> Vec<String> {
-        let mut errors = Vec::new();
+        let (mut errors, was_waiting) = (Vec::new(), !self.unfinished.is_empty());
         self.unfinished.retain(|append| append.take().map(|error| errors.extend(error)).is_none());
+        self.has_failed_late |= !errors.is_empty();
+        if was_waiting && self.unfinished.is_empty() && !self.has_failed_late {
+            self.push(Report::AllWritten, None);
+        }
         errors
     }
 }

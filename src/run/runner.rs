@@ -30,10 +30,12 @@ use crate::sys::proc::ProcessId;
 use crate::sys::signal::{Reaped, reap};
 use crate::sys::spawn::{self, ProcessGroup};
 use crate::sys::user::{self, Account};
-use crate::sys::worker::{Pending, Worker};
+use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL, Worker};
 
 /// The delay between attempts doubles up to this.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(86_400);
+/// How long a command that has been told to end still waits to write its events.
+const UNWANTED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A run that is ready to start. It can be made before its slot, and holds and claims nothing until [`Self::run`].
 pub struct Runner {
@@ -171,7 +173,8 @@ fn make_attempts(context: &mut RunContext, command: &CommandSetup, tree: &mut Pr
         }
         context.record(EventKind::Exit(Exit { retry_in_ms: Some(delay.as_millis() as u64), ..exit }));
         // Between attempts the runner is the run's only process.
-        context.set_holder(locks, context.holder(context.me.pid));
+        let holder = context.holder(context.me.pid);
+        locks.set_holder(context, holder);
         if let Some(outcome) = wait_for_retry(context, locks, uptime() + delay) {
             let error = Some("the retry was cancelled".to_owned());
             return Exit {
@@ -235,12 +238,19 @@ fn deliver_rest(context: &mut RunContext) {
         }
     }
     context.flush_reports();
+    let give_up_at = uptime() + UNWANTED_WRITE_TIMEOUT;
     loop {
+        let has_written_all = context.worker.is_idle();
         context.report_disk_errors();
-        if context.worker.is_idle() && !context.link.has_backlog() && !context.pipes.is_open() {
+        if has_written_all && context.worker.is_idle() && !context.link.has_backlog() && !context.pipes.is_open() {
             return;
         }
-        context.wait(None, [None, None]);
+        // A person who has asked for the end does not want to wait for a disk that hangs.
+        let is_unwanted = !context.link.is_to_daemon() && context.signals.is_stopping();
+        if is_unwanted && context.worker.is_stalled() && uptime() >= give_up_at {
+            return;
+        }
+        context.wait(is_unwanted.then(|| uptime() + STALL_CHECK_INTERVAL), [None, None]);
         while let Reaped::Child { .. } = reap() {}
     }
 }

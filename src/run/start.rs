@@ -74,11 +74,15 @@ fn fork_when_possible(
             Ok(launched) => return Ok(launched),
             Err(error) => error,
         };
-        if !error.downcast_ref().is_some_and(is_shortage) || uptime() >= give_up_at || context.signals.is_stopping() {
+        if !error.downcast_ref().is_some_and(is_shortage) || uptime() >= give_up_at {
             return Err(spawn_failed(error));
         }
+        if context.signals.is_stopping() {
+            let shutdown = context.signals.is_shutdown();
+            return Err(Exit { outcome: Outcome::Stopped, shutdown, ..*spawn_failed(error) }.into());
+        }
         if interval.is_none() {
-            context.tell_daemon(Report::CannotFork(format!("{error:#}")));
+            context.report(Report::CannotFork(format!("{error:#}")));
         }
         let delay = interval.map_or(Duration::from_millis(1), |last| MAX_FORK_INTERVAL.min(last * 2));
         interval = Some(delay);

@@ -3,21 +3,23 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
+use super::frozen::FreezeProbe;
 use super::live::{LiveRun, live_runs};
 use super::orphan::OrphanedRun;
 use crate::engine::{Ledger, OpenRun};
 use crate::lock::proc_scan::Scan;
-use crate::model::{Name, RunId, StopMode, Table, Trigger, unknown_job};
+use crate::model::{Name, RunId, StopMode, Supervision, Table, Trigger, unknown_job};
 use crate::state::{StateDir, checkpoint};
 use crate::sys::clock::uptime;
 use crate::sys::proc::{Process, ProcessId};
 use crate::sys::signal::Signal;
+use crate::units::count;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How late a runner may be with KILL before it is done in its place.
-pub const KILL_MARGIN: Duration = Duration::from_secs(1);
+/// How long a run gets to end, on top of the time that its job's settings allow.
+const END_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a runner gets to log its exit once its processes have gone. The disk may have stalled.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const CANNOT_LOOK: &str = "cannot look for the runs' processes";
@@ -28,6 +30,7 @@ pub struct Signalled {
     runner: ProcessId,
     /// The uptime since which it has had no processes.
     empty_since: Option<Duration>,
+    probe: Option<FreezeProbe>,
 }
 
 pub struct Stopped {
@@ -47,16 +50,9 @@ pub fn signal(runner: ProcessId, mode: StopMode) -> bool {
     was_sent
 }
 
-/// Kills the processes of a run whose runner does not. Returns whether any may have been left to kill.
-pub fn kill_in_place_of(runner: ProcessId) -> bool {
-    runner.signal(Signal::SIGCONT);
-    let Ok(processes) = Process::try_descendants(runner.pid, &[]) else { return true };
-    // Otherwise they could be the children of another process with its PID.
-    let is_same_runner = matches!(runner.try_find(), Ok(Some(_)));
-    for process in processes.iter().filter(|_| is_same_runner) {
-        process.id.signal(Signal::SIGKILL);
-    }
-    !processes.is_empty()
+/// By how long after it was asked to stop a runner should have killed its run. None if it need never.
+pub fn time_to_kill(mode: StopMode, supervision: &Supervision) -> Option<Duration> {
+    mode.delays(supervision).map(|(wait, kill_delay)| wait + kill_delay)
 }
 
 /// Signals the runner of each open run that `is_chosen` picks, and returns those that were alive. A run of
@@ -69,7 +65,7 @@ pub fn signal_runners(
     let mut signalled = BTreeMap::new();
     for (run, OpenRun { start, runner, .. }) in ledger.open_runs() {
         if start.trigger != Trigger::Lock && is_chosen(*run, &start.job) && signal(*runner, mode) {
-            signalled.insert(*run, Signalled { job: start.job.clone(), runner: *runner, empty_since: None });
+            signalled.insert(*run, Signalled::new(&start.job, *runner));
         }
     }
     signalled
@@ -90,7 +86,7 @@ pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode
             continue;
         }
         if signal(marker.runner, mode) {
-            signalled.insert(run, Signalled { job: job.name.clone(), runner: marker.runner, empty_since: None });
+            signalled.insert(run, Signalled::new(&job.name, marker.runner));
         } else {
             let mut orphan = OrphanedRun::new(state, run, Some(job.clone()));
             orphan.stop(mode);
@@ -124,32 +120,43 @@ pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode
                 }
             });
         }
-        signalled.retain(|_, run| run.runner.is_alive() && run.is_worth_waiting_for(table, mode, began, &mut stuck));
+        signalled.retain(|_, run| run.runner.is_alive() && !run.has_no_processes_left());
+        let mut are_all_overdue = !signalled.is_empty() && orphans.is_empty();
+        for run in signalled.values_mut() {
+            let supervision = table.job(&run.job).map(|job| job.supervision.clone()).unwrap_or_default();
+            let overdue = time_to_kill(mode, &supervision).and_then(|time| uptime().checked_sub(began + time));
+            if overdue.is_some() {
+                run.kill_if_frozen();
+            }
+            are_all_overdue &= overdue > Some(END_TIMEOUT);
+        }
+        let left = count(signalled.len() as u64, "run");
+        ensure!(!are_all_overdue, "{left} cannot be ended; `solocron status` names the processes");
     }
     Ok(Stopped { runs, stuck })
 }
 
 impl Signalled {
-    /// Kills the run's processes if its runner is late with that. `began` is the uptime at which it was signalled.
-    fn is_worth_waiting_for(
-        &mut self,
-        table: &Table,
-        mode: StopMode,
-        began: Duration,
-        stuck: &mut Vec<String>,
-    ) -> bool {
-        let now = uptime();
-        let Ok(processes) = Process::try_descendants(self.runner.pid, &[]) else { return true };
-        let Some(oldest) = processes.first() else { return now - *self.empty_since.get_or_insert(now) < EXIT_TIMEOUT };
-        self.empty_since = None;
-        let supervision = table.job(&self.job).map(|job| job.supervision.clone()).unwrap_or_default();
-        let Some((wait, kill_delay)) = mode.delays(&supervision) else { return true };
-        let Some(overdue) = now.checked_sub(began + wait + kill_delay + KILL_MARGIN) else { return true };
-        kill_in_place_of(self.runner);
-        if overdue >= EXIT_TIMEOUT {
-            stuck.push(cannot_be_ended(oldest, &self.job));
+    fn new(job: &Name, runner: ProcessId) -> Self {
+        Self { job: job.clone(), runner, empty_since: None, probe: None }
+    }
+
+    /// Whether that has been so for as long as its runner should need to log the exit.
+    fn has_no_processes_left(&mut self) -> bool {
+        let (now, is_empty) = (uptime(), Process::try_descendants(self.runner.pid, &[]).is_ok_and(|it| it.is_empty()));
+        self.empty_since = is_empty.then(|| self.empty_since.unwrap_or(now));
+        self.empty_since.is_some_and(|since| now - since >= EXIT_TIMEOUT)
+    }
+
+    fn kill_if_frozen(&mut self) {
+        match &mut self.probe {
+            None => self.probe = Some(FreezeProbe::new(self.runner)),
+            Some(probe) => {
+                if probe.is_frozen() == Some(true) {
+                    probe.kill_run();
+                }
+            }
         }
-        overdue < EXIT_TIMEOUT
     }
 }
 

@@ -124,8 +124,9 @@ impl ProcessTree {
     /// Adds all that can be reached without a scan.
     fn expand(&mut self, mut found: Vec<Process>) -> io::Result<Vec<Process>> {
         if !self.gets_sigchld_at_end() {
-            for process in &self.known {
-                found.extend(process.id.try_find()?);
+            let recorded = self.recorded.map(|(process, _)| process);
+            for process in self.known.iter().map(|process| process.id).chain(recorded) {
+                found.extend(process.try_find()?);
             }
             let roots: Vec<ProcessId> = found.iter().map(|process| process.id).collect();
             for root in roots.iter().filter(|root| root.is_alive()) {

@@ -40,6 +40,11 @@ impl StateDir {
         self.root.join("locks").join(lock.file(".lock"))
     }
 
+    /// It is private even if the state folder is not, so no other user can put a lock on it.
+    pub fn records_dir(&self) -> PathBuf {
+        self.root.join("records")
+    }
+
     pub fn log_dir(&self) -> PathBuf {
         self.root.join("log")
     }

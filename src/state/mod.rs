@@ -12,7 +12,7 @@ pub mod pauses;
 mod position;
 mod snapshot;
 mod starting;
-mod unlogged;
+pub mod unlogged;
 
 pub use cursor::Cursor;
 pub use dir::{StateDir, passwd_home};

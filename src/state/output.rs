@@ -3,6 +3,7 @@
 //! The file is 8 bytes of format name, the size limit, and the count of bytes written (both little-endian, the count
 //! kept up only once the limit is passed); then the first half of the limit; then the ring.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -34,6 +35,44 @@ impl Layout {
     }
 }
 
+/// Output that waits for the disk. What later output would overwrite in the ring is dropped here already, so it never
+/// has more than the limit.
+pub struct Unsaved {
+    layout: Layout,
+    /// How many bytes have been pushed in all.
+    total: u64,
+    head: Vec<u8>,
+    /// The bytes between `head` and `tail`.
+    dropped: u64,
+    tail: VecDeque<u8>,
+}
+
+impl Unsaved {
+    pub fn new(limit: u64) -> Self {
+        Self { layout: Layout { limit }, total: 0, head: Vec::new(), dropped: 0, tail: VecDeque::new() }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        let (head, tail) =
+            bytes.split_at(self.layout.head().saturating_sub(self.total).min(bytes.len() as u64) as usize);
+        self.total += bytes.len() as u64;
+        self.head.extend(head);
+        self.tail.extend(tail);
+        let excess = (self.tail.len() as u64).saturating_sub(self.layout.ring());
+        self.tail.drain(..excess as usize);
+        self.dropped += excess;
+    }
+
+    pub fn size(&self) -> usize {
+        self.head.len() + self.tail.len()
+    }
+
+    /// Takes out all that waits, for [`Writer::save`].
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self { total: self.total, ..Self::new(self.layout.limit) })
+    }
+}
+
 pub struct Writer {
     run: RunId,
     layout: Layout,
@@ -47,8 +86,14 @@ impl Writer {
         Self { run, layout: Layout { limit }, file: None, written: 0 }
     }
 
+    pub fn save(&mut self, state: &StateDir, mut unsaved: Unsaved) -> io::Result<()> {
+        self.write(state, &unsaved.head)?;
+        self.written += unsaved.dropped;
+        self.write(state, unsaved.tail.make_contiguous())
+    }
+
     pub fn write(&mut self, state: &StateDir, mut bytes: &[u8]) -> io::Result<()> {
-        if self.layout.limit == 0 {
+        if self.layout.limit == 0 || bytes.is_empty() {
             return Ok(());
         }
         let file = match &mut self.file {
@@ -133,7 +178,15 @@ mod tests {
             let (run, limit) = (RunId::random(&mut random), random.usize(1..60));
             let output: Vec<u8> = (0..random.usize(1..200)).map(|_| random.u8(..)).collect();
             let mut writer = Writer::new(run, limit as u64);
-            output.chunks(random.usize(1..90)).for_each(|chunk| writer.write(&state, chunk).unwrap());
+            let mut unsaved = Unsaved::new(limit as u64);
+            for chunk in output.chunks(random.usize(1..90)) {
+                unsaved.push(chunk);
+                assert!(unsaved.size() <= limit, "seed {seed}");
+                if random.bool() {
+                    writer.save(&state, unsaved.take()).unwrap();
+                }
+            }
+            writer.save(&state, unsaved.take()).unwrap();
 
             let mut reader = Reader::open(&state, run).unwrap();
             let mut seen = Vec::new();

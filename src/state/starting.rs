@@ -1,7 +1,7 @@
 //! Lets a new daemon wait for the runners of the last one that have yet to log whether their slot starts.
 //!
 //! Without that it would find the slot unaccounted for, and log it as missed or start it again. Each such runner has a
-//! shared flock on the state folder itself, which takes no write and so works on a disk that is frozen or full.
+//! shared flock on the folder of records, which takes no write and so works on a disk that is frozen or full.
 
 use std::fs::File;
 
@@ -11,12 +11,13 @@ pub struct Starting(File);
 
 impl Starting {
     pub fn announce(state: &StateDir) -> Option<Self> {
-        let folder = File::open(state.root()).ok()?;
+        let folder = File::open(state.records_dir()).ok()?;
         folder.try_lock_shared().ok().map(|()| Self(folder))
     }
 
     pub fn is_any(state: &StateDir) -> bool {
-        File::open(state.root()).is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
+        File::open(state.records_dir())
+            .is_ok_and(|folder| matches!(folder.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! When a run last started without its `start` reaching the log, as on a full disk.
+//! When a run last started without its `start` reaching the log, as on a full or frozen disk.
 //!
 //! A daemon that finds no event for a slot up to that time cannot say that the slot did not run. The time is kept as
 //! the modification time of an empty file that was made beforehand, since changing that needs no space and no inode.
@@ -8,6 +8,8 @@ use std::io;
 use std::time::SystemTime;
 
 use jiff::Timestamp;
+use nix::sys::stat::futimens;
+use nix::sys::time::TimeSpec;
 
 use super::dir::StateDir;
 
@@ -20,9 +22,12 @@ pub fn prepare(state: &StateDir) {
     }
 }
 
+/// On a frozen disk this waits in the one call that sets the time. Not even KILL interrupts that, so the time is set
+/// when the disk thaws, whatever has become of the process.
 pub fn note(state: &StateDir) -> io::Result<()> {
-    let file = state.open(&state.join(FILE))?;
-    file.set_modified(SystemTime::now())?;
+    let path = state.join(FILE);
+    let file = File::open(&path).or_else(|_| state.open(&path))?;
+    futimens(&file, &TimeSpec::UTIME_NOW, &TimeSpec::UTIME_NOW)?;
     file.sync_all()
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 
 use crate::engine::{Engine, OpenRun, Phase};
-use crate::model::{Health, Job, JobState, JobStatus, Name, Running, Status, Trigger};
+use crate::model::{Health, Job, JobState, JobStatus, Name, RunSpec, Running, Status, Trigger};
 use crate::schedule::SlotCache;
 
 /// The status of the jobs that are `wanted`, as this host knows it.
@@ -74,9 +74,11 @@ fn running_by_job(engine: &Engine, now: Timestamp) -> HashMap<&Name, Vec<Running
 
 fn queued_by_job(engine: &Engine) -> HashMap<&Name, u32> {
     let registry = engine.registry();
-    let in_runners = registry.launched().filter(|(_, phase)| matches!(phase, Phase::Waiting(_))).map(|(spec, _)| spec);
+    let has_started =
+        |spec: &RunSpec| registry.is_running(spec.run) || engine.ledger().open_runs().contains_key(&spec.run);
+    let unstarted = registry.launched().map(|(spec, _)| spec).filter(|spec| !has_started(spec));
     let mut by_job = HashMap::new();
-    for spec in in_runners.chain(registry.queued()) {
+    for spec in unstarted.chain(registry.queued()) {
         *by_job.entry(&spec.job).or_default() += 1;
     }
     by_job

@@ -13,7 +13,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use procfs::FromRead;
-use procfs::process::Stat;
+use procfs::process::{Stat, Status};
 use serde::{Deserialize, Serialize};
 
 use super::worker::Worker;
@@ -55,6 +55,13 @@ impl ProcessId {
 
     fn is_certainly_alive(self) -> bool {
         matches!(self.try_find(), Ok(Some(_)))
+    }
+
+    /// Whether it sleeps although this signal, which it blocks and listens for, has been sent to it.
+    pub fn sleeps_through(self, signal: Signal) -> bool {
+        let status = Status::from_file(format!("/proc/{}/status", self.pid));
+        status.is_ok_and(|status| !status.state.starts_with('R') && status.shdpnd >> (signal as i32 - 1) & 1 == 1)
+            && self.is_certainly_alive()
     }
 
     /// Sends a signal with a number, which the receiver finds in `ssi_int`. Says whether it was sent.
@@ -133,6 +140,12 @@ impl Process {
         pids()?.into_iter().filter_map(|pid| Self::try_of(pid).transpose()).collect()
     }
 
+    /// The error for a process whose memory could not be read. See [`MemoryReader`].
+    pub fn unreadable(&self) -> io::Error {
+        let (pid, name) = (self.id.pid, &self.name);
+        io::Error::new(io::ErrorKind::TimedOut, format!("pid={pid} ({name}) waits for a disk, and cannot be looked at"))
+    }
+
     pub fn is_kernel_thread(&self) -> bool {
         self.is_kernel_thread
     }
@@ -206,7 +219,7 @@ impl Process {
 }
 
 /// Reads the files that show a process's memory. That hangs for as long as the process has its memory locked, which it
-/// may while it waits for a hung mount. Such a process counts as one that cannot be seen.
+/// may while it waits for a hung mount. The error is then of the kind `TimedOut`.
 ///
 /// It keeps a thread for the reads that are at risk, so one reader should serve a whole scan.
 #[derive(Default)]
@@ -221,7 +234,7 @@ impl MemoryReader {
         }
         // At a limit on threads, the small risk of a hang is better than no answer.
         let Some(worker) = self.0.take().or_else(|| Worker::start().ok()) else { return read() };
-        let Some(result) = worker.run_unless_stalled(read) else { return Ok(None) };
+        let Some(result) = worker.run_unless_stalled(read) else { return Err(process.unreadable()) };
         self.0 = Some(worker);
         result
     }

@@ -41,9 +41,12 @@ fn witness(with_cron: bool, minutes: &[Timestamp], prepare: &(impl Fn(&Machine) 
         while quiet_rounds < if with_cron { 2 } else { 1 } {
             let before = machine.out("seen");
             if with_cron {
-                machine.wake_cron()
+                machine.wake_cron();
             } else {
-                drop(machine.sh("solocron reload"))
+                machine.sh("solocron reload");
+                eventually("the jobs to start", || {
+                    !machine.sh("solocron status --json").stdout.contains(r#""state":"queued""#)
+                });
             }
             eventually("the jobs to end", is_idle);
             quiet_rounds = if with_cron && machine.out("seen") != before { 0 } else { quiet_rounds + 1 };

@@ -213,7 +213,9 @@ fn a_jobs_paths_reach_nothing_through_proc_that_its_user_cannot() {
         let mut daemon = host.daemon_from(&mut host.command("root", &start));
         for job in &jobs {
             let refused = host.sh("root", &format!("solocron run {job}"));
-            let is_denied = refused.stderr.contains("Permission denied") || job == "own-directory";
+            // The command's own process opens these two, and its folder is `/` by then.
+            let is_denied =
+                refused.stderr.contains("Permission denied") || job == "own-directory" || job == "own-env_file";
             assert!(is_denied && refused.code != 0 && !refused.stdout.contains("hunter2"), "{job}: {refused:?}");
         }
         daemon.stop();

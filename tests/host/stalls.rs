@@ -365,3 +365,57 @@ fn a_run_still_times_out_when_its_runner_is_killed_after_the_fork_server() {
     await_end("the run", work);
     sandbox.first("exit", "job");
 }
+
+#[test]
+fn a_slot_that_ran_on_a_frozen_disk_does_not_start_again_after_everything_is_killed() {
+    let sandbox = Sandbox::new();
+    let Some(disk) = StateDisk::that_freezes(&sandbox) else { return };
+    let second = (jiff::Timestamp::now().as_second() + 6) % 60;
+    sandbox.table(&(on_request("echo $SOLOCRON_SLOT >>{dir}/ran", &format!("schedule = '{second} * * * * *'")) + TICK));
+    let daemon = sandbox.daemon();
+    sandbox.first("exit", "tick");
+    let stall = disk.stall();
+    // On a very slow machine the slot has come already, and the next is waited for.
+    let before = sandbox.lines("ran").len();
+    eventually("the slot", || sandbox.lines("ran").len() > before);
+    daemon.signal(Signal::SIGKILL);
+    sandbox.processes().iter().for_each(|process| signal(process.id.pid, Signal::SIGKILL));
+    drop((stall, daemon));
+    let _daemon = sandbox.daemon();
+    let (missed, ran) = (sandbox.first("missed", "job"), sandbox.lines("ran"));
+    assert_eq!((&missed["uncertain"], missed["last"].as_str()), (&true.into(), Some(&*ran[before])));
+    await_ticks(&sandbox, 2);
+    assert_eq!(sandbox.lines("ran").len(), before + 1);
+}
+
+#[test]
+fn a_frozen_disk_does_not_hold_up_a_job_with_much_output() {
+    let command = "{dir}/work; seq 1000000; touch {dir}/done";
+    let sandbox = Sandbox::with_table(&on_request(command, "schedule = '@reboot'\nkeep_output = '64KiB'"));
+    let Some(disk) = StateDisk::that_freezes(&sandbox) else { return };
+    let _daemon = sandbox.daemon_from(&mut sandbox.shell("exec solocron daemon | grep -v ' output '"));
+    sandbox.first("start", "job");
+    let stall = disk.stall();
+    sandbox.release();
+    eventually("the output to be taken", || sandbox.path("done").exists());
+    drop(stall);
+    assert_outcome(&sandbox, "job", "success");
+    let kept = sandbox.run(&["logs", "job"]).expect(0).stdout;
+    assert!(kept.starts_with("1\n2\n") && kept.ends_with("999999\n1000000\n"));
+}
+
+#[test]
+fn a_run_keeps_its_own_grace_when_the_table_has_since_shortened_it() {
+    let cleans_up = "trap 'sleep 2; exit 3' TERM; echo $$ >>{dir}/entered; while :; do sleep 0.05; done";
+    for has_daemon in [true, false] {
+        let sandbox = Sandbox::with_table(&on_request(cleans_up, "schedule = '@reboot'\nkill_after = '1m'"));
+        let mut first = sandbox.daemon();
+        sandbox.entered(1);
+        sandbox.first("start", "job");
+        first.kill();
+        sandbox.table(&on_request(cleans_up, "kill_after = '1ms'"));
+        let _second = has_daemon.then(|| sandbox.daemon());
+        stop_run(&sandbox, "job");
+        assert_eq!(sandbox.first("exit", "job")["code"], 3);
+    }
+}

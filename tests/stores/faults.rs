@@ -192,12 +192,13 @@ fn an_outage_under_a_third_of_the_lease_costs_the_run_nothing(kind: Kind) {
 
 /// No lease can keep these two from overlapping.
 fn a_host_frozen_past_its_lease_is_fenced_and_frees_nothing(kind: Kind) {
+    let Some(freezer) = Cgroup::freezer() else { return };
     let scene = Scene::new(Server::start(kind), 5, "");
     scene.daemons[0].signal(Signal::SIGSTOP);
-    signal(scene.runner(), Signal::SIGSTOP);
+    freezer.freeze(scene.runner());
     let successor = scene.shared.entered(2);
     eventually("the witness to see the overlap", || scene.shared.overlaps() == 1);
-    signal(scene.runner(), Signal::SIGCONT);
+    freezer.thaw();
     scene.daemons[0].signal(Signal::SIGCONT);
     scene.loses_its_lock("");
     eventually("the successor to be named", || scene.a.next_skip("long", "busy")["holder"]["pid"] == successor);

@@ -12,6 +12,7 @@ on_each_store!(hosts_do_not_overlap_when_one_is_cut_off_with_its_runner_stopped:
 on_each_store!(hosts_do_not_overlap_when_one_is_cut_off_with_its_runner_and_daemon_stopped: redis Redis);
 on_each_store!(hosts_do_not_overlap_when_ones_runner_is_frozen: redis Redis);
 on_each_store!(a_frozen_state_disk_costs_a_run_no_lease: redis Redis);
+on_each_store!(a_daemon_that_was_stopped_for_longer_than_a_lease_leaves_its_run_alone: redis Redis);
 on_each_store!(a_run_that_is_killed_late_for_its_lease_is_not_said_to_be_unkillable: redis Redis);
 
 const LEASE: Duration = Duration::from_secs(5);
@@ -126,4 +127,15 @@ fn a_run_that_is_killed_late_for_its_lease_is_not_said_to_be_unkillable(kind: Ki
     freezer.thaw();
     assert_eq!(lock.wait(), 125);
     assert!(!lock.output().contains("could not be ended"), "{}", lock.output());
+}
+
+fn a_daemon_that_was_stopped_for_longer_than_a_lease_leaves_its_run_alone(kind: Kind) {
+    let scene = Scene::new(kind).started();
+    let work = scene.shared.entered(1);
+    scene.daemons[0].signal(Signal::SIGSTOP);
+    sleep(LEASE + Duration::from_secs(1));
+    scene.daemons[0].signal(Signal::SIGCONT);
+    scene.a.next("skip", "long");
+    scene.a.next("skip", "long");
+    assert!(is_alive(work) && scene.a.all("exit", "long").is_empty());
 }
