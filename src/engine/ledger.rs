@@ -84,6 +84,9 @@ pub struct OpenRun {
     pub start: Event,
     pub pid: i32,
     pub runner: ProcessId,
+    /// The exit of that attempt, if it has ended and another is owed. Its command is then not running.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<Box<Event>>,
 }
 
 impl Ledger {
@@ -92,10 +95,16 @@ impl Ledger {
         self.settle_slot(event);
         match &event.kind {
             EventKind::Start { pid, runner, .. } => {
-                self.open.insert(event.run, OpenRun { start: event.clone(), pid: *pid, runner: *runner });
+                self.open
+                    .insert(event.run, OpenRun { start: event.clone(), pid: *pid, runner: *runner, retry_after: None });
             }
             EventKind::Exit(_) if event.kind.is_final() => {
                 self.open.remove(&event.run);
+            }
+            EventKind::Exit(_) => {
+                if let Some(open) = self.open.get_mut(&event.run) {
+                    open.retry_after = Some(Box::new(event.clone()));
+                }
             }
             _ => {}
         }

@@ -134,6 +134,24 @@ impl Engine {
         &self.registry
     }
 
+    /// Every run that is owed and has not started its next attempt, with its job, in the order in which they fell due.
+    /// Before [`Input::Start`], these are the runs that the next daemon will take up.
+    pub fn waiting(&self, _now: Now) -> Vec<(Name, crate::model::WaitingRun)> {
+        let waiting = |spec: &RunSpec| crate::model::WaitingRun {
+            run: spec.run,
+            trigger: spec.trigger,
+            slot: spec.slot,
+            wait: Default::default(),
+            holder: None,
+            until: None,
+        };
+        self.registry
+            .all()
+            .filter(|spec| !self.registry.is_running(spec.run))
+            .map(|spec| (spec.job.clone(), waiting(spec)))
+            .collect()
+    }
+
     pub fn ledger(&self) -> &Ledger {
         &self.agenda.ledger
     }

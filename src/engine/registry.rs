@@ -283,7 +283,15 @@ impl Registry {
         }
         if !spec.queued {
             spec.queued = true;
-            context.log(&spec, EventKind::Queue { holder: holder.clone(), position: ahead.len() as u32 + 1 });
+            context.log(
+                &spec,
+                EventKind::Queue {
+                    holder: holder.clone(),
+                    position: ahead.len() as u32 + 1,
+                    wait: Default::default(),
+                    until: None,
+                },
+            );
         }
         queue.waiting.push_back(WaitingRun { spec, deadline, is_replacement: false });
     }

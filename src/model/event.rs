@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::holder::Holder;
 use super::name::{Name, RunId};
+use super::pause::Pause;
 use super::string_enum::string_enum;
+use super::wait::Wait;
 use crate::sys::proc::ProcessId;
 
 /// One line of the event log. `time` comes first, and the log's reader relies on that to skip a line that was cut short.
@@ -35,6 +37,11 @@ pub enum EventKind {
     Queue {
         holder: Holder,
         position: u32,
+        #[serde(default, skip_serializing_if = "Wait::is_lock")]
+        wait: Wait,
+        /// Up to when the run is owed, through any restart. None for a run that waits only as long as its caller does.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        until: Option<Timestamp>,
     },
     Skip(Skip),
     Exit(Exit),
@@ -55,6 +62,27 @@ pub struct Skip {
     pub holder: Option<Holder>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// For the reason `upstream`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upstream: Option<Upstream>,
+    /// For the reason `paused`, if the pause is this host's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Box<Pause>>,
+}
+
+/// The job in `after` that did not succeed for the slot.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Upstream {
+    pub job: Name,
+    /// The cause is a pause of that job, or of one before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
+}
+
+impl Skip {
+    pub fn because(reason: Reason) -> Self {
+        Self { reason, holder: None, error: None, upstream: None, pause: None }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,7 +106,8 @@ pub struct Exit {
     /// How many processes were left running.
     pub detached: u32,
     pub output_bytes: u64,
-    /// Set when another attempt follows, so that this exit does not end the run.
+    /// Set when another attempt is owed, so that this exit does not end the run. If that attempt never starts, the run
+    /// ends with a skip, or with an exit that has `retry_cancelled`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry_in_ms: Option<u64>,
     /// The run was ended while it waited to retry. Its last attempt, which failed, has the exit before this one.
@@ -100,6 +129,10 @@ string_enum!(Trigger {
     CatchUp = "catch_up",
     Boot = "boot",
     Lock = "lock",
+    // The jobs in `after` have succeeded.
+    After = "after",
+    // A worker, under `@always`.
+    Always = "always",
 });
 
 string_enum!(Reason {
@@ -111,6 +144,10 @@ string_enum!(Reason {
     // By a shutdown, by `stop`, or by an edit that removed or disabled the job.
     Cancelled = "shutdown",
     LockError = "lock_error",
+    // A job in `after` did not succeed.
+    Upstream = "upstream",
+    // A slot that was to be caught up on, of a job that has succeeded since.
+    Superseded = "superseded",
 });
 
 string_enum!(
@@ -136,11 +173,11 @@ impl Reason {
 
 impl EventKind {
     pub fn skip(reason: Reason, holder: Option<Holder>) -> Self {
-        Self::Skip(Skip { reason, holder, error: None })
+        Self::Skip(Skip { holder, ..Skip::because(reason) })
     }
 
     pub fn lock_error(error: String) -> Self {
-        Self::Skip(Skip { reason: Reason::LockError, holder: None, error: Some(error) })
+        Self::Skip(Skip { error: Some(error), ..Skip::because(Reason::LockError) })
     }
 
     /// The end of a run that has no exit status to give.
@@ -176,6 +213,7 @@ impl EventKind {
         match self {
             Self::Skip(Skip { reason: Reason::LockError, .. }) => 125,
             Self::Exit(exit) => match (exit.outcome, exit.code, exit.signal) {
+                (Outcome::Success, ..) => 0,
                 (Outcome::Timeout, ..) => 124,
                 (Outcome::LockLost | Outcome::Lost, ..) => 125,
                 (_, Some(code), _) => code as u8,

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger};
+use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger, Upstream};
 use super::holder::Holder;
 use super::text::printable;
+use super::wait::Wait;
 use crate::schedule::Zone;
 use crate::units::{count, format_duration, format_kibibytes};
 
@@ -17,8 +18,11 @@ impl Event {
     pub fn detail(&self, zone: &Zone) -> String {
         let text = match &self.kind {
             EventKind::Start { pid, attempt, waited_ms, .. } => self.start_detail(*pid, *attempt, *waited_ms),
-            EventKind::Queue { holder, position } => {
+            EventKind::Queue { holder, position, wait: Wait::Lock, .. } => {
                 format!("run={} position={position} behind {}", self.run, self.describe(holder))
+            }
+            EventKind::Queue { holder, wait, .. } => {
+                format!("run={} {}", self.run, wait.describe(Some(holder), &self.job, self.time))
             }
             EventKind::Skip(skip) => self.skip_detail(skip),
             EventKind::Exit(exit) => self.exit_detail(exit),
@@ -61,7 +65,13 @@ impl Event {
             Reason::Paused => ("paused", ": "),
             Reason::Cancelled => ("stopped before it could start", ": "),
             Reason::LockError => ("lock error", ": "),
+            Reason::Upstream => ("upstream", ": "),
+            Reason::Superseded => ("not caught up on, since the job has succeeded meanwhile", ": "),
         };
+        if let Some(Upstream { job, paused }) = &skip.upstream {
+            let why = if *paused { ", because of a pause" } else { "" };
+            return format!("{cause}{separator}{job} did not succeed for this slot{why}");
+        }
         match (&skip.holder, &skip.error) {
             (Some(holder), _) => format!("{cause}{separator}{}", self.describe(holder)),
             (None, Some(error)) => format!("{cause}{separator}{error}"),

@@ -91,6 +91,11 @@ impl Job {
         Timetable::new(if self.timing.enabled { &self.schedules } else { &[] }, &self.timing.timezone)
     }
 
+    /// Whether its schedule is `@always`.
+    pub fn is_worker(&self) -> bool {
+        self.schedules.iter().any(Schedule::is_always)
+    }
+
     /// Whether two jobs differ in no more than where they are written.
     pub fn same_as(&self, other: &Self) -> bool {
         (&self.name, &self.command, &self.schedules, &self.lock, &self.description, &self.settings)

@@ -18,6 +18,7 @@ mod store_kind;
 mod string_enum;
 mod table;
 pub mod text;
+mod wait;
 
 pub use blocked::*;
 pub use event::*;
@@ -34,3 +35,4 @@ pub use settings::*;
 pub use status::*;
 pub use store_kind::StoreKind;
 pub use table::*;
+pub use wait::*;

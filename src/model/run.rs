@@ -25,13 +25,34 @@ pub struct RunSpec {
     pub wait_until: Option<Duration>,
     /// Its `queue` event has been logged.
     pub queued: bool,
+    /// The number of its next attempt. Above 1, the slot has started before, and that claim does not count.
+    #[serde(default = "first_attempt")]
+    pub attempt: u32,
+    /// A manual run that goes on without its caller, and so waits through a restart as a slot does.
+    #[serde(default)]
+    pub is_detached: bool,
+}
+
+fn first_attempt() -> u32 {
+    1
 }
 
 impl RunSpec {
     /// A run that someone asked for at the uptime `now`.
     pub fn on_request(run: RunId, job: Name, trigger: Trigger, now: Duration, wait: Option<Duration>) -> Self {
         let wait_until = wait.filter(|wait| !wait.is_zero()).map(|wait| now + wait);
-        Self { run, job, trigger, slot: None, recurs: false, due: now, wait_until, queued: false }
+        Self {
+            run,
+            job,
+            trigger,
+            slot: None,
+            recurs: false,
+            due: now,
+            wait_until,
+            queued: false,
+            attempt: 1,
+            is_detached: false,
+        }
     }
 
     /// The run that an event belongs to.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::limits::Limits;
+use super::name::Name;
 use crate::schedule::Zone;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,11 +30,13 @@ pub struct Timing {
     pub enabled: bool,
     pub catch_up: Option<Duration>,
     pub jitter: Option<Duration>,
+    /// Sorted, each name once. A job that has any has no schedule.
+    pub after: Vec<Name>,
 }
 
 impl Default for Timing {
     fn default() -> Self {
-        Self { timezone: Zone::default(), enabled: true, catch_up: None, jitter: None }
+        Self { timezone: Zone::default(), enabled: true, catch_up: None, jitter: None, after: Vec::new() }
     }
 }
 
@@ -84,6 +87,7 @@ pub struct Supervision {
     pub retries: u32,
     pub retry_delay: Duration,
     pub keep_output: u64,
+    pub success_codes: Vec<u8>,
 }
 
 impl Default for Supervision {
@@ -96,6 +100,7 @@ impl Default for Supervision {
             retries: 0,
             retry_delay: Duration::from_secs(10),
             keep_output: 1 << 20,
+            success_codes: vec![0],
         }
     }
 }
@@ -119,6 +124,8 @@ pub struct Locking {
     pub overlap: Overlap,
     pub queue_timeout: Duration,
     pub queue_limit: u32,
+    /// One of [`super::Table::pools`].
+    pub pool: Option<Name>,
     pub lock_file: LockFile,
     pub unless_pidfile: Option<PathBuf>,
     pub unless_process: Option<String>,
@@ -130,6 +137,7 @@ impl Default for Locking {
             overlap: Overlap::Skip,
             queue_timeout: Duration::from_secs(3600),
             queue_limit: 1,
+            pool: None,
             lock_file: LockFile::InState,
             unless_pidfile: None,
             unless_process: None,
@@ -164,6 +172,7 @@ impl Default for StoreSettings {
 pub struct AlertSettings {
     pub notify: Vec<Notify>,
     pub ping: Option<Secret>,
+    pub warn_after: Option<Duration>,
     /// From a crontab's `MAILTO` and related variables.
     pub mail: Option<Mail>,
 }

@@ -1,6 +1,6 @@
 //! The table: every job, wherever it is written, and the files it comes from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -24,6 +24,8 @@ pub struct Table {
     /// The daemon's variables that a file has named as secrets since the daemon started. A file may stop naming one
     /// only because it is broken, while its last good jobs still run.
     pub secret_variables: BTreeSet<String>,
+    /// How many of each pool's jobs may run at once. Each size is at least 1.
+    pub pools: BTreeMap<Name, u32>,
     pub listen: Option<SocketAddr>,
     pub retention: Retention,
 }

@@ -81,7 +81,7 @@ fn name_holder(context: &mut RunContext, conflict: Conflict) -> Holder {
 
 fn report_waiting(context: &mut RunContext, holder: Holder) {
     if !context.spec.queued {
-        context.record(EventKind::Queue { holder: holder.clone(), position: 1 });
+        context.record(EventKind::Queue { holder: holder.clone(), position: 1, wait: Default::default(), until: None });
     }
     context.report(Report::Waiting(holder));
 }

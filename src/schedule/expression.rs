@@ -34,6 +34,7 @@ pub(super) enum Rule {
     /// Every so many seconds, counted from the Unix epoch.
     Every(i64),
     Reboot,
+    Always,
 }
 
 impl Schedule {
@@ -52,6 +53,10 @@ impl Schedule {
     /// The expression in lower case, with single blanks.
     pub fn as_str(&self) -> &str {
         &self.0.text
+    }
+
+    pub fn is_always(&self) -> bool {
+        *self.rule() == Rule::Always
     }
 
     pub fn is_reboot(&self) -> bool {

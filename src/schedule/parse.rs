@@ -93,9 +93,10 @@ impl Parser {
         match NICKNAMES.iter().find(|(nickname, _)| *nickname == text) {
             Some((_, fields)) => self.rule(fields),
             None if text == "@reboot" => Ok(Rule::Reboot),
+            None if text == "@always" => Ok(Rule::Always),
             None if text.starts_with('@') => Err(error(
                 format!("`{text}` is not a schedule"),
-                "use @hourly, @daily, @weekly, @monthly, @yearly, @reboot or `@every 90m`",
+                "use @hourly, @daily, @weekly, @monthly, @yearly, @reboot, @always or `@every 90m`",
             )),
             None => self.calendar(text).map(Rule::Calendar),
         }

@@ -92,7 +92,7 @@ impl<'a> Timetable<'a> {
             };
             day[first / 60] |= 1 << (first % 60);
             match schedule.rule() {
-                Rule::Reboot => {}
+                Rule::Reboot | Rule::Always => {}
                 Rule::Every(interval) => {
                     for at in (first..=last).step_by(*interval as usize) {
                         day[at / 60] |= 1 << (at % 60);
@@ -114,7 +114,7 @@ impl<'a> Timetable<'a> {
 
     fn next_of(&self, schedule: &Schedule, after: Timestamp) -> Option<Timestamp> {
         match schedule.rule() {
-            Rule::Reboot => None,
+            Rule::Reboot | Rule::Always => None,
             Rule::Every(interval) => {
                 Timestamp::from_second((after.as_second().div_euclid(*interval) + 1) * interval).ok()
             }

@@ -63,7 +63,7 @@ fn running_by_job(engine: &Engine, now: Timestamp) -> HashMap<&Name, Vec<Running
         }
     }
     // Only the log knows of a run that no daemon started, and of any run while the daemon is down.
-    for (run, OpenRun { start, pid, runner }) in engine.ledger().open_runs() {
+    for (run, OpenRun { start, pid, runner, .. }) in engine.ledger().open_runs() {
         if !engine.registry().is_running(*run) && start.trigger != Trigger::Lock && runner.is_alive() {
             let running = Running { run: *run, pid: *pid, since: start.time, trigger: start.trigger, host: None };
             by_job.entry(&start.job).or_default().push(running);

@@ -236,7 +236,10 @@ impl World {
         } else if let Some(until) = spec.wait_until.filter(|until| now < *until) {
             runner.next = until.min(self.outsider_until);
             if !std::mem::replace(&mut runner.waiting, true) && !spec.queued {
-                self.log(&spec, EventKind::Queue { holder: Holder::default(), position: 1 });
+                self.log(
+                    &spec,
+                    EventKind::Queue { holder: Holder::default(), position: 1, wait: Default::default(), until: None },
+                );
             }
             return self.input(Input::Waiting(run, Holder::default()), true);
         } else {

@@ -89,6 +89,8 @@ impl Explainer<'_> {
             Trigger::Schedule => format!("{name} was due at {at}."),
             Trigger::CatchUp => format!("{name} was due at {at}, and `catch_up` made up for that slot later."),
             Trigger::Boot => format!("{name} was due at {at}, when the daemon first started after a boot."),
+            Trigger::After => format!("{name} was due for the slot {at}, by its `after`."),
+            Trigger::Always => format!("{name} is a worker, and was started at {at}."),
             Trigger::Manual => format!("Someone asked for a run of {name} at {at}."),
             Trigger::Lock => format!("Someone called `solocron lock` for {name} at {at}."),
         }
@@ -134,6 +136,7 @@ impl Explainer<'_> {
                 (Cause::Busy, format!("when its time to wait ran out at {}, {held}", self.format_time(event.time)))
             }
             (Reason::Paused, _) => (Cause::Paused, "it was paused".into()),
+            (Reason::Upstream | Reason::Superseded, _) => (Cause::Shutdown, event.detail(&Default::default())),
             (Reason::Cancelled, _) => {
                 (Cause::Shutdown, "it was stopped, or the daemon shut down, before it could start".into())
             }
