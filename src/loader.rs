@@ -6,12 +6,17 @@ use std::path::{Path, PathBuf};
 use crate::crontab;
 use crate::model::{Overlap, Problem, Sources, Table};
 use crate::schedule::{TZDATA_VERSION_FILE, Zone, clear_zone_cache};
-use crate::table::{self, Loaded, consistency};
+use crate::table::{self, Loaded, chains, consistency};
 use crate::units::count;
 
 /// Loads a table for the first time.
 pub fn load(sources: &Sources) -> Loaded {
-    load_after(sources, &Table::default())
+    let mut loaded = load_after(sources, &Table::default());
+    if !loaded.rejected {
+        chains::report_blocked(&mut loaded);
+    }
+    sort_problems(&mut loaded);
+    loaded
 }
 
 /// Variables that were secrets in `last_good` stay secrets, even if no file names them any more.
@@ -34,20 +39,27 @@ fn load_after(sources: &Sources, last_good: &Table) -> Loaded {
     loaded.table.secret_variables.clone_from(&last_good.secret_variables);
     crontab::load(sources, &mut loaded);
     consistency::check(sources, &mut loaded);
+    consistency::check_chains(sources, &mut loaded);
     loaded.table.incomplete = !loaded.failed.is_empty();
-    loaded.problems.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
     loaded
+}
+
+fn sort_problems(loaded: &mut Loaded) {
+    loaded.problems.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
 }
 
 /// Loads the table again for a daemon. What cannot be used now is carried over from the last good table.
 pub fn reload(sources: &Sources, last_good: &Table) -> Loaded {
     let mut loaded = load_after(sources, last_good);
     loaded.keep_failed_from(last_good);
+    chains::reject_cycles(&mut loaded);
     loaded.require_store();
     if loaded.rejected {
         let secret_variables = std::mem::take(&mut loaded.table.secret_variables);
         loaded.table = crontab::reload_into(sources, &Table { secret_variables, ..last_good.clone() });
     }
+    chains::report_blocked(&mut loaded);
+    sort_problems(&mut loaded);
     warn_of_kept_jobs(&mut loaded);
     loaded
 }

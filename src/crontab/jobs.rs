@@ -10,7 +10,7 @@ use super::restrict;
 use super::rules::Rules;
 use crate::model::{Command, Job, Name, Origin, Overlap, Problem, Settings};
 use crate::schedule::Schedule;
-use crate::table::{Reader, Source};
+use crate::table::{Reader, Source, start_rules};
 
 /// The jobs of any number of crontabs.
 #[derive(Default)]
@@ -71,6 +71,10 @@ impl Jobs {
                 // It starts whichever tasks are due in this minute, so a skipped slot would lose them.
                 job.settings_mut().locking.overlap = Overlap::Allow;
             }
+            if entry.schedule.is_always() {
+                job.schedules = [entry.schedule.clone()].into();
+                start_rules::drop_inherited(&mut job);
+            }
             let zone = job.timing.timezone.clone();
             apply_keys(&mut job, entry, crontab.rules, &source, &mut reader, problems);
             reader.share_settings(&mut job);
@@ -104,6 +108,14 @@ impl Jobs {
             self.pending.push(PendingJob { line, schedules: vec![schedule.clone()], other_lines: Vec::new() });
             return;
         };
+        if schedule.is_always() != pending.line.job.is_worker() {
+            let text = format!(
+                "this line does not run: it is one job with {}, and `@always` cannot be mixed with other schedules; remove one of the lines",
+                pending.line.job.origin
+            );
+            problems.push(Problem::error(line.job.origin.file.clone(), text).on_line(line.job.origin.line));
+            return;
+        }
         pending.schedules.push(schedule.clone());
         // The first line that has keys decides the settings, except that root's keys override a user's.
         let can_be_overridden = pending.line.keys.is_empty() || pending.line.restricted && !line.restricted;

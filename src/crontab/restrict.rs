@@ -11,15 +11,17 @@ const ROOTS_STORE: &str = "only root's crontabs can take a script's lock in a st
 const REFUSED: &[(&str, &str)] = &[
     ("schedule", ON_THE_LINE),
     ("command", ON_THE_LINE),
+    ("after", "the line below has a schedule, so move the job to a table"),
+    ("pool", "pools are for root's jobs"),
     ("user", OWN_ACCOUNT),
     ("group", OWN_ACCOUNT),
     ("store_key", ROOTS_STORE),
     ("shutdown_wait", "only root can hold up a shutdown"),
 ];
 
-/// The keys that are errors, each with the reason. The first two are errors in every crontab.
+/// The keys that are errors, each with the reason. The first three are errors in every crontab.
 pub fn refused_keys(restricted: bool) -> &'static [(&'static str, &'static str)] {
-    if restricted { REFUSED } else { &REFUSED[..2] }
+    if restricted { REFUSED } else { &REFUSED[..3] }
 }
 
 /// Reverts each changed setting that would use root's rights or resources, and returns an error message for each.

@@ -202,8 +202,8 @@ impl Reloader {
         }
         // The slots due up to now belong to the old table, and get the runners that were prestarted for them.
         self.scheduler.input(Input::Tick);
-        let other_keys_differ = (old.listen, old.retention, &old.defaults, &old.secret_variables)
-            != (table.listen, table.retention, &table.defaults, &table.secret_variables);
+        let other_keys_differ = (old.listen, old.retention, &old.defaults, &old.secret_variables, &old.pools)
+            != (table.listen, table.retention, &table.defaults, &table.secret_variables, &table.pools);
         if changes.is_some() || other_keys_differ {
             self.scheduler.input(Input::Table(Arc::new(table)));
             self.locked_state.save_last_table();

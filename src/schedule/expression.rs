@@ -68,6 +68,11 @@ impl Schedule {
         matches!(self.rule(), Rule::Calendar(calendar) if calendar.fixed_time)
     }
 
+    /// Whether it names times, as `@reboot`, `@always` and a date that does not exist do not.
+    pub fn has_slots(&self) -> bool {
+        !self.is_reboot() && !self.is_always() && !self.never_fires()
+    }
+
     /// Whether no date at all matches, as in `0 0 31 2 *`.
     pub fn never_fires(&self) -> bool {
         matches!(self.rule(), Rule::Calendar(calendar) if calendar.never_matches)

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::chains;
 use super::fleet::missing_store;
 use super::job_size::SizeCheck;
 use super::loaded::Loaded;
+use super::pools::PoolCheck;
 use crate::model::{Command, Job, LockFile, Name, Overlap, Problem, Sources, Table};
 
 /// Sorts the jobs by name and removes those with an error. In a TOML file, that removes its other jobs too.
@@ -23,6 +25,9 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
         loaded.rejected = true;
         return;
     }
+    for (at, error) in unknown_pools(&mut jobs, loaded) {
+        fail(sources, loaded, &jobs[at], error);
+    }
     // Jobs are checked in the order in which they were read, so in a conflict the main file's job is kept.
     let mut by_name: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
     let mut by_lock: HashMap<&Name, &Job> = HashMap::with_capacity(jobs.len());
@@ -34,18 +39,50 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
         let error =
             check_job(job, first_with_name, first_with_lock, store_is_missing).and_then(|()| sizes.check(job)).err();
         keep.push(error.is_none());
-        let Some(error) = error else { continue };
-        loaded.problems.push(Problem::error(job.origin.file.clone(), error).on_line(job.origin.line));
-        if sources.config.as_deref() == Some(&job.origin.file) {
-            loaded.rejected = true;
-        } else if !job.origin.crontab {
-            loaded.failed.insert(job.origin.file.clone());
+        if let Some(error) = error {
+            fail(sources, loaded, job, error);
         }
     }
     let mut keep = keep.into_iter();
     jobs.retain(|job: &Arc<Job>| keep.next() == Some(true) && !loaded.failed.contains(&job.origin.file));
     jobs.sort_by(|a, b| a.name.cmp(&b.name));
     loaded.table.jobs = jobs;
+}
+
+/// Removes the files that have a mistake in an `after`. It follows [`check`].
+pub fn check_chains(sources: &Sources, loaded: &mut Loaded) {
+    let mut jobs = std::mem::take(&mut loaded.table.jobs);
+    for (at, error) in chains::mistakes(&jobs, loaded) {
+        fail(sources, loaded, &jobs[at], error);
+    }
+    jobs.retain(|job| !loaded.failed.contains(&job.origin.file));
+    loaded.table.jobs = jobs;
+}
+
+/// Reports an error in a job. A TOML file with an error cannot be used.
+fn fail(sources: &Sources, loaded: &mut Loaded, job: &Job, error: String) {
+    loaded.problems.push(Problem::error(job.origin.file.clone(), error).on_line(job.origin.line));
+    if sources.config.as_deref() == Some(&job.origin.file) {
+        loaded.rejected = true;
+    } else if !job.origin.crontab {
+        loaded.failed.insert(job.origin.file.clone());
+    }
+}
+
+/// The errors of the jobs whose pool is unknown, by index. These jobs lose the key, since a crontab's job runs without
+/// a key that is invalid.
+fn unknown_pools(jobs: &mut [Arc<Job>], loaded: &Loaded) -> Vec<(usize, String)> {
+    let mut pools = PoolCheck::new(&loaded.table.pools);
+    let mut errors = Vec::new();
+    // The pool of `[defaults]` has been checked where it is written.
+    let default = &loaded.table.defaults.locking.pool;
+    for (at, job) in jobs.iter_mut().enumerate().filter(|(_, job)| job.locking.pool != *default) {
+        if let Err(error) = pools.check(job.locking.pool.as_ref()) {
+            errors.push((at, format!("job `{}`: {error}", job.name)));
+            Arc::make_mut(job).settings_mut().locking.pool = None;
+        }
+    }
+    errors
 }
 
 fn check_job(job: &Job, first_with_name: &Job, first_with_lock: &Job, store_is_missing: bool) -> Result<(), String> {

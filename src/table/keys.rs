@@ -8,7 +8,7 @@ use ValueType::*;
 
 use super::limits;
 use super::value::{Parsed, Value, is_variable_name};
-use crate::model::{Background, Command, IoClass, Job, LockFile, OnStoreDown, Overlap, StoreKind};
+use crate::model::{Background, Command, IoClass, Job, LockFile, Name, OnStoreDown, Overlap, StoreKind};
 use crate::schedule::Zone;
 
 /// What kind of value a key takes, for the JSON Schema.
@@ -21,6 +21,7 @@ pub enum ValueType {
     Flag,
     Number,
     NumberOrFalse,
+    ExitCodes,
     Choice(&'static [&'static str]),
     ChoiceOrFalse(&'static [&'static str]),
     Url,
@@ -40,12 +41,14 @@ pub struct Key {
 type Setter = fn(&mut Job, Value) -> Parsed<()>;
 
 /// Keys that tell one job from another, and so make no sense in `[defaults]`.
-pub const PER_JOB_KEYS: [&str; 4] = ["schedule", "command", "lock", "store_key"];
+pub const PER_JOB_KEYS: [&str; 5] = ["schedule", "after", "command", "lock", "store_key"];
 
 /// What other tools call some of the keys.
 pub const KEY_SYNONYMS: &[(&str, &[&str])] = &[
     ("schedule", &["cron", "crontab", "when", "time", "at", "every", "interval", "spec", "expression", "on_calendar"]),
     ("command", &["cmd", "run", "exec", "script", "program", "args", "execstart"]),
+    ("after", &["depends_on", "depends", "needs", "requires", "upstream"]),
+    ("success_codes", &["successexitstatus", "success_exit_status", "exit_codes", "exitcodes", "ok_codes"]),
     ("directory", &["cwd", "dir", "workdir", "working_dir", "working_directory", "chdir"]),
     ("timezone", &["tz", "zone", "cron_tz"]),
     ("env", &["environment", "vars"]),
@@ -82,7 +85,8 @@ macro_rules! setting {
 
 #[rustfmt::skip]
 pub const KEYS: &[Key] = &[
-    Key { name: "schedule", value_type: TextOrList, description: "When to run: a cron expression, or a list of them.", set: None },
+    Key { name: "schedule", value_type: TextOrList, description: "When to run: a cron expression, a list of them, or \"@always\" for a worker.", set: None },
+    setting!(timing.after, TextOrList, "In place of a schedule: run when these jobs have succeeded for the same slot.", |v| after(v)?),
     Key { name: "command", value_type: TextOrList, description: "Text for the shell, or an argv list.", set: Some(command) },
     Key { name: "description", value_type: Text, description: "What the job is for.", set: Some(description) },
     Key { name: "lock", value_type: Text, description: "Jobs with the same lock name exclude each other.", set: Some(lock) },
@@ -109,6 +113,9 @@ pub const KEYS: &[Key] = &[
         |v| v.choice(&[("skip", Overlap::Skip), ("queue", Overlap::Queue), ("replace", Overlap::Replace), ("allow", Overlap::Allow)])?),
     setting!(locking.queue_timeout, Text, "How long a queued run may wait.", |v| v.duration_at_least(MIN_DURATION)?),
     setting!(locking.queue_limit, Number, "How many runs may wait.", |v| v.number(1..=10_000)?),
+    setting!(locking.pool, TextOrFalse, "One of [pools], which limits how many of its jobs run at once.",
+        |v| if v.flag() == Ok(false) { None } else { Some(v.name()?) }),
+    setting!(supervision.success_codes, ExitCodes, "The exit statuses that count as success.", |v| success_codes(v)?),
     setting!(supervision.timeout, TextOrFalse, "How long an attempt may take.", |v| v.optional(|v| v.duration_at_least(MIN_DURATION))?),
     setting!(supervision.kill_after, Text, "The time between TERM and KILL.", |v| Some(v.duration()?)),
     setting!(supervision.background, Choice(&["wait", "kill", "detach"]), "What to do with processes that outlive the command.",
@@ -133,6 +140,8 @@ pub const KEYS: &[Key] = &[
     setting!(timing.jitter, TextOrFalse, "A delay up to this long, fixed per job and host.", |v| v.optional(Value::duration)?),
     setting!(supervision.keep_output, TextOrNumber, "How much of a run's output is kept on disk.", |v| v.size()?),
     setting!(alerts.notify, Notify, "Who is notified when the job is in trouble.", |v| v.each(Value::notify)?),
+    setting!(alerts.warn_after, TextOrFalse, "Alert when a run has lasted this long. The run goes on.",
+        |v| v.optional(|v| v.duration_at_least(MIN_DURATION))?),
     setting!(alerts.ping, Url, "A healthchecks.io-style URL.", |v| v.optional(|v| v.url(&["https", "http"]))?),
 ];
 
@@ -160,8 +169,16 @@ fn lock(job: &mut Job, value: Value) -> Parsed<()> {
     if value.text()?.contains('/') {
         return value.error("`lock` takes a name, not a path; use `lock_file` for a file");
     }
-    job.lock = value.parse(|name| name.trim().parse())?;
+    job.lock = value.name()?;
     Ok(())
+}
+
+fn after(value: Value) -> Parsed<Vec<Name>> {
+    value.set(Value::name, "this names no job; name one, or remove the key")
+}
+
+fn success_codes(value: Value) -> Parsed<Vec<u8>> {
+    value.set(|code| code.number(0..=255), "with no exit status here, no run could succeed; list some, as [0, 24]")
 }
 
 fn env(job: &mut Job, value: Value) -> Parsed<()> {

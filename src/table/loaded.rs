@@ -19,6 +19,8 @@ pub struct Loaded {
     pub rejected: bool,
     /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
     pub failed: HashSet<Arc<Path>>,
+    /// The crontabs that have been read.
+    pub crontabs: HashSet<Arc<Path>>,
     /// The crontabs of users other than root.
     pub user_crontabs: HashSet<Arc<Path>>,
     /// Loading should be tried again later, since an error may go away with no file changing: a name service is down, say.
@@ -47,13 +49,18 @@ impl Loaded {
         file.ancestors().take(2).any(|path| self.failed.contains(path))
     }
 
-    /// Carries over from the last good table the jobs of those files that cannot be used now.
+    /// Carries over from the last good table the jobs of those files that cannot be used now, with any pool
+    /// that they need and that has been removed.
     pub fn keep_failed_from(&mut self, last_good: &Table) {
         let kept = last_good
             .jobs
             .iter()
             .filter(|job| self.has_failed(&job.origin.file) && self.table.job(&job.name).is_none());
         let kept: Vec<Arc<Job>> = kept.cloned().collect();
+        let pools = kept.iter().filter_map(|job| last_good.pools.get_key_value(job.locking.pool.as_ref()?));
+        for (pool, size) in pools {
+            self.table.pools.entry(pool.clone()).or_insert(*size);
+        }
         self.table.jobs.extend(kept);
         self.table.jobs.sort_by(|a, b| a.name.cmp(&b.name));
     }

@@ -1,5 +1,6 @@
 //! The TOML table: parsing it, reading and watching its files, and deciding whether a file can be trusted.
 
+pub mod chains;
 pub mod consistency;
 pub mod env_file;
 mod files;
@@ -8,9 +9,11 @@ mod job_size;
 mod keys;
 mod limits;
 mod loaded;
+mod pools;
 mod schema;
 pub mod secrets;
 mod source;
+pub mod start_rules;
 mod toml_file;
 mod trust;
 mod value;

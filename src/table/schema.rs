@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::keys::{KEYS, PER_JOB_KEYS, ValueType};
 use super::toml_file::TOP_LEVEL_KEYS;
-use crate::model::Rlimit;
+use crate::model::{Rlimit, Table};
 
 pub fn schema() -> Value {
     let job_keys = || KEYS.iter().map(|key| (key.name, key.value_type, key.description));
@@ -13,6 +13,11 @@ pub fn schema() -> Value {
     let mut table = object(TOP_LEVEL_KEYS.iter().copied());
     table["properties"]["defaults"] = object(job_keys().filter(|(name, ..)| !PER_JOB_KEYS.contains(name)));
     table["properties"]["jobs"] = json!({ "type": "object", "additionalProperties": job });
+    table["properties"]["pools"] = json!({
+        "type": "object",
+        "description": "For each pool, how many of its jobs may run at once on a host.",
+        "additionalProperties": { "type": "integer", "minimum": 1, "maximum": Table::MAX_JOBS },
+    });
     table["$schema"] = json!("https://json-schema.org/draft/2020-12/schema");
     table["title"] = json!("solocron job table");
     table
@@ -40,6 +45,10 @@ fn schema_of(value_type: ValueType) -> Value {
         ValueType::Number => json!({ "type": "integer" }),
         ValueType::Choice(words) => json!({ "enum": words }),
         ValueType::NumberOrFalse => json!({ "type": ["integer", "boolean", "string"] }),
+        ValueType::ExitCodes => {
+            let code = json!({ "type": "integer", "minimum": 0, "maximum": 255 });
+            json!({ "anyOf": [{ "type": "array", "minItems": 1, "items": code }, code] })
+        }
         ValueType::ChoiceOrFalse(words) => {
             json!({ "enum": words.iter().map(|word| json!(word)).chain([json!(false)]).collect::<Vec<_>>() })
         }

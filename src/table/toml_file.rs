@@ -10,14 +10,15 @@ use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
 use super::keys::{KEY_SYNONYMS, KEYS, PER_JOB_KEYS, ValueType};
-use super::limits;
+use super::pools::{self, PoolCheck};
 use super::source::Source;
 use super::value::{Parsed, Value, ValueError};
+use super::{limits, start_rules};
 use crate::model::text::nearest;
 use crate::model::{Command, Job, Name, Origin, Problem, Settings, Table};
 use crate::schedule::{Schedule, Syntax};
 
-/// The keys of the main file besides `defaults` and `jobs`.
+/// The keys of the main file besides `defaults`, `pools` and `jobs`.
 pub const TOP_LEVEL_KEYS: &[(&str, ValueType, &str)] = &[
     ("include", ValueType::TextOrList, "Further files of [jobs.*], as patterns relative to this file."),
     ("fleet", ValueType::Text, "Hosts with the same fleet name share locks in a store."),
@@ -38,6 +39,8 @@ pub struct IncludePattern {
     pub pattern: PathBuf,
     pub line: u32,
 }
+
+const START_KEYS: [&str; 2] = ["schedule", "after"];
 
 const MAX_RECENT_SETTINGS: usize = 32;
 
@@ -68,6 +71,10 @@ impl<'a> Reader<'a> {
             let result = self.top_level_key(key, Value { toml, folder }, &mut main, &mut defaults);
             self.record_error(result);
         }
+        if let Some(pool) = document.get("defaults").and_then(|section| section.get_ref().get("pool")) {
+            let result = PoolCheck::new(&main.table.pools).check(defaults.locking.pool.as_ref());
+            self.record_error(result.map_err(|error| (pool.span(), error)));
+        }
         main.table.jobs = self.jobs(&document, &defaults);
         main.table.defaults = defaults.settings;
         main
@@ -77,7 +84,7 @@ impl<'a> Reader<'a> {
     pub fn included(mut self, defaults: &Arc<Settings>) -> Vec<Arc<Job>> {
         let document = self.document();
         for key in document.keys().filter(|key| key.get_ref() != "jobs") {
-            let misplaced = key.get_ref() == "defaults" || is_top_level_key(key.get_ref());
+            let misplaced = matches!(key.get_ref().as_ref(), "defaults" | "pools") || is_top_level_key(key.get_ref());
             let text = "an included file holds only [jobs.NAME]; move this to the main table";
             self.record_error(Err(if misplaced {
                 (key.span(), text.into())
@@ -167,6 +174,11 @@ impl<'a> Reader<'a> {
                 size if size < 1 << 20 => return value.error("this is too small; use at least \"1MiB\""),
                 size => table.retention.max_state_size = size,
             },
+            "pools" => {
+                for error in pools::read(value, &mut table.pools)? {
+                    self.record_error(Err(error));
+                }
+            }
             "defaults" => {
                 table.background_is_set = value.toml.get_ref().get("background").is_some();
                 for (key, toml) in value.table("[defaults]")? {
@@ -187,7 +199,7 @@ impl<'a> Reader<'a> {
             }
             _ => {
                 let known: Vec<&str> =
-                    TOP_LEVEL_KEYS.iter().map(|(name, ..)| *name).chain(["defaults", "jobs"]).collect();
+                    TOP_LEVEL_KEYS.iter().map(|(name, ..)| *name).chain(["defaults", "pools", "jobs"]).collect();
                 return Err(unknown_key_error(key, &known));
             }
         }
@@ -232,7 +244,8 @@ impl<'a> Reader<'a> {
         job.description.clone_from(&defaults.description);
         // A command that is misspelled or misplaced has an error of its own, and is not also reported as missing.
         let mut has_command = keys.contains_key("command");
-        for (key, toml) in keys {
+        self.start_keys(keys, value, &mut job);
+        for (key, toml) in keys.iter().filter(|(key, _)| !START_KEYS.contains(&key.get_ref().as_ref())) {
             let key_name: &str = key.get_ref();
             if toml.get_ref().get("command").is_some() && !matches!(key_name, "env" | "notify") {
                 let message = format!("a dot splits a section's name; write [jobs.\"{}.{key_name}\"]", name.get_ref());
@@ -256,6 +269,20 @@ impl<'a> Reader<'a> {
         Some(Arc::new(job))
     }
 
+    /// Reads `schedule` or `after`. They come before a job's other keys, since they decide which of those fit.
+    fn start_keys(&mut self, keys: &DeTable, value: Value, job: &mut Job) {
+        let [schedule, after] = START_KEYS.map(|name| keys.get_key_value(name));
+        if let (Some(_), Some((key, _))) = (schedule, after) {
+            let text = "a job with `after` takes its slots from those jobs; remove either `after` or `schedule`";
+            self.record_error(Err((key.span(), text.into())));
+        }
+        if let Some((key, toml)) = schedule.or(after) {
+            let result = self.set_key(key, value.inner(toml), job);
+            self.record_error(result);
+        }
+        start_rules::drop_inherited(job);
+    }
+
     /// Saves memory by letting a job share its `Settings` with a recent job that has equal ones.
     pub fn share_settings(&mut self, job: &mut Job) {
         if Arc::strong_count(&job.settings) > 1 {
@@ -269,6 +296,11 @@ impl<'a> Reader<'a> {
     }
 
     fn job_key(&mut self, key: KeyName, value: Value, job: &mut Job) -> Parsed<()> {
+        self.set_key(key, value, job)?;
+        start_rules::revert_unfit(job).map_or(Ok(()), |error| Err((key.span(), error)))
+    }
+
+    fn set_key(&mut self, key: KeyName, value: Value, job: &mut Job) -> Parsed<()> {
         match KEYS.iter().find(|known| known.name == key.get_ref()).map(|known| known.set) {
             Some(Some(set)) => set(job, value),
             Some(None) => {
@@ -280,6 +312,9 @@ impl<'a> Reader<'a> {
                     }
                 }
                 job.schedules = schedules.into();
+                if job.is_worker() && job.schedules.len() > 1 {
+                    return value.error("`@always` cannot be in a list with other schedules; remove it or them");
+                }
                 Ok(())
             }
             None if is_top_level_key(key.get_ref()) => Err((

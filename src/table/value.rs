@@ -8,7 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::model::text::nearest;
-use crate::model::{Notify, Secret};
+use crate::model::{Name, Notify, Secret};
 use crate::units::{parse_duration, parse_size};
 
 /// Where an error is in the text, and its message. What follows `; ` in the message is the remedy.
@@ -66,6 +66,10 @@ impl<'a> Value<'a> {
             DeValue::Float(number) => Ok(number.to_string()),
             _ => self.text().map(|text| text.trim().to_owned()),
         }
+    }
+
+    pub fn name(self) -> Parsed<Name> {
+        self.parse(|name| name.trim().parse())
     }
 
     pub fn flag(self) -> Parsed<bool> {
@@ -163,6 +167,14 @@ impl<'a> Value<'a> {
 
     pub fn each<T>(self, read: impl Fn(Self) -> Parsed<T>) -> Parsed<Vec<T>> {
         self.items().into_iter().map(read).collect()
+    }
+
+    /// At least one item, sorted and each once.
+    pub fn set<T: Ord>(self, read: impl Fn(Self) -> Parsed<T>, error_if_empty: &str) -> Parsed<Vec<T>> {
+        let mut items = self.each(read)?;
+        items.sort();
+        items.dedup();
+        if items.is_empty() { self.error(error_if_empty) } else { Ok(items) }
     }
 
     pub fn argv(self) -> Parsed<Vec<String>> {

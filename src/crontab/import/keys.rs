@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use toml::Value;
 
-use crate::model::{IoClass, LockFile, Notify, Rlimit, RlimitUnit, Secret, Settings};
+use crate::model::{IoClass, LockFile, Name, Notify, Rlimit, RlimitUnit, Secret, Settings};
 use crate::schedule::Zone;
 
 /// The keys in which `job` differs from `defaults`.
@@ -53,6 +53,8 @@ pub fn changed_keys(job: &Settings, defaults: &Settings) -> Vec<(&'static str, V
         locking.overlap: choice,
         locking.queue_timeout: duration,
         locking.queue_limit: number,
+        locking.pool: |pool: &Option<Name>| pool.as_ref().map(|pool| Value::from(pool.as_str())),
+        supervision.success_codes: |codes: &[u8]| Value::from(codes.to_vec()),
         supervision.timeout: some_duration,
         supervision.kill_after: some_duration,
         supervision.background: choice,
@@ -70,6 +72,7 @@ pub fn changed_keys(job: &Settings, defaults: &Settings) -> Vec<(&'static str, V
         timing.jitter: some_duration,
         supervision.keep_output: |bytes: &u64| size(*bytes),
         alerts.notify: |all: &[Notify]| Value::Array(all.iter().map(notify).collect()),
+        alerts.warn_after: some_duration,
         alerts.ping: some_secret,
     }
     keys
@@ -122,11 +125,16 @@ mod tests {
     use crate::model::Settings;
     use crate::table::{Reader, Source, schema};
 
-    /// The keys that `writer.rs` writes itself.
-    const OTHER_KEYS: [&str; 5] = ["schedule", "command", "description", "lock", "env"];
+    /// The keys that `writer.rs` writes itself, and `after`, which no crontab has.
+    const OTHER_KEYS: [&str; 6] = ["after", "schedule", "command", "description", "lock", "env"];
 
     /// A value other than the default for each of the remaining keys.
-    const EVERY_SETTING: &str = r#"[defaults]
+    const EVERY_SETTING: &str = r#"[pools]
+        heavy = 2
+        [defaults]
+        pool = "heavy"
+        success_codes = [0, 24]
+        warn_after = "1m"
         timezone = "Asia/Tokyo"
         enabled = false
         user = "ann"
