@@ -83,14 +83,19 @@ pub fn show(loaded: &mut Loaded, json: bool) -> io::Result<()> {
         }
         for (job, next) in with_next_slots(jobs) {
             let (timezone, origin) = (job.timing.timezone.name(), job.origin.to_string());
-            print::json(&mut out, &json!({ "job": job.name, "next": next, "timezone": timezone, "origin": origin }))?;
+            let mut line = json!({ "job": job.name, "next": next, "timezone": timezone, "origin": origin });
+            if job.is_worker() {
+                line["always"] = json!(true);
+            } else if !job.timing.after.is_empty() {
+                line["after"] = json!(job.timing.after);
+            }
+            print::json(&mut out, &line)?;
         }
     } else {
         print::problems(&loaded.problems);
         if !jobs.is_empty() {
-            let row = |(job, next): (&Job, Option<String>)| {
-                [job.name.to_string(), next.unwrap_or_else(|| why_no_slot(job).into())]
-            };
+            let row =
+                |(job, next): (&Job, Option<String>)| [job.name.to_string(), next.unwrap_or_else(|| why_no_slot(job))];
             print::columns(&mut out, &with_next_slots(jobs).map(row).collect::<Vec<_>>())?;
             writeln!(out, "{}; time zones {}", count(jobs.len() as u64, "job"), tzdb_in_use())?;
         }
@@ -105,14 +110,16 @@ fn with_next_slots(jobs: &[Arc<Job>]) -> impl Iterator<Item = (&Job, Option<Stri
         .map(move |job| (&**job, slot_cache.next(job.timetable(), now).map(|slot| job.timing.timezone.rfc3339(slot))))
 }
 
-fn why_no_slot(job: &Job) -> &'static str {
+fn why_no_slot(job: &Job) -> String {
     if !job.timing.enabled {
-        "disabled"
+        "disabled".into()
+    } else if let Some(start) = job.untimed_start() {
+        start
     } else if job.schedules.is_empty() {
-        "manual only"
+        "manual only".into()
     } else if job.schedules.iter().any(|schedule| schedule.is_reboot()) {
-        "at boot"
+        "at boot".into()
     } else {
-        "never"
+        "never".into()
     }
 }

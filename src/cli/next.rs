@@ -40,17 +40,26 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let (jobs, zone);
+    let mut untimed = None;
     let timetables: Vec<(Option<&Name>, Timetable, &Zone)> = match &args.schedule {
         Some(schedule) => {
             let (_, warnings) = Schedule::parse(schedule.as_str(), Syntax::Solocron)?;
             for warning in warnings {
                 print::to_stderr(warning);
             }
+            if schedule.is_always() {
+                untimed = Some("such a job runs always".into());
+            }
             zone = args.tz.clone().map_or_else(Zone::host, Ok).map_err(|error| anyhow!(error))?;
             vec![(None, Timetable::new(std::slice::from_ref(schedule), &zone), &zone)]
         }
         None => {
             jobs = Context::new(state, &args.table)?.jobs(args.job.as_ref())?;
+            if let [job] = &jobs[..]
+                && job.timing.enabled
+            {
+                untimed = job.untimed_start().map(|start| format!("{} runs {start}", job.name));
+            }
             jobs.iter()
                 .map(|job| (Some(&job.name), job.timetable(), args.tz.as_ref().unwrap_or(&job.timing.timezone)))
                 .collect()
@@ -66,7 +75,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         .filter_map(|(index, (_, timetable, _))| Some(Reverse((slot_cache.next(*timetable, from)?, index))));
     let mut coming: BinaryHeap<_> = first.collect();
     if coming.is_empty() {
-        print::to_stderr("no run is coming at a set time");
+        let reason = untimed.map(|untimed| format!(": {untimed}")).unwrap_or_default();
+        print::to_stderr(format_args!("no run is coming at a set time{reason}"));
     }
     for _ in 0..args.count {
         let Some(Reverse((slot, index))) = coming.pop() else { break };

@@ -150,7 +150,6 @@ impl<'a> Collector<'a> {
 
     /// `owner` is the user of a crontab that has no user column.
     pub fn add(&mut self, mut crontab: Crontab, owner: Option<&str>, is_host_crontab: bool) {
-        self.loaded.crontabs.insert(crontab.path.clone());
         self.check_users(&mut crontab, is_host_crontab);
         self.loaded.problems.append(&mut crontab.problems);
         if crontab.ignored_by_cron {

@@ -1,5 +1,6 @@
 //! Validates a user's crontab, and installs it in the spool.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,12 +11,15 @@ use super::collector::{Collector, host_rules, layout};
 use super::host::spool::Spool;
 use super::parser::parse;
 use super::rules::Rules;
-use crate::model::{Problem, Sources};
-use crate::table::{Loaded, consistency};
+use crate::model::{Name, Problem, Settings, Sources};
+use crate::table::{self, Loaded, consistency};
 
 /// The problems that a user's crontab would have once it was in the spool. They name `label` as their file.
 pub fn validate(sources: &Sources, user: &User, label: &Path, bytes: &[u8]) -> Vec<Problem> {
     let mut loaded = Loaded::default();
+    if user.uid.is_root() {
+        loaded.table.pools = table_pools(sources);
+    }
     let mut collector = Collector::new(&mut loaded, Vec::new());
     collector.add(parse(label, bytes, spool_rules(sources, user)), Some(&user.name), true);
     let jobs = collector.finish().jobs;
@@ -23,6 +27,17 @@ pub fn validate(sources: &Sources, user: &User, label: &Path, bytes: &[u8]) -> V
     consistency::check(&Sources::default(), &mut loaded);
     loaded.problems.sort_by_key(|problem| problem.line);
     loaded.problems
+}
+
+/// The pools of the table that root's crontab runs beside.
+fn table_pools(sources: &Sources) -> BTreeMap<Name, u32> {
+    let mut sources = sources.clone();
+    if sources.config.is_none() {
+        (sources.config, sources.config_is_default) = (Some(table::default_path()), true);
+    }
+    let mut loaded = Loaded::default();
+    table::load_toml(&sources, Settings::default(), &mut loaded);
+    loaded.table.pools
 }
 
 /// Puts a crontab in the spool, unless it has an error.

@@ -20,7 +20,10 @@ pub fn load(sources: &Sources, loaded: &mut Loaded) {
     }
     let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
     let load_host_jobs = other_cron.is_none() || sources.preview;
+    let earlier_problems = loaded.problems.len();
     let merged = collect(sources, loaded, inherited, load_host_jobs).jobs;
+    let is_roots_error = |problem: &Problem| problem.is_error() && !loaded.user_crontabs.contains(&problem.file);
+    loaded.may_lack_jobs |= !load_host_jobs || loaded.problems[earlier_problems..].iter().any(is_roots_error);
     loaded.problems.extend(warn_of_unnamed_jobs_in_store(&merged));
     let mut jobs: Vec<_> = merged.into_iter().map(|merged| merged.job).collect();
     match other_cron {

@@ -202,8 +202,8 @@ impl Reloader {
         }
         // The slots due up to now belong to the old table, and get the runners that were prestarted for them.
         self.scheduler.input(Input::Tick);
-        let other_keys_differ = (old.listen, old.retention, &old.defaults, &old.secret_variables, &old.pools)
-            != (table.listen, table.retention, &table.defaults, &table.secret_variables, &table.pools);
+        let other_keys_differ = (old.listen, old.retention, &old.defaults, &old.secret_variables)
+            != (table.listen, table.retention, &table.defaults, &table.secret_variables);
         if changes.is_some() || other_keys_differ {
             self.scheduler.input(Input::Table(Arc::new(table)));
             self.locked_state.save_last_table();
@@ -225,7 +225,7 @@ fn removals_to_confirm(current: &Table, loaded: &Loaded) -> Vec<Name> {
     removed.filter(|job| !(cron_is_back && job.process.fresh_env)).map(|job| job.name.clone()).collect()
 }
 
-/// As `added a, b; removed c`. None if the two tables have the same jobs.
+/// As `added a, b; removed c`. None if the two tables have the same jobs and pools.
 fn describe_changes(old: &Table, new: &Table) -> Option<String> {
     const MAX_NAMES: usize = 50;
     let (mut added, mut changed) = (Vec::new(), Vec::new());
@@ -244,6 +244,9 @@ fn describe_changes(old: &Table, new: &Table) -> Option<String> {
         } else if !names.is_empty() {
             parts.push(format!("{verb} {}", names.join(", ")));
         }
+    }
+    if old.pools != new.pools {
+        parts.push("changed [pools]".into());
     }
     (!parts.is_empty()).then(|| parts.join("; "))
 }

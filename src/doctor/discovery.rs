@@ -103,6 +103,10 @@ fn of_job(host: &HostFiles, job: &Job) -> Trigger {
     };
     let schedules: Vec<&str> = job.schedules.iter().map(|schedule| schedule.as_str()).collect();
     let schedules = if schedules.is_empty() { "manual".into() } else { schedules.join("; ") };
+    let schedules = job.untimed_start().unwrap_or(schedules);
+    let zone = if host.is_live() || job.timing.timezone != local_zone() { &job.timing.timezone } else { host.zone() };
+    let mut times = FiringTimes::of(&job.schedules, zone);
+    times.is_irregular |= !job.timing.after.is_empty();
     let is_locked = job.locking.overlap != Overlap::Allow;
     let definition = TriggerDefinition {
         place: Place::file(
@@ -111,10 +115,7 @@ fn of_job(host: &HostFiles, job: &Job) -> Trigger {
             format!("job {}, {schedules}", job.name),
         ),
         user: &user,
-        times: FiringTimes::of(
-            &job.schedules,
-            if host.is_live() || job.timing.timezone != local_zone() { &job.timing.timezone } else { host.zone() },
-        ),
+        times,
         exclusion: is_locked.then(|| format!("lock {}", job.lock)),
         text: &text,
         stdin: &job.process.stdin,

@@ -80,9 +80,9 @@ impl ZonedSchedule {
 
 impl FiringTimes {
     pub fn of(schedules: &[Schedule], zone: &Zone) -> Self {
-        let recurring = schedules.iter().filter(|schedule| !schedule.is_reboot() && !schedule.never_fires());
+        let recurring = schedules.iter().filter(|schedule| schedule.has_slots() && !schedule.is_reboot());
         let zoned = |schedule: &Schedule| ZonedSchedule::new(schedule.clone(), zone.clone(), EVERY_DAY);
-        Self { schedules: recurring.map(zoned).collect(), is_irregular: false }
+        Self { schedules: recurring.map(zoned).collect(), is_irregular: schedules.iter().any(Schedule::is_always) }
     }
 
     pub fn recurs(&self) -> bool {

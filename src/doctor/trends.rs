@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::finding::{Finding, FindingKind, Place};
 use super::processes;
 use crate::history::Trend;
-use crate::model::{EventKind, Exit, Job, Outcome, Overlap, Reason, Trigger};
+use crate::model::{EventKind, Exit, Job, Outcome, Overlap, Reason, Skip, Trigger};
 use crate::sys::proc::{self, Process};
 use crate::units::{count, format_age, format_duration};
 
@@ -47,6 +47,9 @@ fn skipped(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
     let remedy = match &blocked.latest.kind {
         EventKind::Skip(skip) if skip.reason == Reason::LockError => {
             format!("fix the lock, and try `solocron verify {}`", job.name)
+        }
+        EventKind::Skip(Skip { upstream: Some(upstream), .. }) => {
+            format!("fix the job before it; `solocron why {}` says what became of that", upstream.job)
         }
         _ => format!("end the holder if it hangs (`solocron stop {}` ends a run), and set a `timeout`", job.name),
     };

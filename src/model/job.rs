@@ -96,6 +96,15 @@ impl Job {
         self.schedules.iter().any(Schedule::is_always)
     }
 
+    /// As `always` or `after dump, export`, for the jobs that have no times of their own.
+    pub fn untimed_start(&self) -> Option<String> {
+        if self.is_worker() {
+            return Some("always".into());
+        }
+        let names: Vec<&str> = self.timing.after.iter().map(Name::as_str).collect();
+        (!names.is_empty()).then(|| format!("after {}", names.join(", ")))
+    }
+
     /// Whether two jobs differ in no more than where they are written.
     pub fn same_as(&self, other: &Self) -> bool {
         (&self.name, &self.command, &self.schedules, &self.lock, &self.description, &self.settings)

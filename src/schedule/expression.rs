@@ -68,9 +68,9 @@ impl Schedule {
         matches!(self.rule(), Rule::Calendar(calendar) if calendar.fixed_time)
     }
 
-    /// Whether it names times, as `@reboot`, `@always` and a date that does not exist do not.
+    /// False for `@always`, and for a date that does not exist. The slot of `@reboot` is the daemon's first start.
     pub fn has_slots(&self) -> bool {
-        !self.is_reboot() && !self.is_always() && !self.never_fires()
+        !self.is_always() && !self.never_fires()
     }
 
     /// Whether no date at all matches, as in `0 0 31 2 *`.

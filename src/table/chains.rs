@@ -6,6 +6,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use jiff::Timestamp;
+
+use super::common_slots;
 use super::loaded::Loaded;
 use super::pools::MAX_GUESSES;
 use crate::model::text::nearest;
@@ -15,15 +18,11 @@ use crate::model::{Job, Name, Problem};
 const MAX_NAMES: usize = 10;
 
 /// The mistakes in the chains of `jobs`, which have just been read. Each is paired with the index of its job.
-pub fn mistakes(jobs: &[Arc<Job>], loaded: &Loaded) -> Vec<(usize, String)> {
-    if !has_chains(jobs) {
-        return Vec::new();
-    }
+pub(super) fn mistakes(jobs: &[Arc<Job>], loaded: &Loaded) -> Vec<(usize, String)> {
     let index = index_by_name(jobs);
     let mut mistakes = Vec::new();
-    let names_are_complete = loaded.failed.is_empty()
-        && loaded.left_to_cron.is_none()
-        && loaded.errors().all(|error| !loaded.crontabs.contains(&error.file));
+    let has_failed_file = loaded.failed.iter().any(|file| !loaded.user_crontabs.contains(file));
+    let names_are_complete = !has_failed_file && !loaded.may_lack_jobs;
     for (at, job) in jobs.iter().enumerate() {
         for name in &job.timing.after {
             let mistake = match index.get(name).map(|upstream| &jobs[*upstream]) {
@@ -68,12 +67,17 @@ pub fn reject_cycles(loaded: &mut Loaded) {
 /// Reports each job of a finished table that will not become due, because of the jobs in its `after`.
 pub fn report_blocked(loaded: &mut Loaded) {
     let table = &loaded.table;
+    if !has_chains(&table.jobs) {
+        return;
+    }
+    let order = walk(&table.jobs, &index_by_name(&table.jobs)).order;
+    loaded.problems.extend(common_slots::warnings(table, &order, Timestamp::now()));
     for job in table.jobs.iter().filter(|job| job.timing.enabled) {
         let file = || job.origin.file.clone();
         for name in &job.timing.after {
             let problem = match table.job(name).map(|upstream| (upstream, why_without_slots(upstream))) {
                 None => {
-                    let text = "which is not loaded, so neither runs; fix the file that has that job, or the name";
+                    let text = "which is not loaded, so neither runs; check the name, and the file that has that job";
                     Problem::error(file(), about(job, name, text))
                 }
                 Some((_, Some(text))) => Problem::error(file(), about(job, name, text)),
@@ -99,11 +103,11 @@ fn why_without_slots(job: &Job) -> Option<&'static str> {
     } else if job.schedules.is_empty() {
         Some("which has no slots, since it only runs by hand; give that job a `schedule`")
     } else {
-        Some("which has no slots, since its schedule names no time that comes; give that job a time")
+        Some("which has no slots, since its schedule names no date that exists; fix that schedule")
     }
 }
 
-fn has_chains(jobs: &[Arc<Job>]) -> bool {
+pub(super) fn has_chains(jobs: &[Arc<Job>]) -> bool {
     jobs.iter().any(|job| !job.timing.after.is_empty())
 }
 
@@ -115,6 +119,8 @@ fn index_by_name(jobs: &[Arc<Job>]) -> HashMap<&Name, usize> {
 struct Walk {
     /// Jobs that close a cycle, each with its error. Without these jobs there is no cycle.
     cycles: Vec<(usize, String)>,
+    /// Every job, after those in its `after`.
+    order: Vec<usize>,
 }
 
 /// Searches depth first, from each job to those in its `after`.
@@ -138,6 +144,7 @@ fn walk(jobs: &[Arc<Job>], index: &HashMap<&Name, usize>) -> Walk {
             let at = *at;
             let Some(name) = names.next() else {
                 visits[at] = Visit::Done;
+                walk.order.push(at);
                 path.pop();
                 continue;
             };

@@ -40,6 +40,7 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
             check_job(job, first_with_name, first_with_lock, store_is_missing).and_then(|()| sizes.check(job)).err();
         keep.push(error.is_none());
         if let Some(error) = error {
+            loaded.may_lack_jobs |= !loaded.user_crontabs.contains(&job.origin.file);
             fail(sources, loaded, job, error);
         }
     }
@@ -51,11 +52,17 @@ pub fn check(sources: &Sources, loaded: &mut Loaded) {
 
 /// Removes the files that have a mistake in an `after`. It follows [`check`].
 pub fn check_chains(sources: &Sources, loaded: &mut Loaded) {
+    if !chains::has_chains(&loaded.table.jobs) {
+        return;
+    }
     let mut jobs = std::mem::take(&mut loaded.table.jobs);
+    // The search for cycles starts in the main file, so one that leads through an included file is closed there.
+    jobs.sort_by_key(|job| sources.config.as_deref() != Some(&job.origin.file));
     for (at, error) in chains::mistakes(&jobs, loaded) {
         fail(sources, loaded, &jobs[at], error);
     }
     jobs.retain(|job| !loaded.failed.contains(&job.origin.file));
+    jobs.sort_by(|a, b| a.name.cmp(&b.name));
     loaded.table.jobs = jobs;
 }
 

@@ -19,8 +19,8 @@ pub struct Loaded {
     pub rejected: bool,
     /// Included files, crontabs and folders of them that could not be used. Their jobs are not in the table.
     pub failed: HashSet<Arc<Path>>,
-    /// The crontabs that have been read.
-    pub crontabs: HashSet<Arc<Path>>,
+    /// Single jobs or lines may have been left out, apart from those of `failed` files and of users' crontabs.
+    pub may_lack_jobs: bool,
     /// The crontabs of users other than root.
     pub user_crontabs: HashSet<Arc<Path>>,
     /// Loading should be tried again later, since an error may go away with no file changing: a name service is down, say.

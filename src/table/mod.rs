@@ -1,6 +1,7 @@
 //! The TOML table: parsing it, reading and watching its files, and deciding whether a file can be trusted.
 
 pub mod chains;
+mod common_slots;
 pub mod consistency;
 pub mod env_file;
 mod files;

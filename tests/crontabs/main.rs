@@ -6,6 +6,7 @@ mod support;
 mod command;
 mod debian;
 mod import;
+mod keys;
 mod links;
 mod machine;
 mod named;

@@ -9,4 +9,5 @@ mod servers;
 mod stock;
 #[path = "../support/mod.rs"]
 mod support;
+mod untimed;
 mod verify;

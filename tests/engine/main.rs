@@ -6,6 +6,7 @@ mod policies;
 mod schedules;
 mod simulation;
 mod slots;
+mod table_files;
 mod tables;
 
 use std::path::Path;

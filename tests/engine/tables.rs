@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use solocron::model::{IoClass, Job, Limits, Overlap, Rlimit, Secret};
+use solocron::model::{Background, IoClass, Job, Limits, Name, Overlap, Rlimit, Secret, Settings};
 
 use crate::{read, table};
 
@@ -171,4 +171,85 @@ fn a_wrong_limit_is_an_error_that_says_what_to_write() {
             "{line}: {problem}"
         );
     }
+}
+
+#[test]
+fn chains_pools_and_exit_statuses_are_read() {
+    let table = table(
+        "[defaults]\npool = 'heavy'\nwarn_after = '2h'\n[pools]\nheavy = 2\n\
+         [jobs.a]\ncommand = 'a'\nafter = ['c', ' b', 'c']\nsuccess_codes = [24, 0, 24]\n\
+         [jobs.b]\ncommand = 'b'\nafter = 'c'\nsuccess_codes = 1\npool = false\nwarn_after = false",
+    );
+    let [a, b] = &table.jobs[..] else { panic!() };
+    let name = Name::from_lossy;
+    assert_eq!(table.pools, [(name("heavy"), 2)].into());
+    assert_eq!((&a.timing.after[..], &b.timing.after[..]), (&[name("b"), name("c")][..], &[name("c")][..]));
+    assert_eq!((&a.supervision.success_codes[..], &b.supervision.success_codes[..]), (&[0, 24][..], &[1][..]));
+    assert_eq!((&a.locking.pool, &b.locking.pool), (&Some(name("heavy")), &None));
+    assert_eq!((a.alerts.warn_after, b.alerts.warn_after), (Some(Duration::from_hours(2)), None));
+}
+
+#[test]
+fn a_key_that_does_not_fit_is_one_error_on_its_own_line() {
+    let (job, worker, chained) = (
+        "[jobs.a]\ncommand = 'a'",
+        "[jobs.a]\ncommand = 'a'\nschedule = '@Always'",
+        "[jobs.a]\ncommand = 'a'\nafter = 'b'",
+    );
+    for (section, line, advice) in [
+        (job, "after = []", "names no job"),
+        (job, "after = 'b, c'", "not a valid name"),
+        (job, "after = 5", "text in quotes"),
+        (job, "depends_on = 'b'", "did you mean `after`?"),
+        (job, "pools = 'b'", "did you mean `pool`?"),
+        (job, "pool = true", "text in quotes"),
+        (job, "success_codes = []", "no run could succeed"),
+        (job, "success_codes = [0, 256]", "0 to 255"),
+        (job, "success_codes = [-1]", "0 to 255"),
+        (job, "success_codes = ['0']", "without quotes"),
+        (job, "warn_after = '0s'", "too short"),
+        (job, "schedule = ['@daily', '@always']", "cannot be in a list"),
+        (worker, "after = 'b'", "either `after` or `schedule`"),
+        (worker, "overlap = 'allow'", "`overlap` does not apply to an `@always` job"),
+        (worker, "overlap = 'queue'", "`overlap` does not apply"),
+        (worker, "retries = 1", "`retries` does not apply"),
+        (worker, "catch_up = '1h'", "`catch_up` does not apply"),
+        (worker, "jitter = '1h'", "`jitter` does not apply"),
+        (worker, "pool = 'heavy'", "`pool` does not apply"),
+        (chained, "catch_up = '1h'", "`catch_up` does not apply to a job with `after`"),
+        (chained, "jitter = '1h'", "`jitter` does not apply"),
+        ("[defaults]", "after = 'b'", "cannot be a default"),
+        ("[pools]\nheavy = 1\n[defaults]", "pool = 'haevy'", "did you mean `heavy`?"),
+        ("[pools]", "heavy = 0", "has size 0"),
+        ("[pools]", "heavy = -1", "use 1 to"),
+        ("[pools]", "heavy = { size = 2 }", "use 1 to"),
+        ("[pools]", "'a b' = 2", "not a valid name"),
+        ("[pools]\nheavy = 1", "heavy = 2", "may appear once"),
+        ("", "pools = ['heavy']", "heavy = 2"),
+    ] {
+        let text = format!("{section}\n{line}");
+        let (_, problems) = read(&text);
+        let [problem] = &problems[..] else { panic!("{text}: {problems:#?}") };
+        assert!(problem.is_error() && problem.to_string().contains(advice), "{text}: {problem}");
+        assert_eq!(problem.line, Some(text.lines().count() as u32), "{text}: {problem}");
+    }
+}
+
+#[test]
+fn defaults_that_do_not_fit_a_worker_or_a_chain_are_dropped_for_that_job_only() {
+    let table = table(
+        "[pools]\np = 1\n[defaults]\noverlap = 'queue'\nretries = 2\ncatch_up = '1h'\njitter = '1m'\npool = 'p'\n\
+         timeout = '1h'\nwarn_after = '1m'\nbackground = 'detach'\n\
+         [jobs.chained]\ncommand = 'a'\nafter = 'plain'\njitter = false\n\
+         [jobs.limited]\ncommand = 'a'\ntimeout = '1d'\nbackground = 'kill'\nretries = 0\noverlap = 'skip'\nschedule = ['@always']\n\
+         [jobs.plain]\ncommand = 'a'\nschedule = '@daily'\n\
+         [jobs.worker]\ncommand = 'a'\nschedule = '@always'",
+    );
+    let [chained, limited, plain, worker] = &table.jobs[..] else { panic!() };
+    assert_eq!((&plain.settings, &*worker.settings), (&table.defaults, &Settings::default()));
+    assert_eq!((chained.timing.catch_up, chained.timing.jitter), (None, None));
+    assert_eq!((&chained.locking, &chained.supervision), (&plain.locking, &plain.supervision));
+    assert!(worker.is_worker() && limited.is_worker());
+    let own = (limited.supervision.timeout, limited.supervision.background);
+    assert_eq!(own, (Some(Duration::from_hours(24)), Background::Kill));
 }

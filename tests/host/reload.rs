@@ -164,3 +164,14 @@ fn an_edit_during_a_shutdown_does_not_keep_the_daemon_from_waiting_for_its_runs(
     assert_eq!(daemon.wait(), 0);
     assert_eq!(sandbox.first("exit", "a")["outcome"], "success");
 }
+
+#[test]
+fn an_edit_of_the_pools_alone_is_put_in_force() {
+    let sandbox = Sandbox::with_table("[pools]\nheavy = 1\n");
+    let daemon = sandbox.daemon();
+    sandbox.table("[pools]\nheavy = 2\n");
+    daemon.await_output("changed [pools]");
+    // The next reload compares with the table that the engine has.
+    let again = sandbox.run(&["reload"]).expect(0);
+    assert!((again.stdout + &again.stderr).contains("none changed"));
+}

@@ -6,6 +6,7 @@ use crate::crontab::command;
 use crate::crontab::syntax::unquote;
 use crate::model::{Background, Command, Job, LockFile, Overlap};
 use crate::shell::words::base_name;
+use crate::table::start_rules;
 use crate::units::MAX_DURATION;
 
 /// Takes the wrappers off a job's command. Returns a remark where a key does more than the wrapper did.
@@ -21,6 +22,10 @@ pub fn convert_to_keys(job: &mut Job) -> Option<&'static str> {
             _ => None,
         };
         let Some(inner) = unwrapped.and_then(|()| inner_command(job, rest)) else { break };
+        // A worker cannot queue, so a flock that waits stays in its command.
+        if start_rules::revert_unfit(&mut changed).is_some() {
+            break;
+        }
         if changed.supervision.timeout != job.supervision.timeout && changed.supervision.kill_after.is_none() {
             remark = Some(
                 "timeout(1) sent only TERM here. solocron follows it with KILL after `kill_after`, 10s by default.",
