@@ -9,6 +9,8 @@ use crate::schedule::{Schedule, Timetable};
 
 /// Two schedules that have not met after this many slots of each are reported.
 const MAX_SEARCH_STEPS: usize = 1000;
+/// Each warning may have cost a whole search, so the check ends after this many.
+const MAX_WARNINGS: usize = 20;
 
 /// `order` has the positions of the table's jobs, each after those in its `after`.
 pub fn warnings(table: &Table, order: &[usize], now: Timestamp) -> Vec<Problem> {
@@ -32,6 +34,9 @@ pub fn warnings(table: &Table, order: &[usize], now: Timestamp) -> Vec<Problem> 
                 job.name, first.name, other.name
             );
             warnings.push(Problem::warning(job.origin.file.clone(), text).on_line(job.origin.line));
+        }
+        if warnings.len() == MAX_WARNINGS {
+            break;
         }
         sources[at] = Some(first);
     }
