@@ -65,13 +65,8 @@ pub fn report(report: &Report) {
             }
         }
         Report::Notice(notice) => to_stderr(crate::model::text::printable(&notice.message)),
-        Report::Waiting(_)
-        | Report::Holding(_)
-        | Report::Stuck
-        | Report::KillAt(_)
-        | Report::CannotFork(_)
-        | Report::Unwritten(_)
-        | Report::AllWritten => {}
+        // The rest say how a run stands, which only the daemon follows.
+        _ => {}
     }
 }
 

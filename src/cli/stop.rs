@@ -28,7 +28,8 @@ pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table
     let context = Context::new(state, &table)?;
     let mut runs = 0;
     // A daemon that is stopped or hangs must not keep a run from being ended.
-    let daemon = if context.has_silent_daemon()? {
+    let is_silent = context.has_silent_daemon()?;
+    let daemon = if is_silent {
         print::to_stderr("the daemon does not answer, so its runners are asked directly");
         None
     } else {
@@ -44,7 +45,7 @@ pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table
         }
         None => {
             let mode = if graceful { StopMode::Graceful } else { StopMode::Immediate };
-            let stopped = stop::without_daemon(&context.state, &context.load().table, job.as_ref(), mode)?;
+            let stopped = stop::without_daemon(&context.state, &context.load().table, job.as_ref(), mode, is_silent)?;
             stopped.stuck.iter().for_each(print::to_stderr);
             runs = stopped.runs;
         }

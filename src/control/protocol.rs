@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, Sources};
+use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, Sources, Wait};
 use crate::state::StateDir;
 use crate::sys::proc::ProcessId;
 
@@ -50,6 +50,14 @@ pub enum Report {
     Notice(Notice),
     /// Something in the run cannot be ended, so a shutdown need not wait for it.
     Stuck,
+    /// The run has not started, and is the daemon's again. See [`crate::engine::Input::Blocked`].
+    Blocked {
+        wait: Wait,
+        holder: Option<Holder>,
+        queued: bool,
+    },
+    /// The run's locks are free, and its next attempt is left to a new runner.
+    Released,
     /// The uptime by which the run's processes must have been killed. If the runner is silent then, the daemon does it.
     KillAt(Option<Duration>),
     /// The run holds its lock, and waits until a process can be created for its command.
@@ -62,7 +70,15 @@ pub enum Report {
 
 impl Report {
     pub fn is_for_daemon_only(&self) -> bool {
-        matches!(self, Self::KillAt(_) | Self::CannotFork(_) | Self::Unwritten(_) | Self::AllWritten)
+        matches!(
+            self,
+            Self::Blocked { .. }
+                | Self::Released
+                | Self::KillAt(_)
+                | Self::CannotFork(_)
+                | Self::Unwritten(_)
+                | Self::AllWritten
+        )
     }
 }
 

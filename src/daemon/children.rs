@@ -48,6 +48,14 @@ impl Children {
         status
     }
 
+    /// The same, and it does the reaping itself, so it works before the daemon handles signals.
+    pub async fn wait_for(&self, pid: i32) {
+        let mut status = self.exit_of(pid);
+        while tokio::time::timeout(std::time::Duration::from_millis(5), &mut status).await.is_err() {
+            self.reap();
+        }
+    }
+
     pub fn reap(&self) {
         while let Reaped::Child { pid, status, .. } = reap() {
             if let Some(sender) = self.awaited.borrow_mut().remove(&pid) {

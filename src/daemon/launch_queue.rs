@@ -20,7 +20,7 @@ use super::reporter::Reporter;
 use super::scheduler::{Scheduler, ToLaunch};
 use super::supervisor::Supervisor;
 use crate::engine::Input;
-use crate::model::{Holder, Job, Outcome, RunSpec, StopMode, Trigger};
+use crate::model::{Job, Outcome, RunSpec, StopMode, Trigger};
 use crate::sys::clock::uptime;
 
 const FAULT: &str = "starting runs";
@@ -154,7 +154,11 @@ impl LaunchQueue {
         });
     }
 
-    fn hand_over(&self, run: Waiting, runner: RunnerProcess, ticket: Ticket) {
+    fn hand_over(&self, mut run: Waiting, runner: RunnerProcess, ticket: Ticket) {
+        if let Some(spec) = self.scheduler.engine().registry().spec(run.spec.run).filter(|_| run.is_shown) {
+            // Its wait has been logged meanwhile.
+            run.spec = spec.clone();
+        }
         if runner.go(&run.spec).is_err() {
             return self.waiting.borrow_mut().push_front(run);
         }
@@ -191,8 +195,7 @@ impl LaunchQueue {
                 self.give_up(run, cause);
             } else if now >= run.since + REPORT_INTERVAL && !std::mem::replace(&mut run.is_shown, true) {
                 self.reporter.set_fault(FAULT, Some(format!("runs are waiting to be started: {cause}")));
-                let program = Some(format!("room to start: {cause}"));
-                self.scheduler.input(Input::Waiting(run.spec.run, Holder { program, ..Holder::default() }));
+                self.scheduler.input(Input::NoRoom(run.spec.run, cause.to_owned()));
             }
             self.scheduler.runs().unlaunched(run.spec.run).is_some()
         });

@@ -13,11 +13,12 @@ use super::disk::Disk;
 use super::event_feed::{Batch, EventFeed};
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
-use crate::engine::OpenRun;
-use crate::model::{Event, Level, Outcome, RunId, RunSpec};
+use crate::engine::{Input, OpenRun};
+use crate::model::{Event, Level, RunId, RunSpec};
 use crate::state::{StateDir, checkpoint};
 use crate::sys;
 use crate::sys::clock::uptime;
+use crate::sys::proc::ProcessId;
 
 /// How many events pass between checkpoints, at least. It bounds what a restart or `status` must read again.
 const EVENTS_PER_CHECKPOINT: usize = 2000;
@@ -81,15 +82,17 @@ impl LedgerSync {
         }
     }
 
-    /// Brings the ledger up to date, and logs as lost each run whose runner has died while nobody was following it.
+    /// Brings the ledger up to date, and deals with each open run whose runner has gone: its next attempt is taken up,
+    /// or it is logged as lost.
     /// Returns false if the disk has stalled or the log cannot be read.
     pub async fn read_log(&self) -> bool {
         if !self.read_new_events().await {
             return false;
         }
         let dead: Vec<RunId> = {
-            let (engine, runs) = (self.scheduler.engine(), self.scheduler.runs());
-            let is_dead = |(run, open): &(&RunId, &OpenRun)| !runs.is_active(**run) && !open.runner.is_alive();
+            let engine = self.scheduler.engine();
+            let is_dead =
+                |(run, open): &(&RunId, &OpenRun)| !engine.registry().contains(**run) && !open.runner.is_alive();
             engine.ledger().open_runs().iter().filter(is_dead).map(|(run, _)| *run).collect()
         };
         if dead.is_empty() {
@@ -100,15 +103,29 @@ impl LedgerSync {
             return false;
         }
         for run in dead {
-            let start = self.scheduler.engine().ledger().open_runs().get(&run).map(|open| open.start.clone());
-            if let Some(start) = start {
-                let has_rebooted = start.time < Timestamp::now() - uptime();
-                let cause = if has_rebooted { "the machine went down" } else { "its runner was killed" };
-                self.scheduler.log_failure(&RunSpec::of(&start, Duration::ZERO), Outcome::Lost, cause.into());
-                self.may_have_orphans.notify_one();
+            let open = self.scheduler.engine().ledger().open_runs().get(&run).cloned();
+            match open.filter(|_| !self.scheduler.engine().registry().contains(run)) {
+                Some(OpenRun { start, retry_after: Some(_), .. }) if start.trigger.has_slots() => {
+                    self.scheduler.input(Input::Retry(run));
+                }
+                Some(OpenRun { start, .. }) => {
+                    let has_rebooted = start.time < Timestamp::now() - uptime();
+                    let cause = if has_rebooted { "the machine went down" } else { "its runner was killed" };
+                    self.scheduler.log_lost(&RunSpec::of(&start, Duration::ZERO), cause.into());
+                    self.may_have_orphans.notify_one();
+                }
+                None => {}
             }
         }
         self.read_new_events().await
+    }
+
+    /// For a runner that has closed its socket, which it does a moment before it is gone.
+    pub async fn read_log_once_exited(&self, runner: ProcessId) {
+        while runner.is_alive() {
+            sleep(READ_DELAY).await;
+        }
+        self.events.needs_read.notify_one();
     }
 
     /// Applies to the ledger all that has been logged up to now. Returns false if the disk has stalled or the log
@@ -174,7 +191,11 @@ impl LedgerSync {
         }
         drop(engine);
         self.events_since_checkpoint.update(|count| count + batch.events.len());
+        let has_events = !batch.events.is_empty();
         self.events.publish(batch);
+        if has_events {
+            self.scheduler.input(Input::LogRead);
+        }
     }
 
     fn note_logged_end(&self, event: &Event) {

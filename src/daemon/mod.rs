@@ -12,6 +12,7 @@
 //! its own or to a child process.
 
 mod alerts;
+mod boot;
 mod children;
 mod console;
 mod disk;
@@ -206,7 +207,10 @@ async fn start(
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
     }
     orphans.adopt().await;
+    boot::follow(scheduler.clone(), children.clone()).await;
     scheduler.input(Input::Start { boot: proc::container_boot_id() });
+    // This takes up the runs that are owed another attempt.
+    events.needs_read.notify_one();
 
     let reloader = Reloader::new(sources, watched, reload_requests, locked_state, scheduler.clone(), reporter.clone());
     spawn_local(scheduler.clone().run_timers());

@@ -18,7 +18,9 @@ use super::runs::Runs;
 use super::timers::Timers;
 use crate::control::{self, Reply, Report};
 use crate::engine::{Action, Engine, Input, Now};
-use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, RunSpec, Status, StopMode, Table};
+use crate::model::{
+    Event, EventKind, Exit, Holder, Job, Outcome, Reason, RunId, RunSpec, Status, StopMode, Table, Trigger, Wait,
+};
 use crate::state::{Follower, StateDir, log};
 use crate::status;
 use crate::sys::clock::uptime;
@@ -177,15 +179,26 @@ impl Scheduler {
     pub fn stop(&self, run: RunId, mode: StopMode) {
         let unlaunched = self.runs().unlaunched(run).cloned();
         let Some(spec) = unlaunched else { return self.runs().stop(run, mode) };
+        if spec.trigger == Trigger::Always || spec.is_owed() && self.engine().is_stopping() {
+            return self.take_back(run, Wait::Daemon, None, false);
+        }
         let reason = if mode == StopMode::Pause { Reason::Paused } else { Reason::Cancelled };
         self.log(spec.event(Timestamp::now(), hostname(), EventKind::skip(reason, None)));
         self.end_run(run);
+    }
+
+    /// See [`Input::Blocked`].
+    pub fn take_back(&self, run: RunId, wait: Wait, holder: Option<Holder>, queued: bool) {
+        self.runs().end(run);
+        self.input(Input::Blocked { run, wait, holder, queued });
     }
 
     /// Takes a run out of the registry, which frees its lock for the next.
     pub fn end_run(&self, run: RunId) {
         self.runs().end(run);
         self.input(Input::Ended(run));
+        // It may be owed another attempt.
+        self.events.needs_read.notify_one();
     }
 
     pub fn mark_stuck(&self, run: RunId) {
@@ -195,10 +208,21 @@ impl Scheduler {
 
     /// Logs the end of a run that has no runner to do so.
     pub fn log_failure(&self, spec: &RunSpec, outcome: Outcome, error: String) {
-        let event = spec.event(Timestamp::now(), hostname(), EventKind::failed(outcome, error));
-        // It must not be found open, and be logged as lost, while this event waits for the disk.
-        self.engine_mut().ledger_mut().close(&event);
-        self.log(event);
+        self.log(spec.event(Timestamp::now(), hostname(), EventKind::failed(outcome, error)));
+    }
+
+    /// Logs that an attempt's runner has died. Another attempt is owed if the job has retries left.
+    pub fn log_lost(&self, spec: &RunSpec, cause: String) {
+        let started = self.engine().ledger().open_runs().get(&spec.run).and_then(|open| match open.start.kind {
+            EventKind::Start { attempt, .. } => Some(attempt),
+            _ => None,
+        });
+        let (attempt, job) = (started.unwrap_or(0).max(spec.attempt), self.table().job(&spec.job).cloned());
+        let delay =
+            job.filter(|_| spec.trigger.has_slots()).and_then(|job| job.supervision.delay_before_retry(attempt));
+        let retry_in_ms = delay.map(|delay| delay.as_millis() as u64);
+        let exit = Exit { outcome: Outcome::Lost, attempt, retry_in_ms, error: Some(cause), ..Exit::default() };
+        self.log(spec.event(Timestamp::now(), hostname(), EventKind::Exit(exit)));
     }
 
     /// Appends those of a dead runner's events that the log does not have after `position`.
@@ -220,6 +244,10 @@ impl Scheduler {
         let append = move || log.lock().expect("appending does not panic").append_or_explain(&line);
         let append = Box::pin(self.disk.submit(append));
         let caller = self.runs().caller(event.run);
+        if matches!(event.kind, EventKind::Skip(_) | EventKind::Exit(_)) {
+            // While this event waits for the disk, its run must be neither taken up again nor logged as lost.
+            self.engine_mut().ledger_mut().close(&event);
+        }
         if event.kind.is_final() {
             self.runs().remove_caller(event.run);
         }
@@ -242,6 +270,10 @@ impl Scheduler {
     /// Shows an event that the daemon or a runner has just logged, and has the log read soon. `unlogged` is the error
     /// if the event could not be written.
     pub fn announce(&self, event: &Event, unlogged: Option<&str>) {
+        if matches!(event.kind, EventKind::Exit(_)) && event.kind.is_final() {
+            // The next run is decided before the log is read, and may depend on how this one went.
+            self.engine_mut().ledger_mut().close(event);
+        }
         self.reporter.console.event(event);
         self.reporter.set_fault("the event log", unlogged.map(str::to_owned));
         self.events.note(event, unlogged.is_none());

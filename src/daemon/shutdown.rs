@@ -48,6 +48,13 @@ impl Shutdown {
         let signal = self.next_stop_signal(&signals).await?;
         systemd::set_stopping();
         self.scheduler.input(Input::Shutdown);
+        let unlaunched: Vec<RunId> = {
+            let runs = self.scheduler.runs();
+            runs.active().filter(|run| runs.unlaunched(*run).is_some()).collect()
+        };
+        for run in unlaunched {
+            self.scheduler.stop(run, StopMode::Leave);
+        }
         if self.detach_runs {
             let mut changes = self.scheduler.changes();
             let _ = timeout(LAUNCH_TIMEOUT, changes.wait_for(|()| !self.scheduler.engine().registry().is_launching()))

@@ -23,7 +23,7 @@ use super::scheduler::Scheduler;
 use super::watchdog::Watchdog;
 use crate::control::{self, Attach, Frame, Reply, Report};
 use crate::engine::{Input, OpenRun};
-use crate::model::{Event, EventKind, Job, Outcome, RunId, RunSpec, Trigger};
+use crate::model::{Event, EventKind, Job, RunId, RunSpec, Trigger};
 use crate::state::Follower;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
@@ -55,6 +55,8 @@ struct Followed {
     log_position: Follower,
     /// The events that it has reported while they waited for the disk.
     unwritten: Vec<Event>,
+    /// The run goes on without it, and may have another runner by now.
+    has_let_go: bool,
 }
 
 impl Supervisor {
@@ -88,7 +90,16 @@ impl Supervisor {
         let (scheduler, kill_at) = (self.scheduler.clone(), self.scheduler.runs().set_runner(run, runner, settings));
         spawn_local(Watchdog { scheduler, run, runner, kill_at, has_killed_runner: has_killed_runner.clone() }.run());
         let log_position = self.events.follower().clone();
-        Followed { runner, spec, job, ticket, was_frozen: has_killed_runner, log_position, unwritten: Vec::new() }
+        Followed {
+            runner,
+            spec,
+            job,
+            ticket,
+            was_frozen: has_killed_runner,
+            log_position,
+            unwritten: Vec::new(),
+            has_let_go: false,
+        }
     }
 
     /// Reads a runner's reports until it exits, which is after its run has ended if detached processes go on printing.
@@ -122,6 +133,10 @@ impl Supervisor {
         if has_detached {
             self.orphans.needs_sweep.notify_one();
         }
+        if followed.has_let_go {
+            // Its next attempt is taken up once it has exited.
+            return self.ledger.read_log_once_exited(followed.runner).await;
+        }
         let is_active = self.scheduler.runs().is_active(run);
         if is_active {
             // Most runs never need this future, which is a large one.
@@ -144,6 +159,14 @@ impl Supervisor {
                     self.scheduler.runs().remove_caller(run);
                     self.scheduler.end_run(run);
                 }
+            }
+            Report::Blocked { wait, holder, queued } => {
+                followed.has_let_go = true;
+                self.scheduler.take_back(run, wait.clone(), holder.clone(), *queued);
+            }
+            Report::Released => {
+                followed.has_let_go = true;
+                self.scheduler.end_run(run);
             }
             Report::Waiting(holder) => self.scheduler.input(Input::Waiting(run, holder.clone())),
             Report::Holding(holder) => self.scheduler.input(Input::Holding(run, holder.clone())),
@@ -169,8 +192,15 @@ impl Supervisor {
         // It may have died between logging the end and reporting it.
         let (status, _) = tokio::join!(status, self.ledger.read_new_events());
         let logged_end = self.scheduler.runs().runner(spec.run).map(|runner| runner.logged_end.take());
+        let is_between_attempts = spec.trigger.has_slots()
+            && self.scheduler.engine().ledger().open_runs().get(&spec.run).is_some_and(|open| {
+                open.retry_after
+                    .as_ref()
+                    .is_some_and(|exit| matches!(&exit.kind, EventKind::Exit(exit) if exit.attempt >= spec.attempt))
+            });
         match logged_end {
-            Some(None) => self.scheduler.log_failure(&spec, Outcome::Lost, cause_of_death(status, was_frozen.get())),
+            Some(None) if is_between_attempts => {}
+            Some(None) => self.scheduler.log_lost(&spec, cause_of_death(status, was_frozen.get())),
             // A runner that crashes logs that itself.
             Some(Some(event)) if event.kind.is_lost() => self.reporter.console.event(&event),
             Some(Some(_)) | None => return self.scheduler.end_run(spec.run),

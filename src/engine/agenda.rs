@@ -3,7 +3,7 @@
 //! Each job has one mark, `through`: every slot up to it has fallen due, and none after it. Slots are handed out only
 //! by moving that mark forward, so none repeats and none is passed over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
@@ -26,6 +26,16 @@ pub enum Due {
     Missed { job: Name, slots: Slots, uncertain: bool },
     /// The ledger has changed in a way that the log would not show, and must be saved.
     Checkpoint,
+}
+
+/// Why slots are noticed late.
+#[derive(Clone, Copy, PartialEq)]
+enum Lateness {
+    /// A step of the clock, a suspend, or a daemon that was held up.
+    Clock,
+    Downtime {
+        may_catch_up: bool,
+    },
 }
 
 pub struct Agenda {
@@ -58,13 +68,30 @@ impl Agenda {
         self.ledger.recovered = true;
         for (job, slot) in std::mem::take(&mut self.ledger.unsettled) {
             let uncertain = slot <= self.ledger.uncertain_until;
-            found.push(Due::Missed { job, slots: Slots { count: 1, first: slot, last: slot }, uncertain });
+            // It was about to start, and is no later than any slot that still runs.
+            let is_fresh = |job: &&Arc<Job>| {
+                let lateness = context.latest_due(job, now).duration_since(slot);
+                !uncertain
+                    && !is_new_boot
+                    && !lateness.is_negative()
+                    && lateness < MINUTE
+                    && job.timetable().next(slot - NANOSECOND) == Some(slot)
+            };
+            found.push(match table.job(&job).filter(is_fresh) {
+                Some(job) => self.hand_out(job, Trigger::Schedule, slot),
+                None => Due::Missed { job, slots: Slots { count: 1, first: slot, last: slot }, uncertain },
+            });
         }
+        // It is not known when such a schedule took effect, so its slots may never have been due.
+        let has_changed =
+            |job: &&Arc<Job>| self.ledger.slots(&job.name).is_some_and(|it| it.schedule != schedule_hash(job));
+        let rescheduled: BTreeSet<&Name> = table.jobs.iter().filter(has_changed).map(|job| &job.name).collect();
         self.update_accounts(context, table);
         self.follow_step_back(context);
         self.ledger.clock = now;
         for job in &table.jobs {
-            self.take_late_slots(context, job, true, &mut found);
+            let cause = Lateness::Downtime { may_catch_up: !rescheduled.contains(&job.name) };
+            self.take_late_slots(context, job, cause, &mut found);
         }
         if is_new_boot {
             for job in table.jobs.iter().filter(|job| is_due_at_boot(job)) {
@@ -72,6 +99,8 @@ impl Agenda {
             }
         }
         self.replan(table);
+        self.ledger.chains.follow(table);
+        self.ledger.chains.refresh_all();
         // The ledger is saved after the missed slots are logged, and before anything starts. A crash in between then
         // loses no slot, and runs no `@reboot` twice.
         let (mut ordered, slots): (Vec<_>, Vec<_>) =
@@ -105,7 +134,7 @@ impl Agenda {
                     self.ledger.slots_mut(&job.name).through = slot;
                     found.push(self.hand_out(job, Trigger::Schedule, slot));
                 } else {
-                    self.take_late_slots(context, job, false, &mut found);
+                    self.take_late_slots(context, job, Lateness::Clock, &mut found);
                 }
             }
             self.unplanned.extend(positions);
@@ -128,6 +157,7 @@ impl Agenda {
     pub fn change_table(&mut self, context: &Context, previous: &Table) {
         self.update_accounts(context, previous);
         self.replan(&context.table);
+        self.ledger.chains.follow(&context.table);
     }
 
     /// Brings every mark up to the last tick. A mark otherwise moves only when its job is due, which is enough until
@@ -219,7 +249,7 @@ impl Agenda {
     }
 
     /// Deals with all of a job's slots up to now: the latest may run, and the rest are missed.
-    fn take_late_slots(&mut self, context: &Context, job: &Job, after_downtime: bool, found: &mut Vec<Due>) {
+    fn take_late_slots(&mut self, context: &Context, job: &Job, cause: Lateness, found: &mut Vec<Due>) {
         let (latest, uncertain_until) = (context.latest_due(job, context.now.wall), self.ledger.uncertain_until);
         let account = self.ledger.slots_mut(&job.name);
         // The clock was set back and has been corrected. The slots in between were handed out before the step back.
@@ -234,14 +264,15 @@ impl Agenda {
         account.through = slots.last;
 
         let lateness = latest.duration_since(slots.last);
-        let still_runs = if after_downtime {
+        let still_runs = if cause != Lateness::Clock {
             // A slot from before this boot may have started, and its event been lost in a power cut. So may one that is
             // uncertain, and its claim been lost with its runner.
             lateness < MINUTE && lateness.unsigned_abs() <= context.now.uptime && slots.last > uncertain_until
         } else {
             lateness < MINUTE || lateness < THREE_HOURS && timetable.is_fixed_time(slots.last)
         };
-        let catches_up = job.timing.catch_up.is_some_and(|max_age| lateness.unsigned_abs() <= max_age);
+        let catches_up = cause != Lateness::Downtime { may_catch_up: false }
+            && job.timing.catch_up.is_some_and(|max_age| lateness.unsigned_abs() <= max_age);
         if !still_runs && !catches_up {
             found.extend(missed(job, timetable, after, slots.last, uncertain_until));
             return;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::model::{Event, Holder, Job, Name, Pause, RunId, RunSpec, StopMode, Table};
+use crate::model::{Event, Holder, Job, Name, Pause, RunId, RunSpec, StopMode, Table, Wait};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -21,6 +21,10 @@ pub enum Input {
     Start {
         boot: u32,
     },
+    /// Whether the machine is still booting. It counts as booted until this says otherwise.
+    Booting(bool),
+    /// The ledger has been given new events.
+    LogRead,
     /// A timer expired, or the clock was stepped.
     Tick,
     Table(Arc<Table>),
@@ -31,6 +35,18 @@ pub enum Input {
     FleetRan(Name, Timestamp),
     /// A runner found its lock taken by someone outside the registry, and waits.
     Waiting(RunId, Holder),
+    /// A run cannot be given a runner yet, for want of what the cause names.
+    NoRoom(RunId, String),
+    /// A run has not started after all, holds nothing and has no runner. It is to wait here. `queued` says that its
+    /// `queue` event has been logged.
+    Blocked {
+        run: RunId,
+        wait: Wait,
+        holder: Option<Holder>,
+        queued: bool,
+    },
+    /// The ledger has this run as owing another attempt, and nothing is left of its last one.
+    Retry(RunId),
     /// A runner has its lock. This is how to name the run to those who find the lock busy.
     Holding(RunId, Holder),
     /// The run is over, and its lock is free.
@@ -43,7 +59,7 @@ pub enum Input {
         holder: Holder,
     },
     Stop(RunId, StopMode),
-    /// Start nothing more, and skip the runs that are queued.
+    /// Start nothing more. The slots that wait stay owed.
     Shutdown,
 }
 

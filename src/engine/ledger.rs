@@ -1,5 +1,5 @@
-//! What the daemon must remember across a restart: how far each job's slots are accounted for, and which runs have
-//! started without an exit.
+//! What the daemon must remember across a restart: how far each job's slots are accounted for, which runs are
+//! owed, and which have started without an exit.
 //!
 //! The ledger is saved only now and then. Applying the events logged since brings it up to date, so a tick costs no
 //! write beyond its events, and no crash can make the ledger disagree with the log.
@@ -9,8 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::chains::Chains;
 use super::interface::Now;
-use crate::model::{Blocked, Event, EventKind, Name, RunId, Trigger};
+use crate::model::{Blocked, Event, EventKind, Name, Outcome, RunId, Trigger};
 use crate::sys::proc::ProcessId;
 
 /// A larger step is taken for a correction of the clock, after which fixed-time jobs simply follow the new time.
@@ -23,9 +24,17 @@ pub struct Ledger {
     /// The wall time of the last tick.
     pub(super) clock: Timestamp,
     pub(super) accounts: BTreeMap<Name, Account>,
-    /// Slots that fell due and have no start or skip yet.
+    /// Slots that fell due and have no event yet.
     pub(super) unsettled: BTreeSet<(Name, Timestamp)>,
     open: BTreeMap<RunId, OpenRun>,
+    /// The `queue` event of each run that waits for its first attempt, and is owed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    queued: BTreeMap<RunId, Event>,
+    /// The runs that are owed although someone has started their slot by hand. The engine skips them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) overtaken: BTreeSet<RunId>,
+    #[serde(default, skip_serializing_if = "Chains::is_empty")]
+    pub(super) chains: Chains,
     /// The last daemon was shut down, and saved this after the log. Otherwise a reboot may have cost the log its end.
     #[serde(default)]
     pub(super) stopped_cleanly: bool,
@@ -55,6 +64,9 @@ pub(super) struct Account {
     pub last_exit: Option<Box<Event>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked: Option<Box<Blocked>>,
+    /// When its latest attempt that succeeded began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_success: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -80,7 +92,7 @@ pub(super) struct Rewound {
 /// A run whose last event has not been logged.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct OpenRun {
-    /// The start of its latest attempt.
+    /// The start of its latest attempt, or its exit if the command could not be started.
     pub start: Event,
     pub pid: i32,
     pub runner: ProcessId,
@@ -89,25 +101,22 @@ pub struct OpenRun {
     pub retry_after: Option<Box<Event>>,
 }
 
+impl Account {
+    fn note_success(&mut self, event: &Event) {
+        if let EventKind::Exit(exit) = &event.kind
+            && exit.outcome == Outcome::Success
+        {
+            self.last_success = event.time.checked_sub(SignedDuration::from_millis(exit.duration_ms as i64)).ok();
+        }
+    }
+}
+
 impl Ledger {
     /// Updates the ledger with a logged event. For a skip, returns the series of skips that it extends.
     pub fn apply(&mut self, event: &Event) -> Option<&Blocked> {
         self.settle_slot(event);
-        match &event.kind {
-            EventKind::Start { pid, runner, .. } => {
-                self.open
-                    .insert(event.run, OpenRun { start: event.clone(), pid: *pid, runner: *runner, retry_after: None });
-            }
-            EventKind::Exit(_) if event.kind.is_final() => {
-                self.open.remove(&event.run);
-            }
-            EventKind::Exit(_) => {
-                if let Some(open) = self.open.get_mut(&event.run) {
-                    open.retry_after = Some(Box::new(event.clone()));
-                }
-            }
-            _ => {}
-        }
+        self.follow_run(event);
+        self.chains.apply(event);
         if !event.is_about_job() {
             return None;
         }
@@ -119,24 +128,67 @@ impl Ledger {
         };
         if let EventKind::Exit(_) = event.kind {
             account.last_exit = Some(Box::new(event.clone()));
+            account.note_success(event);
         }
         Blocked::follow(&mut account.blocked, event)
     }
 
-    /// Notes that an event accounts for its slot. A `queue` does not: the slot still needs a start or a skip.
+    /// Notes whether an event's run is now owed, running or over.
+    fn follow_run(&mut self, event: &Event) {
+        let run = event.run;
+        match &event.kind {
+            EventKind::Queue { until: Some(_), .. } if !self.open.contains_key(&run) => {
+                self.queued.insert(run, event.clone());
+            }
+            EventKind::Queue { .. } => {}
+            EventKind::Start { pid, runner, .. } => {
+                self.queued.remove(&run);
+                self.overtaken.remove(&run);
+                self.open.insert(run, OpenRun { start: event.clone(), pid: *pid, runner: *runner, retry_after: None });
+                if event.trigger == Trigger::Manual && event.slot.is_some() {
+                    let is_overtaken =
+                        |owed: &&Event| owed.job == event.job && owed.slot == event.slot && owed.trigger.has_slots();
+                    let overtaken: Vec<RunId> = self.owed().filter(is_overtaken).map(|owed| owed.run).collect();
+                    self.overtaken.extend(overtaken);
+                }
+            }
+            _ if event.kind.is_final() => {
+                self.queued.remove(&run);
+                self.overtaken.remove(&run);
+                self.open.remove(&run);
+            }
+            _ if !self.open.contains_key(&run) && !event.trigger.has_slots() => drop(self.queued.remove(&run)),
+            _ => {
+                self.queued.remove(&run);
+                let unknown = ProcessId { pid: 0, stamp: 0 };
+                let unstarted = || OpenRun { start: event.clone(), pid: 0, runner: unknown, retry_after: None };
+                self.open.entry(run).or_insert_with(unstarted).retry_after = Some(Box::new(event.clone()));
+            }
+        }
+    }
+
+    /// Notes that an event accounts for its slot. The `queue` of 0.1.0, which has no `until`, does not.
     fn settle_slot(&mut self, event: &Event) {
         let (first, last) = match (&event.kind, event.slot) {
             (EventKind::Missed { first, last, .. }, _) => (*first, *last),
             (_, Some(slot)) => (slot, slot),
             (_, None) => return,
         };
+        match (event.trigger, &event.kind) {
+            // A slot that was run by hand while no daemon was running has not been missed.
+            (Trigger::Manual, EventKind::Start { .. }) if !self.recovered => {
+                return self.replayed.entry(event.job.clone()).or_default().push((first, last));
+            }
+            (Trigger::Manual | Trigger::After, _) => return,
+            _ => {}
+        }
         let was_unsettled = match event.kind {
-            EventKind::Queue { .. } => !self.unsettled.insert((event.job.clone(), first)),
+            EventKind::Queue { until: None, .. } => !self.unsettled.insert((event.job.clone(), first)),
             _ => self.unsettled.remove(&(event.job.clone(), first)),
         };
         // Only a slot that the saved ledger did not know may move a mark. One that it knew may be from before the
         // clock was set back, and would move the mark forward again.
-        let is_new = !was_unsettled && !self.open.contains_key(&event.run);
+        let is_new = !was_unsettled && !self.open.contains_key(&event.run) && !self.queued.contains_key(&event.run);
         if !self.recovered && is_new && event.trigger != Trigger::Boot {
             self.replayed.entry(event.job.clone()).or_default().push((first, last));
             self.clock = self.clock.max(last);
@@ -217,9 +269,26 @@ impl Ledger {
         &self.open
     }
 
-    /// Closes a run by the last event that its runner reported. The log's file may have been deleted before it was read.
+    pub(super) fn last_success(&self, job: &Name) -> Option<Timestamp> {
+        self.accounts.get(job)?.last_success
+    }
+
+    /// The latest event of each run that is owed: its `queue`, or the `exit` that another attempt is to follow.
+    pub fn owed(&self) -> impl Iterator<Item = &Event> {
+        self.queued.values().chain(self.open.values().filter_map(|open| open.retry_after.as_deref()))
+    }
+
+    pub(super) fn owed_run(&self, run: RunId) -> Option<&Event> {
+        self.queued.get(&run).or_else(|| self.open.get(&run)?.retry_after.as_deref())
+    }
+
+    /// Notes the end of a run or an attempt as it was reported, ahead of the log. The log's file may have been deleted
+    /// before it is read.
     pub fn close(&mut self, last: &Event) {
         self.settle_slot(last);
-        self.open.remove(&last.run);
+        self.follow_run(last);
+        if let Some(account) = self.accounts.get_mut(&last.job).filter(|_| last.is_about_job()) {
+            account.note_success(last);
+        }
     }
 }

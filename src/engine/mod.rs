@@ -1,96 +1,120 @@
 //! The decisions: given the time and an input, what is to be started, stopped and logged.
 //!
 //! The engine reads no clock, file or random source, so a simulation can drive it through any failure. The `agenda`
-//! says when slots are due, the `registry` decides which runs start, and the `ledger` is what survives a restart.
+//! says when slots are due, `admission` decides which runs start and why the others wait, the `registry` has both
+//! kinds, and the `ledger` is what survives a restart.
 
+mod active;
+mod admission;
 mod agenda;
+mod chains;
 mod context;
+mod dispatch;
 mod interface;
 mod ledger;
-mod lock_queue;
+mod owed;
 mod registry;
+mod wait_list;
+mod workers;
 
-use std::cell::LazyCell;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use agenda::{Agenda, Due};
-use context::Context;
-use jiff::Timestamp;
-
-use crate::model::{EventKind, Job, Name, Pause, Reason, RunId, RunSpec, Table, Trigger};
-use crate::schedule::Slots;
+pub use active::Phase;
+use agenda::Agenda;
+use context::{Context, Stage};
+use dispatch::Dispatch;
 pub use interface::{Action, Input, Now, Wake};
+use jiff::Timestamp;
 pub use ledger::{Ledger, OpenRun};
-pub use registry::{Phase, Registry};
+use owed::Owed;
+pub use registry::Registry;
+use wait_list::Place;
+use workers::Workers;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    /// Before [`Input::Start`].
-    Recovering,
-    Running,
-    /// After [`Input::Shutdown`].
-    Stopping,
-}
+use crate::model::{
+    EventKind, Holder, Job, Name, Pause, Reason, RunId, RunSpec, StopMode, Table, Trigger, Wait, WaitingRun,
+};
 
 pub struct Engine {
-    stage: Stage,
     context: Context,
     agenda: Agenda,
     registry: Registry,
-    pauses: BTreeMap<Name, Pause>,
+    workers: Workers,
+    /// The runs that someone has asked to stop. No further attempt of theirs is owed.
+    stopped: HashSet<RunId>,
     random: fastrand::Rng,
 }
 
 impl Engine {
     pub fn new(table: Arc<Table>, ledger: Ledger, host: &str, random: fastrand::Rng) -> Self {
         let now = Now { wall: Timestamp::UNIX_EPOCH, uptime: Duration::ZERO };
-        Self {
+        let context = Context {
             stage: Stage::Recovering,
-            context: Context { table, host: host.to_owned(), now, actions: Vec::new() },
-            agenda: Agenda::new(ledger),
-            registry: Registry::default(),
+            is_booting: false,
             pauses: BTreeMap::new(),
-            random,
-        }
+            table,
+            host: host.to_owned(),
+            now,
+            actions: Vec::new(),
+        };
+        let (agenda, registry, workers) = (Agenda::new(ledger), Registry::default(), Workers::default());
+        Self { context, agenda, registry, workers, stopped: HashSet::new(), random }
     }
 
     pub fn step(&mut self, now: Now, input: Input) -> Vec<Action> {
         self.context.now = now;
-        let context = &mut self.context;
+        let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
+        let is_running = context.stage == Stage::Running;
         match input {
-            Input::Start { boot } => {
-                self.stage = Stage::Running;
-                let due = self.agenda.recover(context, boot);
-                self.dispatch(due);
+            Input::Start { boot } => self.start(boot),
+            Input::Booting(is_booting) => {
+                context.is_booting = is_booting;
+                registry.decide_at(context, ledger, &Place::Boot);
             }
+            Input::LogRead if is_running => self.follow_log(),
             Input::Tick => {
-                self.registry.expire_timers(context);
+                registry.expire_timers(context, ledger);
                 self.dispatch_due_slots();
             }
             Input::Table(table) => self.change_table(table),
-            Input::Pauses(pauses) => self.change_pauses(pauses),
-            Input::Run(spec) => self.admit(spec),
-            Input::FleetRan(job, slot) if self.stage == Stage::Running => {
-                let due = self.agenda.catch_up_with_fleet(context, &job, slot);
-                self.dispatch(due);
+            Input::Pauses(pauses) => {
+                context.pauses = pauses;
+                let in_runner =
+                    |context: &Context, spec: &RunSpec| context.skip_if_paused(spec).map(|_| StopMode::Pause);
+                let paused: HashSet<Name> = context.pauses.keys().cloned().collect();
+                registry.reconsider(context, ledger, |spec| paused.contains(&spec.job), in_runner);
+                registry.decide_at(context, ledger, &Place::Pause);
             }
-            Input::FleetRan(..) => {}
-            Input::Waiting(run, holder) => self.registry.set_phase(context, run, Phase::Waiting(holder)),
-            Input::Holding(run, holder) => self.registry.set_phase(context, run, Phase::Running(holder)),
-            Input::Ended(run) => self.registry.end(context, run),
+            Input::Run(spec) => registry.admit(context, ledger, spec),
+            Input::FleetRan(job, slot) if is_running => {
+                let due = self.agenda.catch_up_with_fleet(&self.context, &job, slot);
+                self.dispatch().due(due, false);
+            }
+            Input::Retry(run) if is_running => self.retry(run),
+            Input::LogRead | Input::FleetRan(..) | Input::Retry(_) => {}
+            Input::Waiting(run, holder) => registry.set_phase(context, ledger, run, Phase::Waiting(Wait::Lock, holder)),
+            Input::NoRoom(run, cause) => {
+                registry.set_phase(context, ledger, run, Phase::Waiting(Wait::Room { cause }, Holder::default()));
+            }
+            Input::Holding(run, holder) => registry.set_phase(context, ledger, run, Phase::Running(holder)),
+            Input::Blocked { run, wait, holder, queued } => self.take_back(run, (wait, holder), queued),
+            Input::Ended(run) => self.end(run),
             Input::Adopt { spec, lock, fingerprints, holder } => {
                 let run = spec.run;
-                self.registry.adopt(spec, lock, fingerprints, holder);
-                self.registry.follow_jobs(context, &self.agenda.ledger, &[run]);
+                registry.adopt(spec, lock, fingerprints, holder);
+                registry.active.follow_jobs(context, ledger, &[run]);
             }
-            Input::Stop(run, mode) => self.registry.stop(context, run, mode),
+            Input::Stop(run, mode) => self.stop(run, mode),
             Input::Shutdown => {
                 self.advance_marks();
-                self.stage = Stage::Stopping;
+                self.context.stage = Stage::Stopping;
                 self.agenda.clear();
-                self.registry.cancel_waiting(&mut self.context, Reason::Cancelled, |_| true);
+                let in_runner = |_: &Context, spec: &RunSpec| {
+                    Some(if spec.is_owed() { StopMode::Leave } else { StopMode::IfWaiting })
+                };
+                self.registry.reconsider(&mut self.context, &self.agenda.ledger, |_| true, in_runner);
             }
         }
         std::mem::take(&mut self.context.actions)
@@ -103,7 +127,7 @@ impl Engine {
 
     /// Notes in the ledger that no slot is owed up to the last tick. Call it before the ledger is saved.
     pub fn advance_marks(&mut self) {
-        if self.stage == Stage::Running {
+        if self.context.stage == Stage::Running {
             self.agenda.advance_marks(&self.context);
         }
     }
@@ -111,7 +135,7 @@ impl Engine {
     /// Notes that the daemon is ending in order, so that the slots of its downtime certainly did not start. Call it
     /// after [`Input::Shutdown`], before the ledger is saved for the last time.
     pub fn note_clean_stop(&mut self) {
-        self.agenda.ledger.stopped_cleanly = self.stage == Stage::Stopping;
+        self.agenda.ledger.stopped_cleanly = self.context.stage == Stage::Stopping;
     }
 
     pub fn new_run(&mut self) -> RunId {
@@ -127,7 +151,7 @@ impl Engine {
     }
 
     pub fn pauses(&self) -> &BTreeMap<Name, Pause> {
-        &self.pauses
+        &self.context.pauses
     }
 
     pub fn registry(&self) -> &Registry {
@@ -136,20 +160,34 @@ impl Engine {
 
     /// Every run that is owed and has not started its next attempt, with its job, in the order in which they fell due.
     /// Before [`Input::Start`], these are the runs that the next daemon will take up.
-    pub fn waiting(&self, _now: Now) -> Vec<(Name, crate::model::WaitingRun)> {
-        let waiting = |spec: &RunSpec| crate::model::WaitingRun {
-            run: spec.run,
-            trigger: spec.trigger,
-            slot: spec.slot,
-            wait: Default::default(),
-            holder: None,
-            until: None,
+    pub fn waiting(&self, now: Now) -> Vec<(Name, WaitingRun)> {
+        let Context { stage, is_booting, table, host, .. } = &self.context;
+        let (pauses, actions) = (BTreeMap::new(), Vec::new());
+        let context = Context {
+            stage: *stage,
+            is_booting: *is_booting,
+            pauses,
+            table: table.clone(),
+            host: host.clone(),
+            now,
+            actions,
         };
-        self.registry
-            .all()
-            .filter(|spec| !self.registry.is_running(spec.run))
-            .map(|spec| (spec.job.clone(), waiting(spec)))
-            .collect()
+        let ledger = self.ledger();
+        // While a daemon runs, a run that is queued is in its registry, or has just left it.
+        let is_listed = |run: RunId| self.registry.contains(run) && !self.registry.is_running(run);
+        let mut in_log: Vec<_> = ledger.owed().filter(|event| !is_listed(event.run)).collect();
+        in_log.retain(|event| *stage != Stage::Running || matches!(event.kind, EventKind::Exit(_)));
+        in_log.sort_by_key(|event| event.time);
+        let in_log =
+            in_log.into_iter().filter_map(|event| Some((event.job.clone(), Owed::of(&context, event)?.describe())));
+        let mut unstarted = self.registry.unstarted(&context, ledger);
+        unstarted.sort_unstable_by_key(|(order, ..)| *order);
+        in_log.chain(unstarted.into_iter().map(|(_, job, run)| (job, run))).collect()
+    }
+
+    /// Whether the engine has taken [`Input::Shutdown`].
+    pub fn is_stopping(&self) -> bool {
+        self.context.stage == Stage::Stopping
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -168,85 +206,118 @@ impl Engine {
 
     /// Whether a job that fell due now would be launched at once.
     pub fn is_idle(&self, job: &Job) -> bool {
-        self.stage == Stage::Running && self.registry.is_free(&job.lock) && !self.is_paused(&job.name)
+        self.context.stage == Stage::Running
+            && self.registry.has_room_for(&self.context, job)
+            && !self.is_paused(&job.name)
     }
 
     pub fn is_paused(&self, job: &Name) -> bool {
-        self.pauses.get(job).is_some_and(|pause| pause.is_active_at(self.context.now.wall))
+        self.context.pause_of(job).is_some()
+    }
+
+    fn dispatch(&mut self) -> Dispatch<'_> {
+        Dispatch {
+            context: &mut self.context,
+            ledger: &self.agenda.ledger,
+            registry: &mut self.registry,
+            random: &mut self.random,
+        }
+    }
+
+    fn start(&mut self, boot: u32) {
+        self.context.stage = Stage::Running;
+        let due = self.agenda.recover(&self.context, boot);
+        let (early, slots) = due.into_iter().partition(|due| !matches!(due, agenda::Due::Slot { .. }));
+        self.dispatch().due(early, true);
+        // What was owed goes before what has fallen due since.
+        self.dispatch().resume_queued();
+        let chained = self.agenda.ledger.chains.take_fresh();
+        self.dispatch().chained(chained, true);
+        self.dispatch().due(slots, true);
+        self.follow_workers();
+    }
+
+    fn follow_log(&mut self) {
+        for run in &self.agenda.ledger.overtaken {
+            self.registry.skip_waiting(&mut self.context, *run, Reason::Claimed);
+        }
+        let chained = self.agenda.ledger.chains.take_fresh();
+        self.dispatch().chained(chained, false);
+        self.stopped.retain(|run| self.registry.contains(*run) || self.agenda.ledger.open_runs().contains_key(run));
     }
 
     fn dispatch_due_slots(&mut self) {
-        if self.stage == Stage::Running {
+        if self.context.stage == Stage::Running {
             let due = self.agenda.take_due(&self.context);
-            self.dispatch(due);
+            self.dispatch().due(due, false);
         }
     }
 
-    /// Acts on what the agenda has found.
-    fn dispatch(&mut self, mut found: Vec<Due>) {
-        self.doubt_running_slots(&mut found);
-        for due in found {
-            match due {
-                Due::Slot { job, trigger, slot, recurs } => {
-                    let spec = RunSpec { recurs, ..self.spec_for(job, trigger, slot) };
-                    if self.is_paused(&spec.job) {
-                        self.context.log(&spec, EventKind::skip(Reason::Paused, None));
-                    } else {
-                        self.admit(spec);
-                    }
-                }
-                Due::Missed { job, slots: Slots { count, first, last }, uncertain } => {
-                    let spec = self.spec_for(job, Trigger::Schedule, last);
-                    self.context.log(&spec, EventKind::Missed { count, first, last, uncertain });
-                }
-                Due::Checkpoint => self.context.actions.push(Action::Checkpoint),
+    fn retry(&mut self, run: RunId) {
+        let Some(event) = self.agenda.ledger.owed_run(run).filter(|_| !self.registry.contains(run)).cloned() else {
+            return;
+        };
+        if self.stopped.contains(&run) {
+            self.context.log(&RunSpec::of(&event, Duration::ZERO), EventKind::skip(Reason::Cancelled, None));
+        } else {
+            self.dispatch().resume(&event);
+        }
+    }
+
+    fn take_back(&mut self, run: RunId, cause: (Wait, Option<Holder>), queued: bool) {
+        match self
+            .registry
+            .spec(run)
+            .filter(|spec| spec.trigger != Trigger::Always && self.stopped.contains(&run))
+            .cloned()
+        {
+            Some(spec) => {
+                self.context.log(&spec, EventKind::skip(Reason::Cancelled, None));
+                self.end(run);
             }
+            None => self.registry.take_back(&mut self.context, &self.agenda.ledger, run, cause, queued),
         }
     }
 
-    /// A run of the last daemon can be running while its `start` still waits for the disk.
-    fn doubt_running_slots(&self, found: &mut [Due]) {
-        let running: LazyCell<BTreeSet<_>, _> = LazyCell::new(|| {
-            self.registry.launched().filter_map(|(spec, _)| Some((spec.job.clone(), spec.slot?))).collect()
-        });
-        for due in found {
-            if let Due::Missed { job, slots, uncertain } = due {
-                *uncertain |= running.range((job.clone(), slots.first)..=(job.clone(), slots.last)).next().is_some();
-            }
+    fn end(&mut self, run: RunId) {
+        let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
+        if let Some(ended) = registry.end(context, ledger, run) {
+            self.workers.restart(Dispatch { context, ledger, registry, random: &mut self.random }, &ended);
         }
     }
 
-    fn spec_for(&mut self, job: Name, trigger: Trigger, slot: Timestamp) -> RunSpec {
-        RunSpec { slot: Some(slot), ..RunSpec::on_request(self.new_run(), job, trigger, self.context.now.uptime, None) }
-    }
-
-    /// Passes a run to the registry, unless its job is gone or disabled, or the daemon is stopping.
-    fn admit(&mut self, spec: RunSpec) {
-        let may_run = |job: &&Arc<Job>| job.timing.enabled || spec.trigger == Trigger::Manual;
-        match self.context.table.job(&spec.job).filter(may_run).cloned() {
-            Some(job) if self.stage != Stage::Stopping => self.registry.admit(&mut self.context, job, spec),
-            _ => self.context.log(&spec, EventKind::skip(Reason::Cancelled, None)),
+    /// Stops a run that has been launched, or skips one that has not.
+    fn stop(&mut self, run: RunId, mode: StopMode) {
+        if !self.registry.skip_waiting(&mut self.context, run, Reason::Cancelled) {
+            self.stopped.insert(run);
+            self.context.actions.extend(self.registry.contains(run).then_some(Action::Stop(run, mode)));
         }
     }
 
+    /// Follows a new table, and leaves running runs alone, unless they are those of workers that it no longer has.
     fn change_table(&mut self, table: Arc<Table>) {
         // The slots up to now belong to the old table.
         self.dispatch_due_slots();
         self.advance_marks();
         let previous = std::mem::replace(&mut self.context.table, table);
-        if self.stage == Stage::Running {
+        if self.context.stage == Stage::Running {
             self.agenda.change_table(&self.context, &previous);
             self.context.actions.push(Action::Checkpoint);
         }
-        for displaced in self.registry.change_table(&mut self.context, &self.agenda.ledger) {
-            self.admit(displaced);
+        let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
+        registry.active.follow_jobs(context, ledger, &registry.active.ids(|_| true));
+        let in_runner =
+            |context: &Context, spec: &RunSpec| context.table.job(&spec.job).is_none().then_some(StopMode::IfWaiting);
+        registry.reconsider(context, ledger, |_| true, in_runner);
+        if context.stage == Stage::Running {
+            // A file that could not be read at start-up may have been fixed.
+            self.dispatch().resume_returned(&previous);
+            self.follow_workers();
         }
     }
 
-    fn change_pauses(&mut self, pauses: BTreeMap<Name, Pause>) {
-        self.pauses = pauses;
-        let paused: HashSet<Name> = self.pauses.keys().filter(|job| self.is_paused(job)).cloned().collect();
-        let is_paused = |spec: &RunSpec| spec.trigger != Trigger::Manual && paused.contains(&spec.job);
-        self.registry.cancel_waiting(&mut self.context, Reason::Paused, is_paused);
+    fn follow_workers(&mut self) {
+        let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
+        self.workers.follow_table(Dispatch { context, ledger, registry, random: &mut self.random });
     }
 }

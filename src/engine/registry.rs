@@ -1,344 +1,307 @@
-//! The run registry: the runs that have been launched, and for each lock the runs that wait for it.
+//! The run registry: the runs that have been launched, and those that wait. It carries out what [`Admission`] decides.
 //!
 //! A run is launched only when the registry has no other run under its lock. The runner still has to take the lock
-//! itself, which is what excludes everything that the registry does not know.
+//! itself, which is what excludes everything that the registry does not know. No run waits for a lock that is free or a
+//! pool that has room, so a new run never passes one that waits.
 
-use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::active::{ActiveRun, ActiveRuns, JobIdentity, Phase};
+use super::admission::{Admission, Decision, LAUNCH_TIMEOUT};
 use super::context::Context;
 use super::interface::Action;
 use super::ledger::Ledger;
-use super::lock_queue::{LockQueue, WaitingRun};
-use crate::model::{EventKind, Holder, Job, Name, Overlap, Reason, RunId, RunSpec, StopMode, Trigger};
+use super::wait_list::{Place, Standing, WaitList, Waiter};
+use crate::model::{EventKind, Holder, Job, Name, Reason, RunId, RunSpec, StopMode, Trigger, Wait, WaitingRun};
 
-/// How long other runs wait to learn whether a runner that has just been launched gets the lock.
-const LAUNCH_TIMEOUT: Duration = Duration::from_secs(5);
+/// A run that its runner gives back is launched again after a delay, which doubles between these.
+const RETURN_DELAY: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
 
 #[derive(Default)]
 pub struct Registry {
-    runs: HashMap<RunId, ActiveRun>,
-    /// A lock has an entry only while some run has it or wants it.
-    queues: HashMap<Name, LockQueue>,
-    /// Each queue's timer, in order.
-    timers: BTreeSet<(Duration, Name)>,
-}
-
-/// A run that has a runner.
-struct ActiveRun {
-    spec: RunSpec,
-    /// Its own lock, and those that its job has been given since, by a new name or a new `lock`.
-    locks: Vec<Name>,
-    job: JobIdentity,
-    phase: Phase,
-}
-
-/// What recognises a run's job after it has been renamed. See [`Job::fingerprints`].
-enum JobIdentity {
-    /// The job itself, whose fingerprints are worked out only if they are needed.
-    Job(Arc<Job>),
-    /// All that is known of the job of a run that an earlier daemon started.
-    Fingerprints(Vec<u64>),
-}
-
-/// How far a launched run has come.
-pub enum Phase {
-    /// Its runner may yet find the lock busy. So until this uptime, no other run is skipped because of it.
-    Launched { grace_until: Duration },
-    /// Its runner waits for this holder, which is not in the registry.
-    Waiting(Holder),
-    /// It has the lock, and is named as this holder.
-    Running(Holder),
+    pub(super) active: ActiveRuns,
+    waiting: WaitList,
+    last_order: i64,
 }
 
 impl Registry {
     /// The runs that have been launched.
     pub fn launched(&self) -> impl Iterator<Item = (&RunSpec, &Phase)> {
-        self.runs.values().map(|run| (&run.spec, &run.phase))
+        self.active.iter().map(|run| (&run.spec, &run.phase))
     }
 
-    /// The runs that wait for their turn at a lock.
-    pub fn queued(&self) -> impl Iterator<Item = &RunSpec> {
-        self.queues.values().flat_map(|queue| &queue.waiting).map(|waiting| &waiting.spec)
-    }
-
-    /// Every run, the launched ones first.
+    /// Every run, the launched ones first. A worker that waits to be started is left out, since it is no run to stop.
     pub fn all(&self) -> impl Iterator<Item = &RunSpec> {
-        let undecided = self.queues.values().flat_map(|queue| &queue.undecided);
-        self.launched().map(|(spec, _)| spec).chain(self.queued()).chain(undecided)
+        let waiting = self.waiting.iter().map(|(run, _)| &run.spec).filter(|spec| spec.trigger != Trigger::Always);
+        self.launched().map(|(spec, _)| spec).chain(waiting)
+    }
+
+    pub fn contains(&self, run: RunId) -> bool {
+        self.active.get(run).is_some() || self.waiting.contains(run)
+    }
+
+    /// A launched run as it now stands.
+    pub fn spec(&self, run: RunId) -> Option<&RunSpec> {
+        self.active.get(run).map(|run| &run.spec)
     }
 
     pub fn is_running(&self, run: RunId) -> bool {
-        self.runs.get(&run).is_some_and(|run| matches!(run.phase, Phase::Running(_)))
+        self.active.get(run).is_some_and(|run| matches!(run.phase, Phase::Running(_)))
     }
 
     /// Whether some runner has yet to say if its run starts.
     pub fn is_launching(&self) -> bool {
-        self.runs.values().any(|run| !matches!(run.phase, Phase::Running(_)))
+        self.active.iter().any(|run| !matches!(run.phase, Phase::Running(_)))
     }
 
-    pub(super) fn is_free(&self, lock: &Name) -> bool {
-        !self.queues.contains_key(lock)
+    pub(super) fn has_room_for(&self, context: &Context, job: &Job) -> bool {
+        !self.active.is_locked(&job.lock)
+            && !job.locking.pool.as_ref().is_some_and(|pool| self.active.is_full(context, pool))
+    }
+
+    pub(super) fn has_waiting_worker(&self, job: &Name) -> bool {
+        self.waiting.of_job(job).any(|run| run.spec.trigger == Trigger::Always)
     }
 
     pub(super) fn next_timer(&self) -> Option<Duration> {
-        self.timers.first().map(|(at, _)| *at)
+        self.waiting.next_timer()
     }
 
-    /// Launches, queues or skips a run.
-    pub(super) fn admit(&mut self, context: &mut Context, job: Arc<Job>, mut spec: RunSpec) {
-        if job.locking.overlap == Overlap::Allow {
-            return self.launch(context, job, spec);
-        }
-        if job.locking.overlap == Overlap::Queue && spec.trigger != Trigger::Manual {
-            spec.wait_until = Some(spec.due + job.locking.queue_timeout);
-        }
-        self.queues.entry(job.lock.clone()).or_default().undecided.push_back(spec);
-        self.decide(context, &job.lock);
+    /// The runs that have not started, each with its place in the order.
+    pub(super) fn unstarted(&self, context: &Context, ledger: &Ledger) -> Vec<(i64, Name, WaitingRun)> {
+        let describe = |order, spec: &RunSpec, wait, holder| {
+            let until = spec.wait_until.filter(|_| spec.trigger != Trigger::Always).map(|at| context.wall_time_of(at));
+            (
+                order,
+                spec.job.clone(),
+                WaitingRun { run: spec.run, trigger: spec.trigger, slot: spec.slot, wait, holder, until },
+            )
+        };
+        let admission = self.admission(context, ledger);
+        let here = self.waiting.iter().filter(|(_, place)| **place != Place::Pause);
+        let here = here.map(|(run, _)| describe(run.order, &run.spec, run.wait.clone(), admission.holder(run)));
+        // The log can show a start before the runner has reported it.
+        let has_started = |run: RunId| ledger.open_runs().get(&run).is_some_and(|open| open.retry_after.is_none());
+        let launched = self.active.iter().filter(|run| !has_started(run.spec.run)).filter_map(|run| match &run.phase {
+            Phase::Launched { .. } => Some(describe(run.order, &run.spec, Wait::Launch, None)),
+            Phase::Waiting(wait, holder) => {
+                Some(describe(run.order, &run.spec, wait.clone(), Some(holder.clone()).filter(|_| wait.is_lock())))
+            }
+            Phase::Running(_) => None,
+        });
+        here.chain(launched).collect()
+    }
+
+    /// Takes in a run that has just fallen due, or been asked for.
+    pub(super) fn admit(&mut self, context: &mut Context, ledger: &Ledger, spec: RunSpec) {
+        let run = self.waiter(spec, Standing::New);
+        self.decide(context, ledger, run);
+    }
+
+    /// Takes in a run that is waiting already, for this reason. It does not start before the uptime `not_before`.
+    pub(super) fn resume(
+        &mut self,
+        context: &mut Context,
+        ledger: &Ledger,
+        spec: RunSpec,
+        wait: Wait,
+        not_before: Duration,
+    ) {
+        let run = Waiter { wait, not_before, ..self.waiter(spec, Standing::Queued) };
+        self.decide(context, ledger, run);
     }
 
     /// Adds a run that is already running.
     pub(super) fn adopt(&mut self, spec: RunSpec, lock: Option<Name>, fingerprints: Vec<u64>, holder: Holder) {
-        let (run, job) = (spec.run, JobIdentity::Fingerprints(fingerprints));
-        self.runs.entry(run).or_insert(ActiveRun { spec, locks: Vec::new(), job, phase: Phase::Running(holder) });
+        let run = spec.run;
+        // Its runner has attached late, after the run had been taken up from the log.
+        self.waiting.remove(run);
+        self.active.insert(ActiveRun::new(spec, JobIdentity::Fingerprints(fingerprints), Phase::Running(holder)));
         if let Some(lock) = lock {
-            self.count_against(run, &lock);
+            self.active.count_against_lock(run, &lock);
         }
     }
 
-    pub(super) fn set_phase(&mut self, context: &mut Context, run: RunId, phase: Phase) {
-        let Some(run) = self.runs.get_mut(&run) else { return };
-        run.phase = phase;
-        for lock in run.locks.clone() {
-            self.decide(context, &lock);
+    pub(super) fn set_phase(&mut self, context: &mut Context, ledger: &Ledger, run: RunId, phase: Phase) {
+        let Some(active) = self.active.get_mut(run) else { return };
+        match &phase {
+            Phase::Running(_) => active.started = active.started.or(Some(context.now.uptime)),
+            // Its runner has logged that.
+            Phase::Waiting(Wait::Lock, _) => active.spec.queued = true,
+            Phase::Waiting(wait, holder) => {
+                let timeout = context.table.job(&active.spec.job).map(|job| job.locking.queue_timeout);
+                if let Some(timeout) = timeout.filter(|_| active.spec.is_owed()) {
+                    active.spec.wait_until.get_or_insert(active.spec.due + timeout);
+                }
+                log_queue(context, &mut active.spec, wait, holder.clone(), 1);
+            }
+            Phase::Launched { .. } => {}
+        }
+        active.phase = phase;
+        for lock in active.locks.clone() {
+            self.decide_at(context, ledger, &Place::Undecided(lock));
         }
     }
 
-    /// Removes a run that is over, and launches whichever waits next.
-    pub(super) fn end(&mut self, context: &mut Context, run: RunId) {
-        self.expire_timers(context);
-        let Some(ended) = self.runs.remove(&run) else { return };
-        for lock in ended.locks {
-            self.queues.entry(lock.clone()).or_default().active.retain(|other| *other != run);
-            self.decide(context, &lock);
-        }
+    /// Removes a run that is over, launches whatever waited for it, and returns it.
+    pub(super) fn end(&mut self, context: &mut Context, ledger: &Ledger, run: RunId) -> Option<ActiveRun> {
+        self.expire_timers(context, ledger);
+        let ended = self.active.remove(run)?;
+        self.fill_places_of(context, ledger, &ended);
+        Some(ended)
     }
 
-    pub(super) fn expire_timers(&mut self, context: &mut Context) {
-        while let Some((_, lock)) = self.timers.first().filter(|(at, _)| *at <= context.now.uptime).cloned() {
-            self.decide(context, &lock);
-        }
-    }
-
-    /// Stops a run that has been launched, or skips one that has not.
-    pub(super) fn stop(&mut self, context: &mut Context, run: RunId, mode: StopMode) {
-        if self.runs.contains_key(&run) {
-            context.actions.push(Action::Stop(run, mode));
-        } else {
-            self.cancel_waiting(context, Reason::Cancelled, |spec| spec.run == run);
-        }
-    }
-
-    /// Skips the chosen runs among those that wait, here or in their runner.
-    pub(super) fn cancel_waiting(
+    /// See [`super::Input::Blocked`].
+    pub(super) fn take_back(
         &mut self,
         context: &mut Context,
-        reason: Reason,
-        is_chosen: impl Fn(&RunSpec) -> bool,
+        ledger: &Ledger,
+        run: RunId,
+        cause: (Wait, Option<Holder>),
+        queued: bool,
     ) {
-        for spec in self.take_unlaunched(|_, spec| is_chosen(spec)) {
-            context.log(&spec, EventKind::skip(reason, None));
+        let Some(mut active) = self.active.remove(run) else { return };
+        let ((wait, outside_holder), mut spec) = (cause, active.spec.clone());
+        spec.queued |= queued;
+        if let Wait::Store { .. } = wait {
+            spec.wait_until = spec.store_until;
         }
-        let mode = if reason == Reason::Paused { StopMode::Pause } else { StopMode::IfWaiting };
-        self.cancel_in_runners(context, mode, is_chosen);
+        let standing = if spec.queued || spec.trigger == Trigger::Always { Standing::Queued } else { Standing::New };
+        let delay = RETURN_DELAY.0.saturating_mul(1 << active.returns.min(16)).min(RETURN_DELAY.1);
+        let not_before = if wait == Wait::Daemon { Duration::ZERO } else { context.now.uptime + delay };
+        active.returns += 1;
+        let run =
+            Waiter { spec, order: active.order, standing, wait, outside_holder, not_before, returns: active.returns };
+        self.decide(context, ledger, run);
+        self.fill_places_of(context, ledger, &active);
     }
 
-    /// Follows the context's new table, and leaves running runs alone. Returns the waiting runs that no longer belong
-    /// in their queue, which the caller must admit again.
-    pub(super) fn change_table(&mut self, context: &mut Context, ledger: &Ledger) -> Vec<RunSpec> {
-        let table = context.table.clone();
-        let mut runs: Vec<RunId> = self.runs.keys().copied().collect();
-        runs.sort_unstable();
-        self.follow_jobs(context, ledger, &runs);
-        self.cancel_in_runners(context, StopMode::IfWaiting, |spec| table.job(&spec.job).is_none());
-        let belongs =
-            |lock: &Name, job: &Job| job.lock == *lock && job.timing.enabled && job.locking.overlap != Overlap::Allow;
-        self.take_unlaunched(|lock, spec| !table.job(&spec.job).is_some_and(|job| belongs(lock, job)))
+    pub(super) fn expire_timers(&mut self, context: &mut Context, ledger: &Ledger) {
+        while let Some(run) = self.waiting.take_expired(context.now.uptime) {
+            self.decide(context, ledger, run);
+        }
     }
 
-    /// Makes each run count against the lock that its job has now. If the job's name is gone, that is the lock of any
-    /// job that it may have been renamed to.
-    pub(super) fn follow_jobs(&mut self, context: &Context, ledger: &Ledger, runs: &[RunId]) {
-        let table = &context.table;
-        let by_fingerprint = std::cell::LazyCell::new(|| {
-            let pairs = table.jobs.iter().flat_map(|job| job.fingerprints().into_iter().map(move |hash| (hash, job)));
-            pairs.collect::<Vec<_>>()
-        });
-        for run in runs {
-            let active = &self.runs[run];
-            if let Some(job) = table.job(&active.spec.job) {
-                self.count_against_job(*run, job);
-                continue;
-            }
-            let fingerprints = match &active.job {
-                JobIdentity::Job(job) => job.fingerprints(),
-                JobIdentity::Fingerprints(fingerprints) => fingerprints.clone(),
-            };
-            // A job with the same command that was in the table before the run began is another job, not a new name.
-            let began = context.now.wall - context.now.uptime.saturating_sub(active.spec.due);
-            for (fingerprint, job) in by_fingerprint.iter() {
-                if fingerprints.contains(fingerprint)
-                    && ledger.slots(&job.name).is_none_or(|slots| slots.since >= began)
-                {
-                    self.count_against_job(*run, job);
+    /// Skips a run that has not been launched, and says whether there was one.
+    pub(super) fn skip_waiting(&mut self, context: &mut Context, run: RunId, reason: Reason) -> bool {
+        let Some(waiter) = self.waiting.remove(run) else { return false };
+        context.log(&waiter.spec, EventKind::skip(reason, None));
+        true
+    }
+
+    /// Decides again on the chosen runs that wait here, and signals those that wait in their runner and no longer should.
+    pub(super) fn reconsider(
+        &mut self,
+        context: &mut Context,
+        ledger: &Ledger,
+        is_chosen: impl Fn(&RunSpec) -> bool,
+        in_runner: impl Fn(&Context, &RunSpec) -> Option<StopMode>,
+    ) {
+        for run in self.waiting.take(|run| is_chosen(&run.spec)) {
+            self.decide(context, ledger, run);
+        }
+        for run in self.active.ids(|run| matches!(run.phase, Phase::Waiting(..))) {
+            let mode = self.spec(run).and_then(|spec| in_runner(context, spec));
+            context.actions.extend(mode.map(|mode| Action::Stop(run, mode)));
+        }
+    }
+
+    pub(super) fn decide_at(&mut self, context: &mut Context, ledger: &Ledger, place: &Place) {
+        for run in self.waiting.take_at(place) {
+            self.decide(context, ledger, run);
+        }
+    }
+
+    fn waiter(&mut self, spec: RunSpec, standing: Standing) -> Waiter {
+        self.last_order += 1;
+        let order = self.last_order;
+        Waiter {
+            spec,
+            order,
+            standing,
+            wait: Wait::Launch,
+            outside_holder: None,
+            not_before: Duration::ZERO,
+            returns: 0,
+        }
+    }
+
+    fn admission<'a>(&'a self, context: &'a Context, ledger: &'a Ledger) -> Admission<'a> {
+        Admission { context, ledger, active: &self.active, waiting: &self.waiting }
+    }
+
+    /// Gives what a run has freed to those that wait for it, in order.
+    fn fill_places_of(&mut self, context: &mut Context, ledger: &Ledger, ended: &ActiveRun) {
+        loop {
+            let free_locks = ended.locks.iter().filter(|lock| !self.active.is_locked(lock));
+            let places = free_locks.flat_map(|lock| [Place::Lock(lock.clone()), Place::Undecided(lock.clone())]);
+            let pools = ended.pools.iter().filter(|pool| !self.active.is_full(context, pool));
+            let places = places.chain(pools.map(|pool| Place::Pool(pool.clone())));
+            let next = places.filter_map(|place| self.waiting.first_at(&place)).min();
+            let Some(run) = next.and_then(|(_, run)| self.waiting.remove(run)) else { return };
+            self.decide(context, ledger, run);
+        }
+    }
+
+    fn decide(&mut self, context: &mut Context, ledger: &Ledger, mut run: Waiter) {
+        let admission = self.admission(context, ledger);
+        match admission.decide(&mut run) {
+            Decision::Launch(job) => self.launch(context, job, run),
+            Decision::Wait { place, timer } => {
+                if run.standing == Standing::Queued && !run.spec.queued {
+                    let holder = admission.holder(&run).unwrap_or_default();
+                    // The first in a lock's queue waits in its runner when the holder is not in the registry.
+                    let in_runners = match &place {
+                        Place::Lock(lock) => {
+                            self.active.under_lock(lock).filter(|it| matches!(it.phase, Phase::Waiting(..))).count()
+                        }
+                        _ => 0,
+                    };
+                    let ahead = if matches!(place, Place::Lock(_) | Place::Pool(_)) {
+                        self.waiting.count_at(&place)
+                    } else {
+                        0
+                    };
+                    log_queue(context, &mut run.spec, &run.wait, holder, (ahead + in_runners) as u32 + 1);
                 }
+                self.waiting.insert(run, place, timer);
             }
+            Decision::Replace { job, runs, timer } => {
+                let holder = admission.holder(&run);
+                context.actions.extend(runs.into_iter().map(|run| Action::Stop(run, StopMode::Replace)));
+                let is_replacement = |older: &&Waiter| matches!(older.standing, Standing::Replacement(_));
+                let older: Vec<RunId> =
+                    self.waiting.of_job(&job.name).filter(is_replacement).map(|it| it.spec.run).collect();
+                for older in older.into_iter().filter_map(|older| self.waiting.remove(older)) {
+                    context.log(&older.spec, EventKind::skip(Reason::Busy, holder.clone()));
+                }
+                // It goes before all that wait.
+                run.order = -run.order.abs();
+                self.waiting.insert(run, Place::Lock(job.lock.clone()), Some(timer));
+            }
+            Decision::Skip(skip) => context.log(&run.spec, skip),
+            Decision::Leave => log_queue(context, &mut run.spec, &run.wait, Holder::default(), 1),
         }
     }
 
-    fn launch(&mut self, context: &mut Context, job: Arc<Job>, spec: RunSpec) {
+    fn launch(&mut self, context: &mut Context, job: Arc<Job>, run: Waiter) {
+        let Waiter { mut spec, order, returns, standing, .. } = run;
+        if standing == Standing::Queued && spec.is_owed() {
+            // Having waited, it waits for its store for as long as for anything else.
+            spec.store_until = spec.store_until.max(spec.wait_until);
+        }
         let phase = Phase::Launched { grace_until: context.now.uptime + LAUNCH_TIMEOUT };
-        let run = ActiveRun { spec: spec.clone(), locks: Vec::new(), job: JobIdentity::Job(job.clone()), phase };
-        self.runs.insert(spec.run, run);
-        self.count_against_job(spec.run, &job);
+        let mut active = ActiveRun::new(spec.clone(), JobIdentity::Job(job.clone()), phase);
+        (active.order, active.returns) = (order, returns);
+        self.active.insert(active);
+        self.active.count_against_job(spec.run, &job);
         context.actions.push(Action::Launch(job, spec));
-    }
-
-    fn count_against_job(&mut self, run: RunId, job: &Job) {
-        if job.locking.overlap != Overlap::Allow {
-            self.count_against(run, &job.lock);
-        }
-    }
-
-    fn count_against(&mut self, run: RunId, lock: &Name) {
-        if let Some(active) = self.runs.get_mut(&run).filter(|active| !active.locks.contains(lock)) {
-            active.locks.push(lock.clone());
-            self.queues.entry(lock.clone()).or_default().active.push(run);
-        }
-    }
-
-    /// Makes every decision that a lock's queue allows now, and sets its timer for the next.
-    fn decide(&mut self, context: &mut Context, lock: &Name) {
-        let Some(mut queue) = self.queues.remove(lock) else { return };
-        if let Some(at) = queue.timer.take() {
-            self.timers.remove(&(at, lock.clone()));
-        }
-        if let Some(next) = queue.take_next() {
-            self.queues.insert(lock.clone(), queue);
-            self.launch(context, job_of(context, &next), next);
-            // The runs behind it now find the lock busy.
-            self.decide(context, lock);
-        } else if !queue.active.is_empty() {
-            self.decide_while_busy(context, &mut queue);
-            if let Some(at) = queue.timer {
-                self.timers.insert((at, lock.clone()));
-            }
-            self.queues.insert(lock.clone(), queue);
-        }
-    }
-
-    fn decide_while_busy(&self, context: &mut Context, queue: &mut LockQueue) {
-        let (now, holder) = (context.now.uptime, self.holder(context, queue));
-        for expired in queue.take_waiting(|waiting| waiting.deadline <= now) {
-            let reason = if expired.is_replacement { Reason::Busy } else { Reason::QueueTimeout };
-            context.log(&expired.spec, EventKind::skip(reason, Some(holder.clone())));
-        }
-        let counts_as_busy_from = |run: &RunId| match self.runs[run].phase {
-            Phase::Launched { grace_until } => grace_until,
-            Phase::Waiting(_) | Phase::Running(_) => now,
-        };
-        let busy_from = queue.active.iter().map(counts_as_busy_from).min().unwrap_or(now);
-        if busy_from <= now {
-            while let Some(spec) = queue.undecided.pop_front() {
-                self.apply_overlap(context, queue, spec, &holder);
-            }
-        }
-        let next_decision = queue.undecided.front().map(|_| busy_from);
-        queue.timer = queue.waiting.iter().map(|waiting| waiting.deadline).chain(next_decision).min();
-    }
-
-    /// Applies the job's `overlap` to a run whose lock is busy.
-    fn apply_overlap(&self, context: &mut Context, queue: &mut LockQueue, mut spec: RunSpec, holder: &Holder) {
-        let (job, is_manual) = (job_of(context, &spec), spec.trigger == Trigger::Manual);
-        let skip = |reason| EventKind::skip(reason, Some(holder.clone()));
-        if !is_manual && job.locking.overlap == Overlap::Replace && self.can_replace(context, queue, &job) {
-            context.actions.extend(queue.active.iter().map(|run| Action::Stop(*run, StopMode::Replace)));
-            for older in queue.take_waiting(|older| older.spec.job == job.name && older.is_replacement) {
-                context.log(&older.spec, skip(Reason::Busy));
-            }
-            let deadline = context.now.uptime + job.supervision.kill_delay() + LAUNCH_TIMEOUT;
-            return queue.waiting.push_front(WaitingRun { spec, deadline, is_replacement: true });
-        }
-        let Some(deadline) = spec.wait_until else { return context.log(&spec, skip(Reason::Busy)) };
-
-        // The first in the queue waits in its runner when the holder is not in the registry.
-        let in_runner =
-            queue.active.iter().map(|run| &self.runs[run]).filter(|run| matches!(run.phase, Phase::Waiting(_)));
-        let ahead: Vec<&RunSpec> =
-            in_runner.map(|run| &run.spec).chain(queue.waiting.iter().map(|waiting| &waiting.spec)).collect();
-        let own_slots = ahead.iter().filter(|other| other.job == job.name && other.trigger != Trigger::Manual).count();
-        if !is_manual && own_slots >= job.locking.queue_limit as usize {
-            return context.log(&spec, skip(Reason::QueueFull));
-        }
-        if !spec.queued {
-            spec.queued = true;
-            context.log(
-                &spec,
-                EventKind::Queue {
-                    holder: holder.clone(),
-                    position: ahead.len() as u32 + 1,
-                    wait: Default::default(),
-                    until: None,
-                },
-            );
-        }
-        queue.waiting.push_back(WaitingRun { spec, deadline, is_replacement: false });
-    }
-
-    /// Whether the lock is held only by running runs of this job, under its present name or an earlier one.
-    fn can_replace(&self, context: &Context, queue: &LockQueue, job: &Job) -> bool {
-        queue.active.iter().map(|run| &self.runs[run]).all(|run| {
-            let was_renamed = context.table.job(&run.spec.job).is_none() && run.locks[0] != job.lock;
-            (run.spec.job == job.name || was_renamed) && matches!(run.phase, Phase::Running(_))
-        })
-    }
-
-    /// Whom to name to a run that finds this lock busy.
-    fn holder(&self, context: &Context, queue: &LockQueue) -> Holder {
-        for run in &queue.active {
-            if let Phase::Running(holder) | Phase::Waiting(holder) = &self.runs[run].phase {
-                return holder.clone();
-            }
-        }
-        // No runner has reported yet, so there is no process to name.
-        let Some(starting) = queue.active.first().map(|run| &self.runs[run].spec) else { return Holder::default() };
-        Holder {
-            host: Some(context.host.clone()),
-            job: Some(starting.job.clone()),
-            run: Some(starting.run),
-            ..Holder::default()
-        }
-    }
-
-    fn cancel_in_runners(&self, context: &mut Context, mode: StopMode, is_chosen: impl Fn(&RunSpec) -> bool) {
-        let waiting = self.launched().filter(|(spec, phase)| matches!(phase, Phase::Waiting(_)) && is_chosen(spec));
-        // Sorted, so that a simulation replays the same way.
-        let runs: BTreeSet<RunId> = waiting.map(|(spec, _)| spec.run).collect();
-        context.actions.extend(runs.into_iter().map(|run| Action::Stop(run, mode)));
-    }
-
-    /// Removes the chosen runs from every queue, and returns them oldest first. `is_chosen` is given the lock's name too.
-    fn take_unlaunched(&mut self, is_chosen: impl Fn(&Name, &RunSpec) -> bool) -> Vec<RunSpec> {
-        let mut taken = Vec::new();
-        for (lock, queue) in &mut self.queues {
-            taken.extend(queue.take_unlaunched(|spec| is_chosen(lock, spec)));
-        }
-        taken.sort_unstable_by_key(|spec| (spec.due, spec.run));
-        taken
     }
 }
 
-fn job_of(context: &Context, spec: &RunSpec) -> Arc<Job> {
-    context.table.job(&spec.job).expect("a change of table takes the runs of removed jobs out of the queues").clone()
+fn log_queue(context: &mut Context, spec: &mut RunSpec, wait: &Wait, holder: Holder, position: u32) {
+    if let Some(event) = spec.begin_wait(holder, position, wait.clone(), (context.now.wall, context.now.uptime)) {
+        context.log(spec, event);
+    }
 }

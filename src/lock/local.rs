@@ -233,8 +233,7 @@ impl LocalLock {
         access: Access,
     ) -> io::Result<Tried> {
         let &LockRequest { ref spec, runner, exclusive, detaches, .. } = request;
-        let claim =
-            spec.slot.map(|slot| sys::stable_hash([spec.job.as_str().as_bytes(), &slot.as_nanosecond().to_le_bytes()]));
+        let claim = claim_of(spec);
         if !spec.recurs && claim.is_some_and(|claim| record.claims.contains(&claim)) {
             return Ok(LockResult::Claimed(None));
         }
@@ -378,4 +377,12 @@ impl LocalLock {
             LockFile::At(_) => user::with_rights(self.account.as_ref(), || work(sys::original_umask())).map(Some),
         }
     }
+}
+
+/// What may start only once: an attempt at a slot, or a detached run, which may be taken up from the log after a crash.
+fn claim_of(spec: &RunSpec) -> Option<u64> {
+    let Some(slot) = spec.slot else { return spec.is_detached.then(|| sys::stable_hash([spec.run.as_str()])) };
+    let (slot, attempt) = (slot.as_nanosecond().to_le_bytes(), spec.attempt.to_le_bytes());
+    let parts = [spec.job.as_str().as_bytes(), &slot, &attempt];
+    Some(sys::stable_hash(&parts[..if spec.attempt == 1 { 2 } else { 3 }]))
 }

@@ -42,6 +42,9 @@ pub enum EventKind {
         /// Up to when the run is owed, through any restart. None for a run that waits only as long as its caller does.
         #[serde(skip_serializing_if = "Option::is_none")]
         until: Option<Timestamp>,
+        /// The attempt that it waits to make, unless that is the first.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        attempt: Option<u32>,
     },
     Skip(Skip),
     Exit(Exit),
@@ -163,6 +166,13 @@ string_enum!(
         Lost = "lost",
     }
 );
+
+impl Trigger {
+    /// Whether its runs are those of slots that fell due by themselves.
+    pub fn has_slots(self) -> bool {
+        matches!(self, Self::Schedule | Self::CatchUp | Self::Boot | Self::After)
+    }
+}
 
 impl Reason {
     /// Whether the run was skipped because something held its lock.

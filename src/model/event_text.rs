@@ -74,7 +74,7 @@ impl Event {
         }
         match (&skip.holder, &skip.error) {
             (Some(holder), _) => format!("{cause}{separator}{}", self.describe(holder)),
-            (None, Some(error)) => format!("{cause}{separator}{error}"),
+            (None, Some(error)) => format!("{cause}: {error}"),
             (None, None) => cause.to_owned(),
         }
     }

@@ -6,8 +6,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::event::{Event, EventKind, Trigger};
+use super::holder::Holder;
 use super::name::{Name, RunId};
 use super::settings::Supervision;
+use super::wait::Wait;
 use crate::sys::signal::Signal;
 
 /// Why and when a job is to run.
@@ -31,6 +33,15 @@ pub struct RunSpec {
     /// A manual run that goes on without its caller, and so waits through a restart as a slot does.
     #[serde(default)]
     pub is_detached: bool,
+    /// It has been taken up from the log, which a crash may have cost the `start` of this very attempt.
+    #[serde(default)]
+    pub is_resumed: bool,
+    /// The uptime until which even a run that does not wait gives the lock's holder time to finish.
+    #[serde(default)]
+    pub grace_until: Option<Duration>,
+    /// The uptime until which it waits for a store that cannot be reached.
+    #[serde(default)]
+    pub store_until: Option<Duration>,
 }
 
 fn first_attempt() -> u32 {
@@ -52,12 +63,42 @@ impl RunSpec {
             queued: false,
             attempt: 1,
             is_detached: false,
+            is_resumed: false,
+            grace_until: None,
+            store_until: None,
         }
     }
 
     /// The run that an event belongs to.
     pub fn of(event: &Event, due: Duration) -> Self {
         Self { slot: event.slot, ..Self::on_request(event.run, event.job.clone(), event.trigger, due, None) }
+    }
+
+    /// Whether the run stays due through a restart once it waits. Any other has a caller, or is a worker.
+    pub fn is_owed(&self) -> bool {
+        self.is_detached || self.trigger.has_slots()
+    }
+
+    /// The `queue` event to log for a wait. Only a run's first wait has one, and a worker's never does. `now` is the wall
+    /// time and the uptime.
+    pub fn begin_wait(
+        &mut self,
+        holder: Holder,
+        position: u32,
+        wait: Wait,
+        now: (Timestamp, Duration),
+    ) -> Option<EventKind> {
+        if self.trigger == Trigger::Always || std::mem::replace(&mut self.queued, true) {
+            return None;
+        }
+        let until = self.wait_until.filter(|_| self.is_owed()).map(|until| wall_time_of(until, now));
+        Some(EventKind::Queue {
+            holder,
+            position,
+            wait,
+            until,
+            attempt: Some(self.attempt).filter(|attempt| *attempt > 1),
+        })
     }
 
     pub fn event(&self, time: Timestamp, host: &str, kind: EventKind) -> Event {
@@ -71,6 +112,11 @@ impl RunSpec {
             slot: self.slot,
         }
     }
+}
+
+/// The wall time at which the uptime will be `at`.
+pub fn wall_time_of(at: Duration, (wall, uptime): (Timestamp, Duration)) -> Timestamp {
+    wall.checked_add(at.saturating_sub(uptime)).unwrap_or(Timestamp::MAX)
 }
 
 /// Which of a command's two streams some output came from.
@@ -97,10 +143,13 @@ pub enum StopMode {
     IfWaiting,
     /// The same, because its job has been paused.
     Pause,
+    /// The same, but its slot stays owed, for the next daemon.
+    Leave,
 }
 
 impl StopMode {
-    pub const ALL: [Self; 5] = [Self::Immediate, Self::Replace, Self::Graceful, Self::IfWaiting, Self::Pause];
+    pub const ALL: [Self; 6] =
+        [Self::Immediate, Self::Replace, Self::Graceful, Self::IfWaiting, Self::Pause, Self::Leave];
 
     /// The signal, and the value that is sent with it. kill(1) sends the value 0.
     pub const fn signal(self) -> (Signal, usize) {
@@ -110,6 +159,7 @@ impl StopMode {
             Self::Graceful => (Signal::SIGUSR1, 0),
             Self::IfWaiting => (Signal::SIGUSR2, 0),
             Self::Pause => (Signal::SIGUSR2, 1),
+            Self::Leave => (Signal::SIGUSR2, 2),
         }
     }
 
@@ -118,7 +168,7 @@ impl StopMode {
         match self {
             Self::Immediate | Self::Replace => Some((Duration::ZERO, supervision.kill_delay())),
             Self::Graceful => Some((supervision.shutdown_wait?, supervision.kill_delay_at_shutdown())),
-            Self::IfWaiting | Self::Pause => None,
+            Self::IfWaiting | Self::Pause | Self::Leave => None,
         }
     }
 }

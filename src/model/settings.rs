@@ -106,6 +106,13 @@ impl Default for Supervision {
 }
 
 impl Supervision {
+    /// The delay after the `failures`-th failed attempt of a run. None if that has used up its retries.
+    pub fn delay_before_retry(&self, failures: u32) -> Option<Duration> {
+        const MAX_DELAY: Duration = Duration::from_secs(86_400);
+        let doubled = self.retry_delay.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
+        (failures <= self.retries).then(|| doubled.min(self.retry_delay.max(MAX_DELAY)))
+    }
+
     /// The time between TERM and KILL.
     pub fn kill_delay(&self) -> Duration {
         self.kill_after.unwrap_or(Duration::from_secs(10))

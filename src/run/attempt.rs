@@ -171,8 +171,11 @@ impl<'a> Attempt<'a> {
             Some(Ok(())) => {
                 // The command's exec wakes this process on the same processor, where it would delay the command.
                 std::thread::yield_now();
-                let waited =
-                    if self.number == 1 { self.began.saturating_sub(self.context.spec.due) } else { Duration::ZERO };
+                let waited = if self.number == self.context.spec.attempt {
+                    self.began.saturating_sub(self.context.spec.due)
+                } else {
+                    Duration::ZERO
+                };
                 let (pid, attempt, runner) = (self.command_pid, self.number, self.context.me);
                 self.context.record(EventKind::Start { pid, attempt, waited_ms: waited.as_millis() as u64, runner });
                 self.locks.set_holder(self.context, self.holder.clone());
@@ -192,9 +195,10 @@ impl<'a> Attempt<'a> {
         let was_killed = signal == Some(Signal::SIGKILL as i32) && self.termination.is_none();
         let overdue = || self.deadlines().find(|deadline| was_killed && now >= deadline.at);
         let cause = self.cause.or_else(|| overdue().map(|deadline| deadline.cause));
+        let is_success = |code: i32| self.context.job.supervision.success_codes.contains(&(code as u8));
         let own_outcome = match (&self.launch_error, self.status) {
             (Some(_), _) => Outcome::SpawnFailed,
-            (None, Some(status)) if status.success() => Outcome::Success,
+            (None, Some(status)) if status.code().is_some_and(is_success) => Outcome::Success,
             (None, _) => Outcome::Failure,
         };
         let was_stopped = cause == Some(Outcome::Stopped);

@@ -10,8 +10,8 @@ use nix::poll::{PollFd, PollFlags};
 use super::context::RunContext;
 use super::waiting::{Interrupted, Step};
 use crate::lock::{Conflict, Handoff, HeldLock, LocalLock, LockRequest, LockResult, external_copy};
-use crate::model::{Background, Event, Holder, Job, Level, Marker, OnStoreDown, Overlap};
-use crate::state::{StateDir, unlogged};
+use crate::model::{Background, Event, Holder, Job, Level, Marker, OnStoreDown, Overlap, Trigger};
+use crate::state::{StateDir, log, unlogged};
 use crate::store::{AcquireOutcome, Expiry, Lease, RunnerCallbacks, Store};
 use crate::sys::clock::uptime;
 use crate::sys::user::Account;
@@ -41,7 +41,7 @@ impl Locks {
     /// One try at all of them. With a store it can take seconds, and a run that is cancelled meanwhile gets `Busy`.
     pub fn try_acquire(&mut self, context: &mut RunContext) -> Result<LockResult<HeldLocks, Conflict>, Interrupted> {
         let now = uptime();
-        let is_last_try = context.spec.wait_until.is_none_or(|until| now >= until);
+        let is_last_try = context.spec.wait_until.or(context.spec.grace_until).is_none_or(|until| now >= until);
         if let Some((holder, _)) = self.busy_in_store.as_ref().filter(|(_, until)| now < *until && !is_last_try) {
             return Ok(LockResult::Busy(Conflict::Known(holder.clone())));
         }
@@ -55,6 +55,7 @@ impl Locks {
         let local = match self.try_local(context, &request)? {
             LockResult::Granted(local) => local,
             LockResult::Busy(obstacle) => return Ok(LockResult::Busy(obstacle)),
+            LockResult::Claimed(_) if request.spec.is_resumed => return Err(Interrupted::MayHaveRun),
             LockResult::Claimed(holder) => return Ok(LockResult::Claimed(holder)),
             LockResult::Paused => return Ok(LockResult::Paused),
         };
@@ -149,11 +150,14 @@ impl Locks {
                 return Ok(LockResult::Busy(copy));
             }
         }
-        // Only a job that catches up could start the same slot again after a power cut.
-        if job.timing.catch_up.is_some() && request.spec.slot.is_some() {
+        // After a power cut, these are the runs that the next daemon would start again.
+        let spec = &request.spec;
+        let is_owed_in_log = spec.is_owed() && (spec.queued || spec.trigger == Trigger::After);
+        if is_owed_in_log || job.timing.catch_up.is_some() && spec.slot.is_some() {
             const FAILURE: &str = "cannot save that this slot has started, so a power cut could repeat it";
-            let local = local.clone();
-            let sync = context.worker.submit(move || local.sync());
+            // A record keeps only the latest claims, so the starts of earlier runs have to be safe in the log.
+            let (local, state) = (local.clone(), context.state.clone());
+            let sync = context.worker.submit(move || local.sync().and_then(|()| log::sync(&state)));
             if let Err(error) = Step::new(&job, FAILURE).finish(context, &sync)? {
                 context.notice(Level::Warning, format!("{FAILURE}: {error}"));
             }
@@ -177,12 +181,15 @@ impl Locks {
             Some(AcquireOutcome::Decided(LockResult::Claimed(holder))) => LockResult::Claimed(holder),
             Some(AcquireOutcome::Decided(LockResult::Paused)) => LockResult::Paused,
             Some(AcquireOutcome::Cancelled) => LockResult::Busy(Holder::default()),
-            Some(AcquireOutcome::Unavailable(error)) if job.store.on_store_down == OnStoreDown::Run => {
+            Some(AcquireOutcome::Unavailable(error) | AcquireOutcome::ClaimUnknown(error))
+                if job.store.on_store_down == OnStoreDown::Run =>
+            {
                 let warning = format!("running under this host's lock alone, as `on_store_down` allows: {error}");
                 context.notice(Level::Warning, warning);
                 LockResult::Granted(None)
             }
-            Some(AcquireOutcome::Unavailable(error)) => return Err(error.into()),
+            Some(AcquireOutcome::Unavailable(error)) => return Err(Interrupted::StoreDown(error)),
+            Some(AcquireOutcome::ClaimUnknown(error)) => return Err(error.into()),
         })
     }
 }

@@ -23,6 +23,7 @@ mod orphan;
 mod pipes;
 mod program;
 mod reports;
+mod retries;
 mod runner;
 mod serve;
 mod signals;

@@ -7,22 +7,22 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::acquire::{Acquired, acquire};
-use super::attempt::Attempt;
+use super::acquire::{NotStarted, acquire, give_back, not_started};
 use super::cgroups::Cgroups;
 use super::context::RunContext;
 use super::environment::Environment;
 use super::launch::account_for;
 use super::link::{Caller, Link};
-use super::locks::{HeldLocks, Locks};
+use super::locks::Locks;
 use super::pipes::Pipes;
 use super::reports::Reports;
+use super::retries::make_attempts;
 use super::signals::Signals;
 use super::start::{CommandSetup, Host};
 use super::tree::ProcessTree;
 use super::waiting::{Interrupted, Step};
 use crate::lock::LocalLock;
-use crate::model::{EventKind, Exit, Job, Outcome, Overlap, RunSpec};
+use crate::model::{EventKind, Job, Outcome, Overlap, RunSpec};
 use crate::state::{Starting, StateDir, log};
 use crate::sys::clock::{Timer, uptime};
 use crate::sys::hostname;
@@ -32,8 +32,6 @@ use crate::sys::spawn::{self, ProcessGroup};
 use crate::sys::user::{self, Account};
 use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL, Worker};
 
-/// The delay between attempts doubles up to this.
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(86_400);
 /// How long a command that has been told to end still waits to write its events.
 const UNWANTED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -96,7 +94,7 @@ impl Runner {
         self.me
     }
 
-    /// Carries out the run and returns its last event, or None if it was waiting for a daemon that has gone.
+    /// Carries out the run and returns its last event, or None if it has been given back to the daemon.
     pub fn run(self, spec: RunSpec, caller: Caller) -> Result<Option<EventKind>> {
         let Self { state, job, signals, host, me, timer, worker, identity, starting, program } = self;
         log_panics(&state, &spec, me);
@@ -107,26 +105,35 @@ impl Runner {
             RunContext { state, job, spec, me, program, signals, timer, link, pipes, worker, reports, starting };
         let mut tree = ProcessTree::of_this_runner(context.spec.run);
         let found = Step::new(&context.job, "cannot look up its user").finish(&mut context, &identity);
-        let last_event = match found.and_then(|found| Ok(found?)) {
+        let result = match found.and_then(|found| Ok(found?)) {
             Ok(Identity { account, environment }) => {
                 let mut locks = Locks::of(&context.state, &context.job, account.as_ref());
-                match acquire(&mut context, &mut locks) {
-                    Acquired::Granted(locks) => {
-                        tree.trust(locks.proof(), account.as_ref().map(|account| account.uid));
-                        let command = CommandSetup { account, environment, foreground, host };
-                        let exit = make_attempts(&mut context, &command, &mut tree, &locks);
-                        Some(finish(&mut context, *locks, exit))
-                    }
-                    Acquired::Skipped(skip) => Some(context.record(skip)),
-                    Acquired::Abandoned => None,
-                }
+                acquire(&mut context, &mut locks).map(|locks| {
+                    tree.trust(locks.proof(), account.as_ref().map(|account| account.uid));
+                    make_attempts(
+                        &mut context,
+                        &CommandSetup { account, environment, foreground, host },
+                        &mut tree,
+                        locks,
+                    )
+                })
             }
             Err(interrupted) => {
                 context.replace_busy_worker();
-                Some(context.record(match interrupted {
-                    Interrupted::Cancelled(reason) => EventKind::skip(reason, None),
-                    Interrupted::Failed(error) => EventKind::failed(Outcome::SpawnFailed, format!("{error:#}")),
-                }))
+                Err(match interrupted {
+                    Interrupted::Failed(error) => {
+                        NotStarted::Settled(EventKind::failed(Outcome::SpawnFailed, format!("{error:#}")))
+                    }
+                    interrupted => not_started(&context, interrupted),
+                })
+            }
+        };
+        let last_event = match result {
+            Ok(exit) => Some(exit),
+            Err(NotStarted::Settled(event)) => Some(context.record(event)),
+            Err(NotStarted::Returned(wait, holder)) => {
+                give_back(&mut context, wait, holder);
+                None
             }
         };
         deliver_rest(&mut context);
@@ -160,66 +167,6 @@ fn log_panics(state: &StateDir, spec: &RunSpec, runner: ProcessId) {
         }
         std::process::abort();
     }));
-}
-
-/// Runs the command, and again while it fails and has retries left, all without releasing the locks.
-fn make_attempts(context: &mut RunContext, command: &CommandSetup, tree: &mut ProcessTree, locks: &HeldLocks) -> Exit {
-    let (mut number, mut delay) = (1, context.job.supervision.retry_delay);
-    loop {
-        let exit = Attempt::run(context, command, tree, locks, number);
-        let has_failed = matches!(exit.outcome, Outcome::Failure | Outcome::Timeout | Outcome::SpawnFailed);
-        if !has_failed || number > context.job.supervision.retries || context.signals.is_stopping() {
-            return exit;
-        }
-        context.record(EventKind::Exit(Exit { retry_in_ms: Some(delay.as_millis() as u64), ..exit }));
-        // Between attempts the runner is the run's only process.
-        let holder = context.holder(context.me.pid);
-        locks.set_holder(context, holder);
-        if let Some(outcome) = wait_for_retry(context, locks, uptime() + delay) {
-            let error = Some("the retry was cancelled".to_owned());
-            return Exit {
-                outcome,
-                attempt: number,
-                retry_cancelled: true,
-                shutdown: context.signals.is_shutdown(),
-                replaced: context.signals.is_replaced(),
-                error,
-                ..Exit::default()
-            };
-        }
-        number += 1;
-        delay = delay.saturating_mul(2).min(delay.max(MAX_RETRY_DELAY));
-    }
-}
-
-/// Waits until the uptime given. Returns the run's outcome if it must end instead.
-fn wait_for_retry(context: &mut RunContext, locks: &HeldLocks, until: Duration) -> Option<Outcome> {
-    loop {
-        let (now, lease_end) = (uptime(), locks.expiry().map(|expiry| expiry.term));
-        if context.signals.is_stopping() {
-            return Some(Outcome::Stopped);
-        }
-        if lease_end.is_some_and(|end| now >= end) {
-            return Some(Outcome::LockLost);
-        }
-        if now >= until {
-            return None;
-        }
-        context.wait(Some(lease_end.map_or(until, |end| end.min(until))), [locks.expiry_changed(), None]);
-    }
-}
-
-/// Logs the run's last exit and releases its locks.
-fn finish(context: &mut RunContext, locks: HeldLocks, mut exit: Exit) -> EventKind {
-    if exit.outcome == Outcome::LockLost {
-        exit.error = locks.loss_reason().into_iter().chain(exit.error).reduce(|why, more| format!("{why}; {more}"));
-    }
-    // The exit is logged before the release, so that it precedes the next run's start in the log. It is reported after
-    // the release, so that the daemon's next run finds the lock free.
-    let event = context.event(EventKind::Exit(exit));
-    let append = context.append(&event);
-    locks.release(context, &event);
-    context.report_event(event, append)
 }
 
 /// Stays until all is written and the caller has all the reports, and deals with the output of detached processes.

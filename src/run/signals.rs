@@ -20,6 +20,8 @@ pub struct Signals {
     is_replaced: bool,
     /// Why a run that waits for its lock is no longer wanted, if that does not concern a run that has started.
     withdrawn: Option<Reason>,
+    /// It is to stop waiting, and its slot to stay owed.
+    is_to_leave: bool,
     /// Ctrl-C, or the like, went to the whole foreground group.
     interrupt: Option<Signal>,
 }
@@ -39,6 +41,7 @@ impl Signals {
             shutdown: None,
             is_replaced: false,
             withdrawn: None,
+            is_to_leave: false,
             interrupt: None,
         })
     }
@@ -62,6 +65,7 @@ impl Signals {
                 Signal::SIGUSR1 | Signal::SIGUSR2 if self.shares_terminal => {}
                 _ if is(StopMode::Graceful) => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
                 _ if is(StopMode::IfWaiting) => self.withdrawn = Some(Reason::Cancelled),
+                _ if is(StopMode::Leave) => self.is_to_leave = true,
                 _ if is(StopMode::Pause) => self.withdrawn = Some(Reason::Paused),
                 // The command got the same signal, and may well carry on, as an editor or a database client does.
                 _ if from_keyboard => self.interrupt = Some(signal),
@@ -99,7 +103,12 @@ impl Signals {
 
     /// Why a run that is waiting for its lock should give up, if it should.
     pub(super) fn cancel_reason(&self) -> Option<Reason> {
-        if self.is_stopping() { Some(Reason::Cancelled) } else { self.withdrawn }
+        if self.is_stopping() || self.is_to_leave { Some(Reason::Cancelled) } else { self.withdrawn }
+    }
+
+    /// Whether nobody has asked for the run to end, and at most the daemon or the machine is going down.
+    pub(super) fn leaves_slot_owed(&self) -> bool {
+        self.stop.is_none() && self.interrupt.is_none() && self.withdrawn.is_none()
     }
 }
 

@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 
 use super::frozen::FreezeProbe;
 use super::live::{LiveRun, live_runs};
 use super::orphan::OrphanedRun;
 use crate::engine::{Ledger, OpenRun};
 use crate::lock::proc_scan::Scan;
-use crate::model::{Name, RunId, StopMode, Supervision, Table, Trigger, unknown_job};
-use crate::state::{StateDir, checkpoint};
+use crate::model::{
+    Event, EventKind, Name, Reason, RunId, RunSpec, StopMode, Supervision, Table, Trigger, unknown_job,
+};
+use crate::state::{StateDir, checkpoint, log};
 use crate::sys::clock::uptime;
+use crate::sys::hostname;
 use crate::sys::proc::{Process, ProcessId};
 use crate::sys::signal::Signal;
 use crate::units::count;
@@ -74,10 +78,18 @@ pub fn signal_runners(
 /// Stops the runs of one job, or of all, and waits until they have ended.
 ///
 /// It finds them in the event log and among the processes, so neither a broken table nor a lost log hides a run.
-pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode: StopMode) -> Result<Stopped> {
+/// `has_daemon` is set if one is there and does not answer. The runs that wait in it are then out of reach.
+pub fn without_daemon(
+    state: &StateDir,
+    table: &Table,
+    name: Option<&Name>,
+    mode: StopMode,
+    has_daemon: bool,
+) -> Result<Stopped> {
     let is_chosen = |job: &Name| name.is_none_or(|name| name == job);
     let restored = checkpoint::restore(state).ok();
-    let (ledger, mut log) = restored.map(|restored| (restored.ledger, Some(restored.follower))).unwrap_or_default();
+    let (ledger, mut follower) =
+        restored.map(|restored| (restored.ledger, Some(restored.follower))).unwrap_or_default();
     let mut signalled = signal_runners(&ledger, mode, |_, job| is_chosen(job));
     let mut orphans = Vec::new();
     for (run, LiveRun { marker, job, .. }) in live_runs(state, table, |_| true).context(CANNOT_LOOK)? {
@@ -93,7 +105,15 @@ pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode
             orphans.push((job.name.clone(), orphan));
         }
     }
-    let runs = signalled.len() + orphans.len();
+    // A graceful stop is a shutdown's, after which what is owed stays owed.
+    let is_called_off =
+        |event: &&Event| mode != StopMode::Graceful && is_chosen(&event.job) && !signalled.contains_key(&event.run);
+    let owed: Vec<&Event> = ledger.owed().filter(is_called_off).collect();
+    for event in owed.iter().filter(|_| !has_daemon) {
+        let skip = EventKind::skip(Reason::Cancelled, None);
+        log::append(state, &RunSpec::of(event, Duration::ZERO).event(Timestamp::now(), hostname(), skip))?;
+    }
+    let runs = signalled.len() + orphans.len() + if has_daemon { 0 } else { owed.len() };
     if let Some(name) = name.filter(|name| runs == 0 && table.job(name).is_none()) {
         return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
     }
@@ -112,9 +132,9 @@ pub fn without_daemon(state: &StateDir, table: &Table, name: Option<&Name>, mode
         });
         std::thread::sleep(POLL_INTERVAL);
         // A runner outlives its run while it reads the output of detached processes.
-        if let Some(log) = &mut log {
+        if let Some(follower) = &mut follower {
             // After an error the next round reads the same events.
-            let _ = log.read(|event| {
+            let _ = follower.read(|event| {
                 if event.kind.is_final() {
                     signalled.remove(&event.run);
                 }

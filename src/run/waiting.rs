@@ -21,6 +21,10 @@ const CANCEL_GRACE: Duration = Duration::from_secs(1);
 pub enum Interrupted {
     Cancelled(Reason),
     Failed(anyhow::Error),
+    /// The store cannot be reached just now.
+    StoreDown(anyhow::Error),
+    /// A run that was taken up from the log has found its own claim. It may have started just before a crash.
+    MayHaveRun,
 }
 
 impl From<anyhow::Error> for Interrupted {

@@ -78,7 +78,7 @@ fn queued_by_job(engine: &Engine) -> HashMap<&Name, u32> {
         |spec: &RunSpec| registry.is_running(spec.run) || engine.ledger().open_runs().contains_key(&spec.run);
     let unstarted = registry.launched().map(|(spec, _)| spec).filter(|spec| !has_started(spec));
     let mut by_job = HashMap::new();
-    for spec in unstarted.chain(registry.queued()) {
+    for spec in unstarted.chain(registry.all().filter(|spec| registry.spec(spec.run).is_none())) {
         *by_job.entry(&spec.job).or_default() += 1;
     }
     by_job

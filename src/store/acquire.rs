@@ -36,6 +36,8 @@ pub enum AcquireOutcome {
     Decided(LockResult<Lease>),
     /// The store cannot be used just now.
     Unavailable(anyhow::Error),
+    /// The store cannot say whether the slot has run, and never will.
+    ClaimUnknown(anyhow::Error),
     /// The run was cancelled before the store answered.
     Cancelled,
 }
@@ -93,7 +95,7 @@ impl Store {
             Some(Ok(Decision::Busy(holder))) => AcquireOutcome::Decided(LockResult::Busy(holder)),
             Some(Ok(Decision::Claimed(holder))) => AcquireOutcome::Decided(LockResult::Claimed(holder)),
             Some(Ok(Decision::Paused)) => AcquireOutcome::Decided(LockResult::Paused),
-            Some(Ok(Decision::ClaimUnknown)) => AcquireOutcome::Unavailable(anyhow!(
+            Some(Ok(Decision::ClaimUnknown)) => AcquireOutcome::ClaimUnknown(anyhow!(
                 "{} has started since this slot was due, and cannot say whether it ran; turn on its appendonly",
                 self.label
             )),

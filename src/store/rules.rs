@@ -27,6 +27,8 @@ pub struct Request {
     job: Option<Name>,
     /// The slot to claim, in seconds since 1970.
     slot: Option<i64>,
+    /// The slot has started before, so its claim is no reason to refuse.
+    is_repeat: bool,
     /// The name of the native lock, from `store_key`.
     native_key: Option<String>,
     pub(super) lease: Duration,
@@ -54,10 +56,14 @@ impl Request {
     pub fn new(job: &Job, spec: &RunSpec, holder: &Holder) -> Self {
         let exclusive = job.locking.overlap != Overlap::Allow;
         // An `@reboot` run belongs to one host, so it claims no slot.
-        let slot = spec.slot.filter(|_| matches!(spec.trigger, Trigger::Schedule | Trigger::CatchUp));
+        let slot = spec.slot.filter(|_| spec.trigger != Trigger::Boot);
+        // Hosts of 0.1.0 cannot read a lease with a trigger that they do not know.
+        let trigger =
+            if matches!(spec.trigger, Trigger::After | Trigger::Always) { Trigger::Schedule } else { spec.trigger };
         Self {
             run: spec.run,
-            trigger: spec.trigger,
+            trigger,
+            is_repeat: spec.attempt > 1,
             lock: exclusive.then(|| job.lock.clone()),
             job: (spec.trigger != Trigger::Lock || !exclusive).then(|| job.name.clone()),
             slot: slot.map(Timestamp::as_second),
@@ -87,10 +93,13 @@ impl Records {
             return Decision::ClockSkew(skew);
         }
         self.job.claims.forget_after((self.now + 2 * MAX_CLOCK_SKEW).as_second());
-        if !self.is_leased_to(request) {
-            if let Some(refusal) = self.refusal(request) {
-                return refusal;
-            }
+        if !self.is_leased_to(request)
+            && let Some(refusal) = self.refusal(request)
+        {
+            return refusal;
+        }
+        // The lease may still be that of the run's last attempt, which needs the lower fence.
+        if !self.is_leased_to(request) || request.is_repeat {
             // The fence is at least the clock in microseconds, so that it still grows after the store has lost the last
             // one.
             let fence = self.lock.fence.max(self.job.fence).saturating_add(1).max(self.now.as_microsecond() as u64);
@@ -106,7 +115,8 @@ impl Records {
         if !matches!(request.trigger, Trigger::Manual | Trigger::Lock) && self.pause().is_some() {
             return Some(Decision::Paused);
         }
-        if let Some(slot) = request.slot
+        let first_start = request.slot.filter(|_| !request.is_repeat);
+        if let Some(slot) = first_start
             && let Some(Claim { host }) = self.job.claims.by_another_run(slot, request.run)
         {
             return Some(Decision::Claimed(host.map(|host| Holder { host: Some(host.into()), ..Holder::default() })));
@@ -115,7 +125,7 @@ impl Records {
             return Some(Decision::Busy(lease.holder));
         }
         let restarted_at = self.restarted_at?;
-        if self.is_volatile && request.slot.is_some_and(|slot| slot < restarted_at.as_second()) {
+        if self.is_volatile && first_start.is_some_and(|slot| slot < restarted_at.as_second()) {
             return Some(Decision::ClaimUnknown);
         }
         let safe_from = restarted_at + request.lease;
@@ -235,7 +245,17 @@ mod tests {
     fn request(slot: i64) -> Request {
         let (run, name) = (RunId::random(&mut crate::sys::random_generator()), "backup".parse().ok());
         let (trigger, slot, holder) = (Trigger::Schedule, Some(NOON + slot), Holder::default());
-        Request { run, trigger, lock: name.clone(), job: name, slot, native_key: None, lease: LEASE, holder }
+        Request {
+            run,
+            trigger,
+            lock: name.clone(),
+            job: name,
+            slot,
+            is_repeat: false,
+            native_key: None,
+            lease: LEASE,
+            holder,
+        }
     }
 
     fn granted(records: &mut Records, request: &Request) -> u64 {
