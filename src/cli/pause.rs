@@ -10,9 +10,10 @@ use jiff::Timestamp;
 use super::context::{Context, JobOrAll, TableArgs};
 use super::print;
 use crate::control::Request;
-use crate::model::{Name, Pause};
-use crate::state::StateDir;
+use crate::model::{Author, Level, Milestone, Name, Notice, Pause};
+use crate::state::{StateDir, log};
 use crate::store;
+use crate::sys::{hostname, user};
 use crate::units::parse_duration;
 
 #[derive(clap::Args)]
@@ -22,6 +23,9 @@ pub struct PauseArgs {
     /// Resume by itself after this long
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
     duration: Option<Duration>,
+    /// Why, for `status`, `why` and the log; up to 200 characters
+    #[arg(long, value_name = "TEXT", value_parser = Pause::parse_reason)]
+    reason: Option<String>,
     #[command(flatten)]
     table: TableArgs,
 }
@@ -34,19 +38,29 @@ pub struct ResumeArgs {
     table: TableArgs,
 }
 
-pub fn pause(
-    state: StateDir,
-    PauseArgs { target: JobOrAll { job, .. }, duration, table }: PauseArgs,
-) -> Result<ExitCode> {
-    let request = Request::Pause { job: job.clone(), duration };
-    set(Context::new(state, &table)?, &request, job, Some(Pause::starting(Timestamp::now(), duration)))
+pub fn pause(state: StateDir, args: PauseArgs) -> Result<ExitCode> {
+    let PauseArgs { target: JobOrAll { job, .. }, duration, reason, table } = args;
+    let request = Request::Pause { job: job.clone(), duration, reason: reason.clone(), sudo_user: sudo_user() };
+    let pause = |author| Some(Pause::starting(Timestamp::now(), duration).made_by(author, reason));
+    set(Context::new(state, &table)?, &request, job, pause)
 }
 
 pub fn resume(state: StateDir, ResumeArgs { target: JobOrAll { job, .. }, table }: ResumeArgs) -> Result<ExitCode> {
-    set(Context::new(state, &table)?, &Request::Resume { job: job.clone() }, job, None)
+    let request = Request::Resume { job: job.clone(), sudo_user: sudo_user() };
+    set(Context::new(state, &table)?, &request, job, |_| None)
 }
 
-fn set(context: Context, request: &Request, job: Option<Name>, pause: Option<Pause>) -> Result<ExitCode> {
+fn sudo_user() -> Option<String> {
+    std::env::var("SUDO_USER").ok()
+}
+
+/// Sends the request to the daemon. With no daemon it sets the `pause` itself, or resumes if that is None.
+fn set(
+    context: Context,
+    request: &Request,
+    job: Option<Name>,
+    pause: impl FnOnce(Author) -> Option<Pause>,
+) -> Result<ExitCode> {
     // Pauses belong to the state folder, so its daemon must hear of them whichever table was named.
     let daemon = match context.daemon()? {
         Some(daemon) => Some(daemon),
@@ -55,11 +69,22 @@ fn set(context: Context, request: &Request, job: Option<Name>, pause: Option<Pau
     let summary = match daemon {
         Some(daemon) => daemon.ask(request, |_| {})?,
         None => {
-            let jobs = context.jobs_with_store(job.as_ref())?;
-            store::set_pause(&context.state, &jobs, pause)?;
-            Pause::summary(pause, &jobs, &print::zone())
+            let author = Author::new(user::uid(), user::name_of(user::uid()), sudo_user().as_deref(), hostname());
+            set_without_daemon(&context, job.as_ref(), pause(author.clone()).as_ref(), &author)?
         }
     };
     writeln!(std::io::stdout(), "{summary}")?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn set_without_daemon(context: &Context, job: Option<&Name>, pause: Option<&Pause>, author: &Author) -> Result<String> {
+    let jobs = context.jobs_with_store(job)?;
+    store::set_pause(&context.state, &jobs, pause)?;
+    let summary = Pause::summary(pause, &jobs, &print::zone());
+    let notice = Notice::new(Timestamp::now(), Level::Info, None, Pause::log_message(pause, &summary, author));
+    // The change is in force, whether or not it can be logged.
+    if let Err(error) = log::append(&context.state, &Notice { milestone: Some(Milestone::PausesChanged), ..notice }) {
+        print::to_stderr(format_args!("{error:#}"));
+    }
+    Ok(summary)
 }

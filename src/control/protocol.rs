@@ -102,9 +102,13 @@ pub enum Request {
     Pause {
         job: Option<Name>,
         duration: Option<Duration>,
+        reason: Option<String>,
+        /// The caller's `SUDO_USER`.
+        sudo_user: Option<String>,
     },
     Resume {
         job: Option<Name>,
+        sudo_user: Option<String>,
     },
     Crontab(CrontabRequest),
     Attach(Box<Attach>),

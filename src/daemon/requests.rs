@@ -19,11 +19,14 @@ use super::scheduler::Scheduler;
 use super::supervisor::Supervisor;
 use crate::control::{Reply, Request, send_replies};
 use crate::engine::Input;
-use crate::model::{Health, Job, Level, Name, Pause, RunId, RunSpec, Sources, Status, StopMode, Trigger, unknown_job};
+use crate::model::{
+    Author, Health, Job, Level, Milestone, Name, Pause, RunId, RunSpec, Sources, Status, StopMode, Trigger, unknown_job,
+};
 use crate::run::stop;
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::thread::run_blocking;
+use crate::sys::{hostname, user};
 use crate::{crontab, status, store};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
@@ -39,6 +42,11 @@ impl Peer {
     fn owns(&self, job: &Job) -> bool {
         let Some(name) = &self.restricted_to else { return true };
         job.process.user.as_ref().is_some_and(|user| user == name || user.parse() == Ok(self.uid))
+    }
+
+    async fn as_author(&self, sudo_user: Option<String>) -> Author {
+        let uid = self.uid;
+        Author::new(uid, run_blocking(move || user::name_of(uid)).await, sudo_user.as_deref(), hostname())
     }
 
     /// Other users get neither the table's problems, which quote root's files, nor the status page's token.
@@ -90,10 +98,15 @@ impl RequestHandler {
                 }
                 self.sync_log().await;
             }
-            Request::Pause { job, duration } => {
-                return self.set_pause(peer, job, Some(Pause::starting(Timestamp::now(), duration))).await;
+            Request::Pause { job, duration, reason, sudo_user } => {
+                let reason = reason.as_deref().map(Pause::parse_reason).transpose().map_err(anyhow::Error::msg)?;
+                let author = peer.as_author(sudo_user).await;
+                let pause = Pause::starting(Timestamp::now(), duration).made_by(author.clone(), reason);
+                return self.set_pause(peer, job, Some(pause), author).await;
             }
-            Request::Resume { job } => return self.set_pause(peer, job, None).await,
+            Request::Resume { job, sudo_user } => {
+                return self.set_pause(peer, job, None, peer.as_author(sudo_user).await).await;
+            }
             Request::Crontab(request) => {
                 if let Some(change) = crontab::answer_request(self.sources.clone(), peer.uid, request, socket).await? {
                     self.reporter.notice(Level::Info, None, change);
@@ -194,12 +207,13 @@ impl RequestHandler {
     }
 
     /// Pauses jobs, or with no pause resumes them.
-    async fn set_pause(&self, peer: &Peer, name: Option<Name>, pause: Option<Pause>) -> Result<String> {
+    async fn set_pause(&self, peer: &Peer, name: Option<Name>, pause: Option<Pause>, author: Author) -> Result<String> {
         let (state, jobs) = (self.state.clone(), self.select_jobs(peer, name.as_ref())?);
-        let summary = Pause::summary(pause, &jobs, self.reporter.console.zone());
-        let pauses = run_blocking(move || store::set_pause(&state, &jobs, pause)).await?;
+        let summary = Pause::summary(pause.as_ref(), &jobs, self.reporter.console.zone());
+        let message = Pause::log_message(pause.as_ref(), &summary, &author);
+        let pauses = run_blocking(move || store::set_pause(&state, &jobs, pause.as_ref())).await?;
         self.scheduler.input(Input::Pauses(pauses));
-        self.reporter.notice(Level::Info, None, &summary);
+        self.reporter.milestone(Milestone::PausesChanged, message);
         Ok(summary)
     }
 }

@@ -24,7 +24,7 @@ impl Event {
             EventKind::Queue { holder, wait, .. } => {
                 format!("run={} {}", self.run, wait.describe(Some(holder), &self.job, self.time))
             }
-            EventKind::Skip(skip) => self.skip_detail(skip),
+            EventKind::Skip(skip) => self.skip_detail(skip, zone),
             EventKind::Exit(exit) => self.exit_detail(exit),
             EventKind::Missed { count: slots, first, last, uncertain } => {
                 let until = if *slots == 1 { String::new() } else { format!(" to {}", zone.wall_time(*last)) };
@@ -53,7 +53,10 @@ impl Event {
         text
     }
 
-    fn skip_detail(&self, skip: &Skip) -> String {
+    fn skip_detail(&self, skip: &Skip, zone: &Zone) -> String {
+        if let Some(pause) = &skip.pause {
+            return pause.describe(zone);
+        }
         let is_held_by_a_run = skip.holder.as_ref().is_some_and(|holder| holder.run.is_some());
         // The second part joins the cause to the holder or the error.
         let (cause, separator) = match skip.reason {

@@ -15,7 +15,7 @@ pub struct Notice {
     pub level: Level,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<Name>,
-    /// Set on the notices that `why` needs to explain a slot with no event. Those are written to the daemon's log.
+    /// Set on the notices that are written to the daemon's log, where `why` looks to explain a slot with no event.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub milestone: Option<Milestone>,
     pub message: String,
@@ -32,6 +32,8 @@ string_enum!(Milestone {
     DaemonStopped = "daemon_stopped",
     TableLoaded = "table_loaded",
     TableRejected = "table_rejected",
+    // Jobs were paused or resumed.
+    PausesChanged = "pauses_changed",
 });
 
 impl Notice {

@@ -30,14 +30,14 @@ pub fn load(state: &StateDir) -> Result<BTreeMap<Name, Pause>> {
 pub fn change<'a>(
     state: &StateDir,
     jobs: impl IntoIterator<Item = &'a Name>,
-    pause: Option<Pause>,
+    pause: Option<&Pause>,
 ) -> Result<BTreeMap<Name, Pause>> {
     let lock = state.open(&state.join("pauses.lock"))?;
     lock.lock()?;
     let mut pauses = load(state)?;
     for job in jobs {
         match pause {
-            Some(pause) => pauses.insert(job.clone(), pause),
+            Some(pause) => pauses.insert(job.clone(), pause.clone()),
             None => pauses.remove(job),
         };
     }

@@ -27,7 +27,7 @@ pub fn add_fleet_state(jobs: &[Arc<Job>], mut status: Status) -> Status {
 }
 
 fn add(job: &mut JobStatus, in_store: JobInStore) {
-    job.pause = job.pause.or(in_store.pause);
+    job.pause = job.pause.take().or(in_store.pause);
     if let Some(exit) = in_store.last_exit
         && job.last_exit.as_ref().is_none_or(|own| own.run != exit.run && own.time < exit.time)
     {

@@ -18,7 +18,7 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
         let mut running = running.remove(&job.name).unwrap_or_default();
         running.sort_by_key(|run| run.since);
         let queued = queued.get(&job.name).copied().unwrap_or(0);
-        let pause = engine.pauses().get(&job.name).copied().filter(|pause| pause.is_active_at(now));
+        let pause = engine.pauses().get(&job.name).filter(|pause| pause.is_active_at(now)).cloned();
         let state = if !running.is_empty() {
             JobState::Running
         } else if queued > 0 {

@@ -98,12 +98,12 @@ impl Store {
     }
 
     /// Pauses jobs for the whole fleet, or resumes them if `pause` is None.
-    pub fn set_pause(&self, jobs: &[Arc<Job>], pause: Option<Pause>) -> Result<()> {
+    pub fn set_pause(&self, jobs: &[Arc<Job>], pause: Option<&Pause>) -> Result<()> {
         self.with_connection(async |cached| {
             for job in jobs {
                 let keys = RecordKeys { lock: None, job: Some(&job.name) };
                 let set = async |connection: &mut _, deadline| {
-                    self.update(connection, keys, deadline, |records| records.set_pause(pause)).await
+                    self.update(connection, keys, deadline, |records| records.set_pause(pause.cloned())).await
                 };
                 self.retry(cached, QUERY_TIMEOUT, set).await?;
             }
@@ -179,7 +179,7 @@ pub fn query(jobs: &[Arc<Job>]) -> Vec<QueryResult> {
 /// Pauses or resumes jobs, and returns this host's pauses. It blocks.
 ///
 /// The pause of a job with a store is kept there alone, so that any host can lift it.
-pub fn set_pause(state: &StateDir, jobs: &[Arc<Job>], pause: Option<Pause>) -> Result<BTreeMap<Name, Pause>> {
+pub fn set_pause(state: &StateDir, jobs: &[Arc<Job>], pause: Option<&Pause>) -> Result<BTreeMap<Name, Pause>> {
     for (store, jobs) in by_store(jobs) {
         store?.set_pause(&jobs, pause)?;
     }

@@ -95,7 +95,7 @@ impl Record for JobRecord {
 
     /// Long enough for a yearly job to catch up.
     fn needed_until(&self, now: Timestamp) -> i64 {
-        let resumed = self.pause.map_or(now, |pause| pause.until.unwrap_or(Timestamp::MAX));
+        let resumed = self.pause.as_ref().map_or(now, |pause| pause.until.unwrap_or(Timestamp::MAX));
         now.max(resumed).as_second() + 400 * DAY
     }
 }

@@ -194,7 +194,11 @@ impl Records {
 
     /// The pause in force, on this host's clock.
     pub fn pause(&self) -> Option<Pause> {
-        self.job.pause.filter(|pause| pause.is_active_at(self.now)).map(|pause| shift_pause(pause, -self.clock_offset))
+        self.job
+            .pause
+            .clone()
+            .filter(|pause| pause.is_active_at(self.now))
+            .map(|pause| shift_pause(pause, -self.clock_offset))
     }
 
     /// The job's latest exit, on this host's clock.
@@ -207,7 +211,7 @@ impl Records {
     /// slot has been claimed.
     pub fn settled_through(&self) -> Option<Timestamp> {
         let claimed = Timestamp::from_second(self.job.claims.latest()?).ok()?;
-        let paused = self.job.pause.map(|pause| pause.until.unwrap_or(self.now).min(self.now));
+        let paused = self.job.pause.as_ref().map(|pause| pause.until.unwrap_or(self.now).min(self.now));
         Some(paused.map_or(claimed, |paused| paused.max(claimed)))
     }
 }
@@ -217,7 +221,7 @@ fn shift(time: Timestamp, by: SignedDuration) -> Timestamp {
 }
 
 fn shift_pause(pause: Pause, by: SignedDuration) -> Pause {
-    Pause { since: shift(pause.since, by), until: pause.until.map(|until| shift(until, by)) }
+    Pause { since: shift(pause.since, by), until: pause.until.map(|until| shift(until, by)), ..pause }
 }
 
 #[cfg(test)]

@@ -110,7 +110,7 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
     if job.queued > 0 {
         states.push(format!("{} queued", job.queued));
     }
-    if let Some(pause) = job.pause {
+    if let Some(pause) = &job.pause {
         states.push(pause.until.map_or("paused".into(), |until| format!("paused for {}", format_age(now, until))));
     }
     if job.state == JobState::Disabled {
@@ -161,7 +161,7 @@ fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> 
             ),
         ));
     }
-    if let Some(pause) = job.pause {
+    if let Some(pause) = &job.pause {
         facts.push(("paused", format!("since {}", zone.wall_time(pause.since))));
     }
     if let Some(exit) = &job.last_exit {

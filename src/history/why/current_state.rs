@@ -25,7 +25,7 @@ impl Explainer<'_> {
                 self.format_time(blocked.since)
             ));
         }
-        let pause = status.as_ref().and_then(|status| status.pause);
+        let pause = status.as_ref().and_then(|status| status.pause.as_ref());
         if let Some(pause) = pause {
             let until = pause.until.map_or("it is resumed".into(), |until| self.format_time(until));
             sentences.push(format!("It has been paused since {}, until {until}.", self.format_time(pause.since)));
