@@ -245,6 +245,9 @@ impl Agenda {
             account.since = account.since.min(now);
             has_moved = true;
         }
+        if has_moved {
+            self.ledger.chains.forget_after(now);
+        }
         has_moved
     }
 

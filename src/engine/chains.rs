@@ -102,6 +102,14 @@ impl Chains {
         }
     }
 
+    /// The clock has been set back to `now`. What is known of later slots would keep them from coming due again.
+    pub fn forget_after(&mut self, now: Timestamp) {
+        for link in self.links.values_mut() {
+            link.slots.retain(|slot, _| *slot <= now);
+            link.floor = link.floor.map(|floor| floor.min(now));
+        }
+    }
+
     /// The pending slots that are new since the last call.
     pub fn take_fresh(&mut self) -> Vec<(Name, Timestamp, Pending)> {
         let pending = |(job, slot): (Name, Timestamp)| {

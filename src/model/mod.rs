@@ -19,6 +19,7 @@ mod string_enum;
 mod table;
 pub mod text;
 mod wait;
+mod waiting_run;
 
 pub use blocked::*;
 pub use event::*;
@@ -36,3 +37,4 @@ pub use status::*;
 pub use store_kind::StoreKind;
 pub use table::*;
 pub use wait::*;
+pub use waiting_run::WaitingRun;

@@ -3,9 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::event::Trigger;
 use super::holder::Holder;
-use super::name::{Name, RunId};
+use super::name::Name;
 use crate::units::format_age;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,22 +42,6 @@ pub enum Wait {
     Daemon,
     /// Nothing: it is about to start.
     Launch,
-}
-
-/// A run that waits now.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct WaitingRun {
-    pub run: RunId,
-    pub trigger: Trigger,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub slot: Option<Timestamp>,
-    pub wait: Wait,
-    /// Who has the lock, or the longest-held place in the pool.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub holder: Option<Holder>,
-    /// When it gives up.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub until: Option<Timestamp>,
 }
 
 impl Wait {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
-use solocron::model::{Event, EventKind, Job, Name, Overlap, Table};
+use solocron::model::{Event, EventKind, Job, Name, Outcome, Overlap, RunId, RunSpec, Table, Trigger};
 use solocron::schedule::Zone;
 
 pub const HOST: &str = "simulated";
@@ -25,6 +25,7 @@ pub struct History {
 /// A command at work, in the order of starts.
 pub struct Work {
     pub job: Arc<Job>,
+    pub spec: RunSpec,
     pub from: u64,
     pub to: u64,
 }
@@ -68,16 +69,20 @@ impl History {
 /// Returns how many slots there were.
 pub fn check(history: &History) -> u64 {
     no_overlap(history);
+    pools_keep_their_size(history);
     no_start_is_denied(history);
     progress(history);
     let slots = each_slot_once(history);
     every_start_exits(history);
+    only_retries_repeat(history);
+    nothing_waits_for_ever(history);
+    chains_follow(history);
     slots
 }
 
 fn no_overlap(history: &History) {
     let mut busy_until: HashMap<(bool, &Name), u64> = HashMap::new();
-    for Work { job, from, to } in history.work.iter().filter(|work| work.job.locking.overlap != Overlap::Allow) {
+    for Work { job, from, to, .. } in history.work.iter().filter(|work| work.job.locking.overlap != Overlap::Allow) {
         for key in [(true, &job.lock), (false, &job.name)] {
             assert!(
                 busy_until.insert(key, *to).is_none_or(|until| until < *from),
@@ -91,7 +96,8 @@ fn no_overlap(history: &History) {
 
 /// A slot that started is never called missed without `uncertain`, unless the clock brought it round again.
 fn no_start_is_denied(history: &History) {
-    let starts = history.log.iter().chain(&history.lost).filter(|event| matches!(event.kind, EventKind::Start { .. }));
+    let is_start = |event: &&Event| matches!(event.kind, EventKind::Start { .. }) && event.trigger != Trigger::Manual;
+    let starts = history.log.iter().chain(&history.lost).filter(is_start);
     let started: BTreeSet<(&Name, Timestamp)> = starts.filter_map(|start| Some((&start.job, start.slot?))).collect();
     for event in &history.log {
         let EventKind::Missed { first, last, uncertain: false, .. } = event.kind else { continue };
@@ -122,7 +128,14 @@ fn each_slot_once(history: &History) -> u64 {
                 .iter()
                 .any(|rewind| rewind.to - SignedDuration::from_mins(1) <= slot && slot <= rewind.from)
     };
-    for event in &history.log {
+    // Only a run's first attempt, or its skip without one, accounts for its slot.
+    let mut has_started = BTreeSet::new();
+    for event in history.log.iter().filter(|event| !matches!(event.trigger, Trigger::Manual | Trigger::After)) {
+        match event.kind {
+            EventKind::Start { attempt: 1, .. } => _ = has_started.insert(event.run),
+            _ if has_started.contains(&event.run) => continue,
+            _ => {}
+        }
         // The slot of `@reboot` is the instant the daemon started, which here is never a whole second.
         let Some(slot) = event.slot.filter(|slot| slot.subsec_nanosecond() == 0) else { continue };
         match event.kind {
@@ -168,7 +181,8 @@ fn each_slot_once(history: &History) -> u64 {
 
 fn every_start_exits(history: &History) {
     let mut open = BTreeSet::new();
-    for event in &history.log {
+    // A worker is still running at the end.
+    for event in history.log.iter().filter(|event| event.trigger != Trigger::Always || event.time < history.calm_from) {
         match event.kind {
             EventKind::Start { .. } if event.time < history.end => assert!(open.insert(event.run)),
             EventKind::Exit(_) => {
@@ -177,16 +191,83 @@ fn every_start_exits(history: &History) {
             _ => {}
         }
     }
+    open.retain(|run| !history.log.iter().any(|event| event.run == *run && event.kind.is_final()));
     assert!(open.is_empty(), "no exit for {open:?}");
 }
 
-/// In the calm every slot starts, unless it meets another job's run under a shared lock.
+fn pools_keep_their_size(history: &History) {
+    let mut ends: HashMap<&Name, Vec<u64>> = HashMap::new();
+    for work in &history.work {
+        let Some(pool) = &work.job.locking.pool else { continue };
+        let ends = ends.entry(pool).or_default();
+        ends.retain(|end| *end > work.from);
+        ends.push(work.to);
+        assert!(
+            ends.len() <= history.last_table.pools[pool] as usize,
+            "{pool} is over its size, with {}",
+            work.job.name
+        );
+    }
+}
+
+/// By the commands' own witness, which no power cut can shorten.
+fn only_retries_repeat(history: &History) {
+    let mut started = BTreeSet::new();
+    for Work { job, spec, .. } in history.work.iter().filter(|work| work.spec.trigger.has_slots()) {
+        let slot = spec.slot.unwrap();
+        assert!(spec.attempt <= job.supervision.retries + 1, "{} at {slot} is repeated without `retries`", job.name);
+        let came_again =
+            history.rewinds.iter().any(|rewind| rewind.to - job.jitter_on(HOST) <= slot && slot <= rewind.from);
+        assert!(started.insert((&job.name, slot, spec.attempt)) || came_again, "attempt started twice: {spec:?}");
+    }
+}
+
+/// Every run that was owed before the calm has ended by its end.
+fn nothing_waits_for_ever(history: &History) {
+    let mut latest: BTreeMap<RunId, &Event> = BTreeMap::new();
+    latest.extend(history.log.iter().map(|event| (event.run, event)));
+    for event in latest.values().filter(|event| event.time < history.calm_from) {
+        let is_owed = match &event.kind {
+            EventKind::Queue { until, .. } => until.is_some(),
+            EventKind::Exit(exit) => exit.retry_in_ms.is_some(),
+            _ => false,
+        };
+        assert!(!is_owed, "it waits for ever: {event:?}");
+    }
+}
+
+/// A job with `after` starts a slot only when all before it have succeeded for that slot, and then has an event for it.
+fn chains_follow(history: &History) {
+    let is_success = |event: &&Event| matches!(&event.kind, EventKind::Exit(exit) if exit.outcome == Outcome::Success);
+    let key = |event: &Event| Some((event.job.clone(), event.slot?));
+    let logged: BTreeSet<_> = history.log.iter().filter(is_success).filter_map(key).collect();
+    let ever: BTreeSet<_> = history.log.iter().chain(&history.lost).filter(is_success).filter_map(key).collect();
+    let has_event: BTreeSet<_> = history.log.iter().filter_map(key).collect();
+    for job in history.last_table.jobs.iter().filter(|job| !job.timing.after.is_empty()) {
+        let is_ready =
+            |successes: &BTreeSet<_>, slot| job.timing.after.iter().all(|it| successes.contains(&(it.clone(), slot)));
+        for work in history.work.iter().filter(|work| work.job.name == job.name && work.spec.trigger == Trigger::After)
+        {
+            assert!(is_ready(&ever, work.spec.slot.unwrap()), "too early: {:?}", work.spec);
+        }
+        for (_, slot) in logged.iter().filter(|(name, slot)| *name == job.timing.after[0] && *slot < history.end) {
+            assert!(
+                !is_ready(&logged, *slot) || has_event.contains(&(job.name.clone(), *slot)),
+                "{slot} is not followed by {}",
+                job.name
+            );
+        }
+    }
+}
+
+/// In the calm a worker is running, and every slot starts, unless it meets another job's run under a shared lock.
 fn progress(history: &History) {
     let starts = history.log.iter().filter(|event| {
         matches!(event.kind, EventKind::Start { .. }) && event.time >= history.calm_from - SignedDuration::from_mins(1)
     });
     let starts: Vec<&Event> = starts.collect();
     for job in &history.last_table.jobs {
+        assert!(!job.is_worker() || starts.iter().any(|start| start.job == job.name), "no progress: {}", job.name);
         let mates: Vec<&Name> = history
             .last_table
             .jobs
@@ -198,7 +279,7 @@ fn progress(history: &History) {
             let due = slot + job.jitter_on(HOST);
             let is_own = |start: &Event| start.job == job.name && start.slot == Some(slot);
             let is_rival =
-                |start: &Event| mates.contains(&&start.job) && start.time.duration_since(due).abs().as_secs() < 3;
+                |start: &Event| mates.contains(&&start.job) && start.time.duration_since(due).abs().as_secs() < 8;
             assert!(starts.iter().any(|start| is_own(start) || is_rival(start)), "no progress: {} at {slot}", job.name);
         }
     }

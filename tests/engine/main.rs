@@ -2,6 +2,7 @@
 
 mod checkers;
 mod imports;
+mod owed;
 mod policies;
 mod schedules;
 mod simulation;

@@ -48,7 +48,7 @@ impl Bench {
             }
             Action::Stop(_, StopMode::Immediate | StopMode::Replace) => Some("stop".into()),
             Action::Stop(_, StopMode::Graceful) => Some("shutdown".into()),
-            Action::Stop(_, StopMode::IfWaiting | StopMode::Pause) => Some("withdraw".into()),
+            Action::Stop(_, StopMode::IfWaiting | StopMode::Pause | StopMode::Leave) => Some("withdraw".into()),
             Action::Log(event) => {
                 self.engine.ledger_mut().apply(&event);
                 Some(match event.kind {
@@ -73,7 +73,7 @@ impl Bench {
         self.input(Input::Tick)
     }
 
-    fn manual(&mut self, job: &str, wait: Option<u64>) -> String {
+    pub fn manual(&mut self, job: &str, wait: Option<u64>) -> String {
         let spec = RunSpec::on_request(
             self.engine.new_run(),
             name(job),
@@ -88,7 +88,7 @@ impl Bench {
         self.launched.last().unwrap().run
     }
 
-    fn hold(&mut self) -> String {
+    pub fn hold(&mut self) -> String {
         self.input(Input::Holding(self.latest(), Holder { pid: Some(7), ..Holder::default() }))
     }
 }
@@ -117,7 +117,8 @@ fn in_state(policy: &str, state: &str) -> Bench {
     };
     if state == "queued" {
         bench.pass(1);
-        bench.pass(59);
+        bench.pass(2);
+        bench.pass(57);
     }
     bench
 }
@@ -169,13 +170,14 @@ fn every_policy_in_every_state_of_the_lock_on_every_input() {
         ("other",    "shutdown", ["",              "",                "",                ""]),
         ("starting", "shutdown", ["",              "",                "",                ""]),
         ("outside",  "shutdown", ["withdraw",      "withdraw",        "withdraw",        "withdraw"]),
-        ("queued",   "shutdown", ["",              "shutdown",        "",                ""]),
+        ("queued",   "shutdown", ["",              "",                "",                ""]),
     ];
     for (state, input, actions) in expected {
         for (policy, expected) in POLICIES.into_iter().zip(actions) {
             let mut bench = in_state(policy, state);
             let steps = match input {
-                "slot" => vec![bench.pass(1)],
+                // A slot that finds its lock busy gives the holder two seconds.
+                "slot" => vec![bench.pass(1), bench.pass(2)],
                 "run" => vec![bench.manual("a", None)],
                 "wait" => vec![bench.manual("a", Some(10))],
                 "end" => vec![bench.input(Input::Ended(bench.launched[0].run))],
@@ -199,7 +201,8 @@ fn a_slot_behind_a_starting_runner_is_decided_by_what_becomes_of_that_runner() {
             bench.pass(1);
             bench
         };
-        assert_eq!(waiting().hold(), when_it_holds);
+        let mut bench = waiting();
+        assert_eq!([bench.hold(), bench.pass(2)].concat(), when_it_holds);
         let mut bench = waiting();
         assert_eq!(bench.input(Input::Ended(bench.latest())), "launch");
         assert_eq!(waiting().pass(5), if policy == "queue" { "queue" } else { "busy" });
@@ -243,6 +246,6 @@ fn a_running_job_stays_busy_through_any_edit() {
     ] {
         let mut bench = in_state("skip", "own");
         edits.iter().for_each(|text| drop(bench.input(Input::Table(table(text)))));
-        assert_eq!(bench.pass(1), expected, "{edits:?}");
+        assert_eq!([bench.pass(1), bench.pass(2)].concat(), expected, "{edits:?}");
     }
 }

@@ -14,7 +14,7 @@ fn job(schedule: &str, more: &str) -> String {
 }
 
 /// What a daemon does on starting `down` seconds after the last one saved its ledger, `up` seconds into a boot.
-fn restart(bench: &mut Bench, text: &str, down: i64, up: u64, boot: u32) -> String {
+pub fn restart(bench: &mut Bench, text: &str, down: i64, up: u64, boot: u32) -> String {
     bench.engine.advance_marks();
     let ledger = serde_json::from_str(&serde_json::to_string(bench.engine.ledger()).unwrap()).unwrap();
     (bench.now.wall, bench.now.uptime) = (bench.now.wall + SignedDuration::from_secs(down), Duration::from_secs(up));

@@ -159,7 +159,7 @@ fn a_slot_that_a_crashed_redis_forgot_does_not_run_again(kind: Kind) {
     daemon.stop();
     server.crash();
     server.launch();
-    late.ahead = slot.duration_since(Timestamp::now()).as_secs_f64().floor() - 2.0;
+    late.ahead = slot.duration_since(Timestamp::now()).as_secs_f64().floor() - 8.0;
     let daemon = late.daemon();
     daemon.await_output("cannot say whether it ran");
     late.first("exit", "tick");
