@@ -246,7 +246,7 @@ impl Agenda {
             has_moved = true;
         }
         if has_moved {
-            self.ledger.chains.forget_after(now);
+            self.ledger.chains.follow_step_back(now);
         }
         has_moved
     }

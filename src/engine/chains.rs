@@ -102,10 +102,9 @@ impl Chains {
         }
     }
 
-    /// The clock has been set back to `now`. What is known of later slots would keep them from coming due again.
-    pub fn forget_after(&mut self, now: Timestamp) {
+    /// The clock has been set back to `now`. Later slots must not count as having succeeded for being old.
+    pub fn follow_step_back(&mut self, now: Timestamp) {
         for link in self.links.values_mut() {
-            link.slots.retain(|slot, _| *slot <= now);
             link.floor = link.floor.map(|floor| floor.min(now));
         }
     }

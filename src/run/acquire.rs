@@ -19,13 +19,13 @@ const MAX_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 /// What becomes of a run that does not get its locks from this runner.
 pub enum NotStarted {
     /// It is over, and this is the event to log.
-    Settled(EventKind),
+    Settled(Box<EventKind>),
     /// It goes on waiting in the daemon, or in the log until there is one.
-    Returned(Wait, Option<Holder>),
+    Returned(Wait, Option<Box<Holder>>),
 }
 
 pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Result<HeldLocks, NotStarted> {
-    let skip = |reason, holder| Err(NotStarted::Settled(EventKind::skip(reason, holder)));
+    let skip = |reason, holder| Err(NotStarted::Settled(EventKind::skip(reason, holder).into()));
     let (mut interval, mut has_reported_waiting) = (FIRST_RETRY_INTERVAL, false);
     loop {
         context.signals.read();
@@ -49,7 +49,7 @@ pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Result<HeldLocks,
             }
             // While it waits it must not keep its place in the pool.
             (Some(_), _) if context.job.locking.pool.is_some() && context.link.has_daemon() => {
-                return Err(NotStarted::Returned(Wait::Lock, Some(name_holder(context, conflict))));
+                return Err(NotStarted::Returned(Wait::Lock, Some(name_holder(context, conflict).into())));
             }
             (Some(deadline), _) => {
                 if !std::mem::replace(&mut has_reported_waiting, true) {
@@ -74,7 +74,7 @@ pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Result<HeldLocks,
 pub fn not_started(context: &RunContext, interrupted: Interrupted) -> NotStarted {
     let spec = &context.spec;
     let stays_owed = spec.is_owed() && context.link.is_to_daemon() && context.signals.leaves_slot_owed();
-    NotStarted::Settled(match interrupted {
+    let event = match interrupted {
         // A worker is never skipped. The daemon tries it again for as long as it wants it.
         Interrupted::Cancelled(Reason::Paused) if spec.trigger == Trigger::Always => {
             return NotStarted::Returned(Wait::Launch, None);
@@ -92,7 +92,8 @@ pub fn not_started(context: &RunContext, interrupted: Interrupted) -> NotStarted
             Some(slot) => EventKind::Missed { count: 1, first: slot, last: slot, uncertain: true },
             None => EventKind::failed(Outcome::Lost, "it may have started just before the machine went down".into()),
         },
-    })
+    };
+    NotStarted::Settled(event.into())
 }
 
 /// Gives a run back. If no daemon is there to log that it waits, this does.

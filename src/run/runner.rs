@@ -122,7 +122,7 @@ impl Runner {
                 context.replace_busy_worker();
                 Err(match interrupted {
                     Interrupted::Failed(error) => {
-                        NotStarted::Settled(EventKind::failed(Outcome::SpawnFailed, format!("{error:#}")))
+                        NotStarted::Settled(EventKind::failed(Outcome::SpawnFailed, format!("{error:#}")).into())
                     }
                     interrupted => not_started(&context, interrupted),
                 })
@@ -130,9 +130,9 @@ impl Runner {
         };
         let last_event = match result {
             Ok(exit) => Some(exit),
-            Err(NotStarted::Settled(event)) => Some(context.record(event)),
+            Err(NotStarted::Settled(event)) => Some(context.record(*event)),
             Err(NotStarted::Returned(wait, holder)) => {
-                give_back(&mut context, wait, holder);
+                give_back(&mut context, wait, holder.map(|holder| *holder));
                 None
             }
         };

@@ -1,7 +1,7 @@
 //! Drives the real engine through crashes, power cuts, edits, clock steps, DST and slow locks, and then a calm.
 //!
 //! The simulated runners take no lock against each other, and claim a slot only where a real one syncs its claim. So
-//! the engine stands between them and an overlap or a repeat. `SIMULATED_SLOTS=1000000` runs more seeds, and `SEED=N` replays one.
+//! the engine stands between them and an overlap or a repeat. `SIMULATED_SLOTS=1000000` runs more seeds, and `SEED=N` replays one and prints its log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -519,7 +519,13 @@ fn through_any_mishap_nothing_overlaps_and_each_slot_is_accounted_for_once() {
     let number = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let (mut slots, mut seeds) = (0, number("SEED").map_or(0..u64::MAX, |seed| seed..seed + 1));
     while let Some(seed) = seeds.next().filter(|_| slots < number("SIMULATED_SLOTS").unwrap_or(100_000)) {
-        let checked = std::panic::catch_unwind(|| checkers::check(&World::new(seed).run()));
+        let checked = std::panic::catch_unwind(|| {
+            let history = World::new(seed).run();
+            for event in history.log.iter().filter(|_| number("SEED").is_some()) {
+                println!("{} {:?} {}", event.run, event.slot, event.line(&Default::default()));
+            }
+            checkers::check(&history)
+        });
         slots += checked.unwrap_or_else(|_| panic!("replay this with SEED={seed}"));
     }
     println!("{slots} slots, seeds below {}", seeds.start);
