@@ -151,9 +151,13 @@ impl ActiveRuns {
         if job.locking.overlap != Overlap::Allow {
             self.count_against_lock(run, &job.lock);
         }
-        if let (Some(pool), Some(active)) = (&job.locking.pool, self.runs.get_mut(&run))
-            && !active.pools.contains(pool)
-        {
+        if let Some(pool) = &job.locking.pool {
+            self.count_against_pool(run, pool);
+        }
+    }
+
+    pub fn count_against_pool(&mut self, run: RunId, pool: &Name) {
+        if let Some(active) = self.runs.get_mut(&run).filter(|active| !active.pools.contains(pool)) {
             active.pools.push(pool.clone());
             self.by_pool.entry(pool.clone()).or_default().push(run);
         }

@@ -114,12 +114,15 @@ impl Registry {
 
     /// Adds a run that is already running.
     pub(super) fn adopt(&mut self, spec: RunSpec, lock: Option<Name>, fingerprints: Vec<u64>, holder: Holder) {
-        let run = spec.run;
+        let (run, pool) = (spec.run, spec.pool.clone());
         // Its runner has attached late, after the run had been taken up from the log.
         self.waiting.remove(run);
         self.active.insert(ActiveRun::new(spec, JobIdentity::Fingerprints(fingerprints), Phase::Running(holder)));
         if let Some(lock) = lock {
             self.active.count_against_lock(run, &lock);
+        }
+        if let Some(pool) = pool {
+            self.active.count_against_pool(run, &pool);
         }
     }
 
@@ -291,6 +294,7 @@ impl Registry {
             // Having waited, it waits for its store for as long as for anything else.
             spec.store_until = spec.store_until.max(spec.wait_until);
         }
+        spec.pool.clone_from(&job.locking.pool);
         let phase = Phase::Launched { grace_until: context.now.uptime + LAUNCH_TIMEOUT };
         let mut active = ActiveRun::new(spec.clone(), JobIdentity::Job(job.clone()), phase);
         (active.order, active.returns) = (order, returns);

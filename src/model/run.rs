@@ -42,6 +42,9 @@ pub struct RunSpec {
     /// The uptime until which it waits for a store that cannot be reached.
     #[serde(default)]
     pub store_until: Option<Duration>,
+    /// The pool in which it was launched. It keeps that place under a later daemon, whatever the table says by then.
+    #[serde(default)]
+    pub pool: Option<Name>,
 }
 
 fn first_attempt() -> u32 {
@@ -66,6 +69,7 @@ impl RunSpec {
             is_resumed: false,
             grace_until: None,
             store_until: None,
+            pool: None,
         }
     }
 
