@@ -74,8 +74,9 @@ impl Admission<'_> {
                 Decision::Skip(paused)
             };
         }
-        if trigger == Trigger::CatchUp && run.spec.attempt == 1 && self.ledger.last_success(&job.name) >= run.spec.slot
-        {
+        // A success in the future is from before the clock was set back.
+        let last_success = self.ledger.last_success(&job.name).filter(|at| *at <= context.now.wall);
+        if trigger == Trigger::CatchUp && run.spec.attempt == 1 && last_success >= run.spec.slot {
             return skip(Reason::Superseded, None);
         }
         if run.standing == Standing::Queued && run.spec.wait_until.is_some_and(|until| context.now.uptime >= until) {

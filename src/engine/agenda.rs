@@ -205,6 +205,7 @@ impl Agenda {
             account.through = account.through.max(last_tick);
         }
         for (first, last) in logged {
+            account.end_rewind_if_passed(first - NANOSECOND);
             found.extend(missed(job, timetable(job, account), account.through, first - NANOSECOND, uncertain_until));
             account.through = account.through.max(last);
         }
@@ -255,10 +256,7 @@ impl Agenda {
     fn take_late_slots(&mut self, context: &Context, job: &Job, cause: Lateness, found: &mut Vec<Due>) {
         let (latest, uncertain_until) = (context.latest_due(job, context.now.wall), self.ledger.uncertain_until);
         let account = self.ledger.slots_mut(&job.name);
-        // The clock was set back and has been corrected. The slots in between were handed out before the step back.
-        if let Some(rewound) = account.rewound.take_if(|rewound| rewound.high <= latest) {
-            account.through = account.through.max(rewound.high);
-        }
+        account.end_rewind_if_passed(latest);
         let (timetable, after) = (timetable(job, account), account.through);
         if after >= latest {
             return;

@@ -50,6 +50,9 @@ pub struct Ledger {
     /// The first and last slots of events that the saved ledger had not reached. Recovery empties it.
     #[serde(skip)]
     pub(super) replayed: BTreeMap<Name, Vec<(Timestamp, Timestamp)>>,
+    /// The runs that were closed ahead of the log, before recovery. Their events must not count as new when they are read.
+    #[serde(skip)]
+    closed_early: BTreeSet<RunId>,
     /// The daemon has started, and has accounted for the time that it was down.
     #[serde(skip)]
     pub(super) recovered: bool,
@@ -99,6 +102,16 @@ pub struct OpenRun {
     /// The exit of that attempt, if it has ended and another is owed. Its command is then not running.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_after: Option<Box<Event>>,
+}
+
+impl SlotAccount {
+    /// For a clock that was set back, and has been corrected to `now`. The slots in between were handed out before the
+    /// step back.
+    pub fn end_rewind_if_passed(&mut self, now: Timestamp) {
+        if let Some(rewound) = self.rewound.take_if(|rewound| rewound.high <= now) {
+            self.through = self.through.max(rewound.high);
+        }
+    }
 }
 
 impl Account {
@@ -188,7 +201,9 @@ impl Ledger {
         };
         // Only a slot that the saved ledger did not know may move a mark. One that it knew may be from before the
         // clock was set back, and would move the mark forward again.
-        let is_new = !was_unsettled && !self.open.contains_key(&event.run) && !self.queued.contains_key(&event.run);
+        let is_known =
+            |run| self.open.contains_key(run) || self.queued.contains_key(run) || self.closed_early.contains(run);
+        let is_new = !was_unsettled && !is_known(&event.run);
         if !self.recovered && is_new && event.trigger != Trigger::Boot {
             self.replayed.entry(event.job.clone()).or_default().push((first, last));
             self.clock = self.clock.max(last);
@@ -287,6 +302,9 @@ impl Ledger {
     pub fn close(&mut self, last: &Event) {
         self.settle_slot(last);
         self.follow_run(last);
+        if !self.recovered {
+            self.closed_early.insert(last.run);
+        }
         if let Some(account) = self.accounts.get_mut(&last.job).filter(|_| last.is_about_job()) {
             account.note_success(last);
         }
