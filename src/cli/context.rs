@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use crate::control::{self, Client, Frame, PUBLIC_SOCKET, Reply, Request};
-use crate::model::{Dialect, Health, Job, Name, Sources, Status, unknown_job};
+use crate::model::{Dialect, Health, Job, Name, Sources, Status, Table, unknown_job};
 use crate::state::{LastTable, StateDir};
 use crate::sys::user;
 use crate::table::{self, InvalidTable, Loaded, StoreVariable};
@@ -123,11 +123,22 @@ impl Context {
 
     /// The job named, or with no name all of them.
     pub fn jobs(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
-        select(self.load(), name)
+        select(&self.load(), name)
     }
 
     /// The same, for a command that acts on jobs without a daemon, and so needs the store that the daemon would use.
     pub fn jobs_with_store(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
+        select(&self.load_with_store()?, name)
+    }
+
+    /// One such job, and the table that it is in.
+    pub fn job_in_table_with_store(&self, name: &Name) -> Result<(Table, Arc<Job>)> {
+        let loaded = self.load_with_store()?;
+        let job = select(&loaded, Some(name))?.remove(0);
+        Ok((loaded.table, job))
+    }
+
+    fn load_with_store(&self) -> Result<Loaded> {
         let had_store = LastTable::load(&self.state)
             .is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
         ensure!(
@@ -136,7 +147,7 @@ impl Context {
         );
         let mut loaded = self.load();
         loaded.require_store();
-        select(loaded, name)
+        Ok(loaded)
     }
 }
 
@@ -160,15 +171,15 @@ fn last_sources(state: &StateDir, socket: Option<&Path>) -> Result<Option<Source
     Ok(sources)
 }
 
-fn select(loaded: Loaded, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
+fn select(loaded: &Loaded, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
     if loaded.rejected {
-        return Err(InvalidTable(loaded.problems).into());
+        return Err(InvalidTable(loaded.problems.clone()).into());
     }
-    let Some(name) = name else { return Ok(loaded.table.jobs) };
+    let Some(name) = name else { return Ok(loaded.table.jobs.clone()) };
     match loaded.table.job(name) {
         Some(job) => Ok(vec![job.clone()]),
         // It may be in a file that has errors.
-        None if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems).into()),
+        None if !loaded.failed.is_empty() => Err(InvalidTable(loaded.problems.clone()).into()),
         None => Err(unknown_job(name, loaded.table.jobs.iter().map(|job| &job.name))),
     }
 }

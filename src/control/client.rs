@@ -27,7 +27,7 @@ impl Client {
     /// Passes each part of the answer to `each`, and returns the summary that ends it.
     pub fn ask(&self, request: &Request, each: impl FnMut(Frame<Reply>)) -> Result<String> {
         let timeout = match request {
-            Request::Run { .. } | Request::Stop { .. } => None,
+            Request::Run { .. } | Request::RunWith(_) | Request::Missed { .. } | Request::Stop { .. } => None,
             Request::Health | Request::Sources => Some(Duration::from_secs(5)),
             _ => Some(Duration::from_secs(60)),
         };
@@ -55,6 +55,7 @@ impl Client {
             match frame? {
                 Frame::Message(Reply::Done(text)) => return Ok(text),
                 Frame::Message(Reply::Failed(text)) => bail!(text),
+                Frame::Message(Reply::Refused(refusal)) => bail!(refusal),
                 frame => each(frame),
             }
         }

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Event, Health, Holder, Job, JobStatus, Name, Notice, Problem, RunId, RunSpec, Sources};
+use crate::model::{
+    Event, EventKind, Health, Holder, Job, JobStatus, ManualRun, MissedSlots, Name, Notice, Problem, Refusal, RunId,
+    RunSpec, Sources,
+};
 use crate::state::StateDir;
 use crate::sys::proc::ProcessId;
 
@@ -61,6 +64,18 @@ pub enum Report {
 }
 
 impl Report {
+    /// The run, if this shows that it has started, or is owed through any restart.
+    pub fn run_under_way(&self) -> Option<RunId> {
+        let Self::Event { event, unlogged } = self else { return None };
+        let is_under_way = match &event.kind {
+            EventKind::Start { .. } => true,
+            EventKind::Queue { until, .. } => until.is_some() && unlogged.is_none(),
+            EventKind::Exit(exit) => exit.retry_in_ms.is_some(),
+            EventKind::Skip(_) | EventKind::Missed { .. } => false,
+        };
+        is_under_way.then_some(event.run)
+    }
+
     pub fn is_for_daemon_only(&self) -> bool {
         matches!(self, Self::KillAt(_) | Self::CannotFork(_) | Self::Unwritten(_) | Self::AllWritten)
     }
@@ -95,6 +110,13 @@ pub enum Request {
         job: Name,
         wait: Option<Duration>,
     },
+    /// A run with a slot, or one to detach. These are no fields of `Run`, which an earlier daemon would ignore.
+    RunWith(ManualRun),
+    /// Which slots have not succeeded since a time, given as it was typed.
+    Missed {
+        job: Name,
+        since: String,
+    },
     Stop {
         job: Option<Name>,
         graceful: bool,
@@ -114,7 +136,7 @@ pub enum Request {
     Attach(Box<Attach>),
 }
 
-/// An answer is any number of these, of which the last is `Done` or `Failed`.
+/// An answer is any number of these, of which the last is `Done`, `Refused` or `Failed`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Health(Health),
@@ -124,7 +146,9 @@ pub enum Reply {
     Report(Report),
     /// This run has been asked to stop.
     Stopping(RunId),
+    Missed(MissedSlots),
     Done(String),
+    Refused(Refusal),
     Failed(String),
 }
 

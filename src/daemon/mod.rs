@@ -20,6 +20,7 @@ mod launch_queue;
 mod launcher;
 mod ledger_sync;
 mod log_sync;
+mod manual_runs;
 mod orphans;
 mod output;
 mod pacer;

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::ledger_sync::LedgerSync;
 use super::log_sync;
+use super::manual_runs::ManualRuns;
 use super::reload_handle::ReloadHandle;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
@@ -20,11 +20,10 @@ use super::supervisor::Supervisor;
 use crate::control::{Reply, Request, send_replies};
 use crate::engine::Input;
 use crate::model::{
-    Author, Health, Job, Level, Milestone, Name, Pause, RunId, RunSpec, Sources, Status, StopMode, Trigger, unknown_job,
+    Author, Health, Job, Level, ManualRun, Milestone, Name, Pause, RunId, Sources, Status, StopMode, unknown_job,
 };
 use crate::run::stop;
 use crate::state::StateDir;
-use crate::sys::clock::uptime;
 use crate::sys::thread::run_blocking;
 use crate::sys::{hostname, user};
 use crate::{crontab, status, store};
@@ -85,9 +84,12 @@ impl RequestHandler {
                 return Ok(summary);
             }
             Request::Run { job, wait } => {
-                self.select_jobs(peer, Some(&job))?;
-                self.run(job, wait, socket).await;
-                self.sync_log().await;
+                self.run(peer, ManualRun { job, wait, slot: None, detach: false }, socket).await?
+            }
+            Request::RunWith(request) => self.run(peer, request, socket).await?,
+            Request::Missed { job, since } => {
+                let job = self.select_jobs(peer, Some(&job))?.remove(0);
+                self.manual_runs().list_missed(job, since, socket).await?;
             }
             Request::Stop { job, graceful } => {
                 self.ledger.read_log().await;
@@ -140,28 +142,15 @@ impl RequestHandler {
         Ok(run_blocking(move || status::add_fleet_state(&jobs, local)).await)
     }
 
-    /// Starts a manual run and forwards its frames until it has ended. It is stopped if the caller hangs up.
-    async fn run(&self, job: Name, wait: Option<Duration>, socket: &mut UnixStream) {
-        let run = self.scheduler.engine_mut().new_run();
-        let mut frames = self.scheduler.runs().add_caller(run);
-        let wait = wait.map(|wait| wait.min(crate::units::MAX_DURATION));
-        self.scheduler.input(Input::Run(RunSpec::on_request(run, job, Trigger::Manual, uptime(), wait)));
-        let (mut from_caller, mut to_caller) = socket.split();
-        let forward = async {
-            while let Some(frame) = frames.recv().await {
-                // Frames are taken even if the caller has gone, so that the runner is not held up.
-                let _ = to_caller.write_all(&frame).await;
-            }
-        };
-        let stop_on_hang_up = async {
-            let _ = from_caller.read_u8().await;
-            self.scheduler.input(Input::Stop(run, StopMode::Immediate));
-            std::future::pending().await
-        };
-        tokio::select! {
-            () = forward => {}
-            () = stop_on_hang_up => {}
-        }
+    async fn run(&self, peer: &Peer, request: ManualRun, socket: &mut UnixStream) -> Result<()> {
+        let job = self.select_jobs(peer, Some(&request.job))?.remove(0);
+        self.manual_runs().run(job, request, socket).await?;
+        self.sync_log().await;
+        Ok(())
+    }
+
+    fn manual_runs(&self) -> ManualRuns<'_> {
+        ManualRuns { state: &self.state, scheduler: &self.scheduler }
     }
 
     /// Asks runs to stop, including those of a job that has left the table, and those that no daemon started.

@@ -50,7 +50,7 @@ async fn serve_connection(handler: &RequestHandler, mut socket: UnixStream, uid:
             let restricted_to = if is_restricted { Some(run_blocking(move || user::name_of(uid)).await) } else { None };
             match handler.answer(&Peer { uid, restricted_to }, request, &mut socket).await {
                 Ok(summary) => Reply::Done(summary),
-                Err(error) => Reply::Failed(format!("{error:#}")),
+                Err(error) => error.downcast().map_or_else(|error| Reply::Failed(format!("{error:#}")), Reply::Refused),
             }
         }
         Ok(Err(error)) => Reply::Failed(error.to_string()),

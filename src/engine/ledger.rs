@@ -204,6 +204,11 @@ impl Ledger {
         account.expect("every job in the table has an account")
     }
 
+    /// When the job entered the table, and the instant up to which its slots have fallen due.
+    pub fn accounted_for(&self, job: &Name) -> Option<(Timestamp, Timestamp)> {
+        self.slots(job).map(|slots| (slots.since, slots.through))
+    }
+
     pub fn last_exit(&self, job: &Name) -> Option<&Event> {
         self.accounts.get(job)?.last_exit.as_deref()
     }

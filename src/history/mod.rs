@@ -2,6 +2,7 @@
 //!
 //! The database holds nothing that cannot be read from the logs again. [`query`] brings it up to date and runs the
 //! queries of `query` on it. `listing`, `run_output` and `why` are what the commands `history`, `logs` and `why` call.
+//! `slots` judges the slots that `run` is asked to run.
 //! `retention` removes what is old, from the database, the logs and the runs' output.
 
 mod database;
@@ -12,6 +13,7 @@ mod query;
 pub mod retention;
 mod row;
 mod run_output;
+pub mod slots;
 mod time_span;
 pub mod why;
 

@@ -11,6 +11,7 @@ use crate::model::{Blocked, Event, Milestone, Name, Notice, RunId};
 
 /// A job's events in the index of slots. Successes are not in that index, since each has a start that is.
 const EVENTS_BY_SLOT: &str = "events INDEXED BY by_slot WHERE job = ?1 AND class != 'success'";
+const FELL_DUE: &str = "trigger NOT IN ('manual', 'boot')";
 
 /// A position between two events, in the order of their times.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -140,6 +141,33 @@ impl History {
     fn nearest_slot(&self, job: &Name, time: Timestamp, condition: &str) -> Result<Option<Timestamp>> {
         let sql = format!("SELECT slot FROM {EVENTS_BY_SLOT} AND {condition} LIMIT 1");
         Ok(self.db.query_row(&sql, params![job.as_str(), nanos(time)], |row| row.get(0)).optional()?.map(from_nanos))
+    }
+
+    /// Like [`Self::slot_from`], for the slots that fell due: without those of manual runs and of `@reboot`.
+    pub fn due_slot_from(&self, job: &Name, time: Timestamp) -> Result<Option<Timestamp>> {
+        self.nearest_slot(job, time, &format!("{FELL_DUE} AND slot >= ?2 ORDER BY slot"))
+    }
+
+    pub fn last_due_slot(&self, job: &Name) -> Result<Option<Timestamp>> {
+        self.nearest_slot(job, Timestamp::MAX, &format!("{FELL_DUE} AND slot <= ?2 ORDER BY slot DESC"))
+    }
+
+    /// Passes on the events of a job's slots from one instant to another, in the order in which they were logged.
+    pub fn for_events_of_slots(
+        &self,
+        job: &Name,
+        from: Timestamp,
+        until: Timestamp,
+        mut each: impl FnMut(Event),
+    ) -> Result<()> {
+        let runs = format!("SELECT run FROM {EVENTS_BY_SLOT} AND slot BETWEEN ?2 AND ?3");
+        let mut statement = self
+            .db
+            .prepare(&format!("SELECT {COLUMNS} FROM events INDEXED BY by_run WHERE run IN ({runs}) ORDER BY id"))?;
+        for event in statement.query_map(params![job.as_str(), nanos(from), nanos(until)], row::event)? {
+            each(event?);
+        }
+        Ok(())
     }
 
     /// The runs for a slot. There are two if one was still queued when its daemon died.

@@ -46,6 +46,13 @@ impl<'a> Timetable<'a> {
         self.schedules.iter().filter_map(|schedule| self.next_of(schedule, after)).min()
     }
 
+    /// The last slot at or before an instant.
+    pub fn last_until(&self, time: Timestamp) -> Option<Timestamp> {
+        // Looks ever further back. Nine years is enough for a job that runs on 29 February.
+        let lookbacks = [1, 24, 32 * 24, 367 * 24, 9 * 366 * 24].map(SignedDuration::from_hours);
+        lookbacks.iter().find_map(|lookback| self.between(time - *lookback, time)).map(|slots| slots.last)
+    }
+
     /// Every slot after `after`, in order.
     pub fn after(self, after: Timestamp) -> impl Iterator<Item = Timestamp> + 'a {
         std::iter::successors(self.next(after), move |slot| self.next(*slot))

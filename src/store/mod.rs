@@ -30,5 +30,5 @@ pub use backend::Connection;
 pub use client::Store;
 pub use lease::Lease;
 pub use lease_state::Expiry;
-pub use queries::{JobInStore, StoreProblem, by_store, probe, query, set_pause};
+pub use queries::{JobInStore, SlotsInStore, StoreProblem, by_store, probe, query, set_pause, slots_of};
 pub use rules::{Decision, Request};

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::backend::Connection;
 use super::client::Store;
+use super::record::Claims;
 use super::runtime::BlockingRuntime;
 use super::snapshot::RecordKeys;
 use crate::model::{Event, Holder, Job, Level, Name, Overlap, Pause, Trigger};
@@ -26,6 +27,29 @@ pub struct JobInStore {
     pub last_exit: Option<Event>,
     /// No slot up to this instant needs to be caught up on. None if the fleet has run no slot of the job.
     pub settled_through: Option<Timestamp>,
+}
+
+/// What the store has on a job's slots, from all hosts.
+pub struct SlotsInStore {
+    claims: Claims,
+    /// Who holds its lock, which may be another job's run.
+    pub holder: Option<(Holder, Trigger)>,
+    pub last_exit: Option<Event>,
+}
+
+impl SlotsInStore {
+    /// None if the slot is not claimed. Otherwise the host that claimed it, if that is still listed.
+    pub fn claim(&self, slot: Timestamp) -> Option<Option<&str>> {
+        self.claims.on(slot.as_second()).map(|claim| claim.host)
+    }
+
+    pub fn earliest_claim(&self) -> Option<Timestamp> {
+        Timestamp::from_second(self.claims.earliest()?).ok()
+    }
+
+    pub fn latest_claim(&self) -> Option<Timestamp> {
+        Timestamp::from_second(self.claims.latest()?).ok()
+    }
 }
 
 /// A fault in a job's store. The message has the cause and, after a `; `, the remedy.
@@ -174,6 +198,18 @@ pub fn query(jobs: &[Arc<Job>]) -> Vec<QueryResult> {
         (jobs, in_store)
     };
     by_store(jobs).into_iter().map(answer).collect()
+}
+
+/// None for a job with no store.
+pub fn slots_of(job: &Job) -> Result<Option<SlotsInStore>> {
+    let Some(store) = Store::of(job)? else { return Ok(None) };
+    store.with_connection(async |cached| {
+        let read = async |connection: &mut _| store.read(connection, keys_of(job)).await;
+        let records = store.query_once(cached, read).await?.records;
+        let (holder, last_exit) =
+            (records.live_lease().map(|lease| (lease.holder, lease.trigger)), records.last_exit());
+        Ok(Some(SlotsInStore { claims: records.job.claims, holder, last_exit }))
+    })
 }
 
 /// Pauses or resumes jobs, and returns this host's pauses. It blocks.

@@ -124,9 +124,7 @@ pub struct Claim<'a> {
 impl Claims {
     /// The claim on a slot, unless there is none or `run` made it.
     pub fn by_another_run(&self, slot: i64, run: RunId) -> Option<Claim<'_>> {
-        let host = self.hosts.get(&slot).map(String::as_str);
-        let is_claimed = host.is_some() || slot <= self.floor;
-        (is_claimed && !self.claimants.contains(&run)).then_some(Claim { host })
+        self.on(slot).filter(|_| !self.claimants.contains(&run))
     }
 
     pub fn add(&mut self, slot: i64, host: &str, run: RunId) {
@@ -139,6 +137,17 @@ impl Claims {
         }
         self.claimants.push(run);
         self.claimants.drain(..self.claimants.len().saturating_sub(MAX_CLAIMANTS));
+    }
+
+    /// The claim on a slot, whichever run made it.
+    pub fn on(&self, slot: i64) -> Option<Claim<'_>> {
+        let host = self.hosts.get(&slot).map(String::as_str);
+        (host.is_some() || slot <= self.floor).then_some(Claim { host })
+    }
+
+    /// The earliest slot that is known to have been claimed.
+    pub fn earliest(&self) -> Option<i64> {
+        Some(self.floor).filter(|floor| *floor > 0).or(self.hosts.keys().next().copied())
     }
 
     pub fn latest(&self) -> Option<i64> {

@@ -68,6 +68,30 @@ fn a_user_controls_only_their_own_jobs() {
 }
 
 #[test]
+fn a_user_runs_the_slots_of_their_own_jobs_and_is_named_in_a_pause() {
+    let job =
+        |user| format!("[jobs.of-{user}]\nuser = '{user}'\nschedule = '{RARELY}'\ncommand = 'echo $SOLOCRON_SLOT'\n");
+    let Some(host) = Host::with_table(&["alice", "bob"].map(job).concat()) else { return };
+    host.ok("root", "chmod 600 /etc/solocron/solocron.toml");
+    let _daemon = host.boot();
+    assert_eq!(host.ok("alice", "solocron run of-alice --slot 2024-02-29"), "2024-02-29T03:00:00Z\n");
+    host.sh("alice", "solocron run of-alice --slot 2024-02-29").expect(75);
+    host.sh("alice", "solocron run of-alice --slot 2024-03-01").expect(2);
+    let run = host.ok("alice", "solocron run of-alice --slot 2024-02-29 --again --detach");
+    assert_eq!(host.nth(2, "exit", "of-alice")["run"], run.trim());
+    assert_eq!(host.ok("alice", "solocron run of-alice --missed --since 2020-01-01 --dry-run"), "");
+    for flags in ["--slot 2024-02-29", "--missed --since 2020-01-01", "--detach"] {
+        let answer =
+            |job| host.sh("alice", &format!("solocron run {job} {flags}")).expect(1).stderr.replace(job, "JOB");
+        assert_eq!(answer("of-bob"), answer("of-tom"));
+    }
+
+    host.ok("alice", "USER=bob SUDO_USER=bob solocron pause of-alice");
+    let author = &host.sh("root", "solocron status --json of-alice").json()[0]["pause"]["by"];
+    assert_eq!((&author["user"], &author["sudo_user"]), (&"alice".into(), &Value::Null));
+}
+
+#[test]
 fn a_users_broken_connections_cost_nobody_else() {
     let Some(host) = Host::with_table(TABLE) else { return };
     let _daemon = host.boot();

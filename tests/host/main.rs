@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod by_hand;
 mod chaos;
 mod clock;
 mod commands;
@@ -12,6 +13,7 @@ mod floods;
 mod limits;
 mod lock;
 mod overlap;
+mod pauses;
 mod reload;
 mod shortages;
 mod slots;

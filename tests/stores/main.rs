@@ -27,6 +27,7 @@ macro_rules! on_each_store {
 }
 
 mod access;
+mod by_hand;
 mod contract;
 mod faults;
 mod hosts;

@@ -4,6 +4,7 @@
 mod cgroup;
 mod fuse;
 mod mounts;
+mod one_slot;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -17,6 +18,7 @@ pub use cgroup::Cgroup;
 pub use fuse::{DeadMount, FailingMount};
 pub use mounts::{Mount, Stall, StateDisk, private_mounts};
 pub use nix::sys::signal::Signal;
+pub use one_slot::{RARELY, WITNESS};
 pub use serde_json::Value;
 use solocron::sys::proc::{self, Process};
 

@@ -202,9 +202,7 @@ impl Explainer<'_> {
     }
 
     fn last_slot_until(&self, time: Timestamp) -> Option<Timestamp> {
-        // Looks ever further back. Nine years is enough for a job that runs on 29 February.
-        let lookbacks = [1, 24, 32 * 24, 367 * 24, 9 * 366 * 24].map(SignedDuration::from_hours);
-        lookbacks.iter().find_map(|lookback| self.timetable().between(time - *lookback, time)).map(|slots| slots.last)
+        self.timetable().last_until(time)
     }
 
     fn all_events(&self) -> Selection<'_> {

@@ -1,0 +1,172 @@
+//! What history, the ledger and the store have on a job's slots in a stretch of time.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::RangeInclusive;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use crate::engine::Now;
+use crate::history::database::History;
+use crate::history::{index, retention};
+use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, Trigger};
+use crate::state::{StateDir, checkpoint};
+use crate::store::SlotsInStore;
+use crate::sys::clock::uptime;
+use crate::sys::proc::{ProcessId, container_boot_id};
+
+pub struct Evidence {
+    pub logged: Logged,
+    /// None for a job with no store.
+    pub in_store: Option<SlotsInStore>,
+    /// Up to here, history has only each job's last runs.
+    pub horizon: Option<Timestamp>,
+    /// Up to here, a slot that history has nothing on may have started.
+    pub uncertain_until: Timestamp,
+    /// From when this host first had the job, to the last instant that a daemon has dealt with. Each slot that was due
+    /// in that time has had an event. None if no daemon has had the job.
+    pub accounted_for: Option<RangeInclusive<Timestamp>>,
+}
+
+/// What the events say.
+#[derive(Default)]
+pub struct Logged {
+    pub slots: BTreeMap<Timestamp, SlotLog>,
+    /// The stretches of missed slots, by their last slot.
+    missed: BTreeMap<Timestamp, MissedStretch>,
+    /// The runs that have started and not ended, with their slot and runner.
+    open: HashMap<RunId, (Timestamp, ProcessId)>,
+    /// The job's first and last slots that fell due, in all of history.
+    due: Option<(Timestamp, Timestamp)>,
+}
+
+pub struct MissedStretch {
+    first: Timestamp,
+    pub is_uncertain: bool,
+}
+
+/// What the events of all its runs say of one slot.
+#[derive(Default)]
+pub struct SlotLog {
+    /// The highest attempt, or 0.
+    pub attempts: u32,
+    /// History still has the first attempt, and so every later one.
+    pub has_first_attempt: bool,
+    pub succeeded: Option<RunId>,
+    /// A run whose runner is alive.
+    pub running: Option<RunId>,
+    /// A run found that another had claimed the slot.
+    pub was_claimed: bool,
+    pub is_uncertain: bool,
+    /// A run of the slot has come to an end.
+    pub has_ended: bool,
+    /// How the latest attempt ended, if that was logged.
+    pub outcome: Option<Outcome>,
+    /// Why the latest run that was no manual one was skipped.
+    pub skipped: Option<Reason>,
+    pub was_queued: bool,
+}
+
+impl Evidence {
+    /// `in_store` must have been read before this call, so that history has the start of each claim made by this host.
+    pub fn gather(
+        state: &StateDir,
+        job: &Job,
+        slots: RangeInclusive<Timestamp>,
+        in_store: Option<SlotsInStore>,
+    ) -> Result<Self> {
+        let ledger = checkpoint::restore(state)?.ledger;
+        let logged = Logged::read_settled(state, job, &slots)?;
+        let accounted_for = match (ledger.accounted_for(&job.name), logged.due) {
+            (Some((since, through)), Some((first, last))) => Some(since.min(first)..=through.max(last)),
+            (Some((first, last)), None) | (None, Some((first, last))) => Some(first..=last),
+            (None, None) => None,
+        };
+        let now = Now { wall: Timestamp::now(), uptime: uptime() };
+        let uncertain_until = ledger.uncertain_until(container_boot_id(), now);
+        Ok(Self { logged, in_store, horizon: retention::horizon(state), uncertain_until, accounted_for })
+    }
+
+    pub fn has_expired(&self, slot: Timestamp) -> bool {
+        self.horizon.is_some_and(|horizon| slot <= horizon)
+    }
+}
+
+impl Logged {
+    /// A runner that is found dead may have logged a success just after history was read, so history is read again
+    /// until each dead runner was already dead before the reading.
+    fn read_settled(state: &StateDir, job: &Job, slots: &RangeInclusive<Timestamp>) -> Result<Self> {
+        let mut known_dead = HashSet::new();
+        loop {
+            let mut logged = index::query(state, |history| Self::read(history, job, slots))?;
+            let mut has_new_death = false;
+            for (run, (slot, runner)) in &logged.open {
+                if runner.is_alive() {
+                    logged.slots.entry(*slot).or_default().running = Some(*run);
+                } else {
+                    has_new_death |= known_dead.insert(*run);
+                }
+            }
+            if !has_new_death {
+                return Ok(logged);
+            }
+        }
+    }
+
+    fn read(history: &History, job: &Job, slots: &RangeInclusive<Timestamp>) -> Result<Self> {
+        let first = history.due_slot_from(&job.name, Timestamp::MIN)?;
+        let mut logged = Self { due: first.zip(history.last_due_slot(&job.name)?), ..Self::default() };
+        // A stretch of missed slots is indexed under its last one, which may be after those that are wanted.
+        let until = history.due_slot_from(&job.name, *slots.end())?.unwrap_or(*slots.end());
+        history.for_events_of_slots(&job.name, *slots.start(), until, |event| logged.add(&event))?;
+        logged.slots.retain(|slot, _| slots.contains(slot));
+        logged.open.retain(|_, (slot, _)| slots.contains(slot));
+        Ok(logged)
+    }
+
+    fn add(&mut self, event: &Event) {
+        let Some(slot) = event.slot.filter(|_| event.trigger != Trigger::Boot) else { return };
+        let log = self.slots.entry(slot).or_default();
+        if event.kind.is_final() {
+            self.open.remove(&event.run);
+        }
+        match &event.kind {
+            EventKind::Start { attempt, runner, .. } => {
+                log.note_attempt(*attempt);
+                log.outcome = None;
+                self.open.insert(event.run, (slot, *runner));
+            }
+            EventKind::Exit(exit) => {
+                log.note_attempt(exit.attempt.max(1));
+                (log.outcome, log.has_ended) = (Some(exit.outcome), true);
+                if exit.outcome == Outcome::Success {
+                    log.succeeded = Some(event.run);
+                }
+            }
+            EventKind::Skip(skip) => {
+                log.was_claimed |= skip.reason == Reason::Claimed;
+                if event.trigger != Trigger::Manual {
+                    (log.skipped, log.has_ended) = (Some(skip.reason), true);
+                }
+            }
+            EventKind::Queue { .. } => log.was_queued |= event.trigger != Trigger::Manual,
+            EventKind::Missed { first, last, uncertain, .. } => {
+                log.is_uncertain |= uncertain;
+                let stretch = self.missed.entry(*last).or_insert(MissedStretch { first: *first, is_uncertain: false });
+                (stretch.first, stretch.is_uncertain) = (stretch.first.min(*first), stretch.is_uncertain || *uncertain);
+            }
+        }
+    }
+
+    /// The stretch of missed slots that an instant is in.
+    pub fn missed_at(&self, slot: Timestamp) -> Option<&MissedStretch> {
+        self.missed.range(slot..).next().map(|(_, stretch)| stretch).filter(|stretch| stretch.first <= slot)
+    }
+}
+
+impl SlotLog {
+    fn note_attempt(&mut self, attempt: u32) {
+        self.attempts = self.attempts.max(attempt);
+        self.has_first_attempt |= attempt == 1;
+    }
+}
