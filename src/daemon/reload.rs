@@ -225,7 +225,7 @@ fn removals_to_confirm(current: &Table, loaded: &Loaded) -> Vec<Name> {
     removed.filter(|job| !(cron_is_back && job.process.fresh_env)).map(|job| job.name.clone()).collect()
 }
 
-/// As `added a, b; removed c`. None if the two tables have the same jobs.
+/// As `added a, b; removed c`. None if the two tables have the same jobs and pools.
 fn describe_changes(old: &Table, new: &Table) -> Option<String> {
     const MAX_NAMES: usize = 50;
     let (mut added, mut changed) = (Vec::new(), Vec::new());
@@ -244,6 +244,9 @@ fn describe_changes(old: &Table, new: &Table) -> Option<String> {
         } else if !names.is_empty() {
             parts.push(format!("{verb} {}", names.join(", ")));
         }
+    }
+    if old.pools != new.pools {
+        parts.push("changed [pools]".into());
     }
     (!parts.is_empty()).then(|| parts.join("; "))
 }

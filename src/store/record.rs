@@ -127,8 +127,9 @@ impl Claims {
         self.on(slot).filter(|_| !self.claimants.contains(&run))
     }
 
+    /// A later attempt on another host takes the claim over, since only that host can say how the slot ended.
     pub fn add(&mut self, slot: i64, host: &str, run: RunId) {
-        if slot <= self.floor || self.hosts.contains_key(&slot) {
+        if slot <= self.floor || self.hosts.get(&slot).is_some_and(|claimant| claimant == host) {
             return;
         }
         self.hosts.insert(slot, host.to_owned());
