@@ -24,19 +24,29 @@ groups:
         annotations:
           summary: "An edit on {{ $labels.instance }} is not in force; see `solocron check`"
 
-      # Fires until the job succeeds on that host, however rarely it runs.
+      # Fires until the job succeeds on that host, however rarely it runs, or until a worker has run for a minute.
+      # A worker that crashes once is therefore back before `for` has passed.
       - alert: SolocronJobFailing
         expr: solocron_last_run_failed == 1 and solocron_enabled == 1
-        for: 1m
+        for: 2m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.job_name }} failed; see `solocron why {{ $labels.job_name }}`"
 
+      # `for` lets a frequent job, whose slots were missed in a restart, run again first.
       - alert: SolocronJobBlocked
         expr: solocron_blocked == 1
+        for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.job_name }} cannot get its lock; see `solocron why {{ $labels.job_name }}`"
+          summary: "{{ $labels.job_name }} has slots that did not run; see `solocron why {{ $labels.job_name }}`"
+
+      - alert: SolocronPoolBacklog
+        expr: solocron_waiting{reason="pool"} > 0
+        for: 6h
+        labels: { severity: warning }
+        annotations:
+          summary: "Runs on {{ $labels.instance }} have been waiting for a pool for 6 hours; see `solocron status`"
 
       # Most missed slots are counted at start-up, when increase() has no earlier sample. The second condition covers that.
       - alert: SolocronSlotsMissed
@@ -56,6 +66,7 @@ groups:
 
       # Copy this one for each important job, with its name and the longest acceptable time between successes.
       # `max` makes a success on any host of a fleet count, and `absent` catches a job that has never succeeded.
+      # For a chain, name its last job. A worker never finishes, so watch `solocron_running` for it instead.
       - alert: SolocronBackupOverdue
         expr: >
           time() - max by (job_name) (solocron_last_success_timestamp_seconds{job_name="backup"}) > 26 * 3600

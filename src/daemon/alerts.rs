@@ -15,6 +15,7 @@ use super::children::Children;
 use super::disk::Disk;
 use super::event_feed::EventFeed;
 use super::reporter::Reporter;
+use crate::engine::Ledger;
 use crate::model::{Level, Table};
 use crate::notify::{Delivery, DeliveryRequest, Failure, Notifier};
 use crate::state::{Snapshot, StateDir};
@@ -45,12 +46,14 @@ impl Alerts {
     pub fn start(
         state: &StateDir,
         tables: watch::Receiver<Arc<Table>>,
+        ledger: &Ledger,
         events: Rc<EventFeed>,
         children: Rc<Children>,
         disk: Rc<Disk>,
         reporter: Rc<Reporter>,
     ) -> Result<Rc<Self>> {
-        let notifier = Notifier::open(state, &tables.borrow(), &reporter.problems().borrow(), &events.follower())?;
+        let notifier =
+            Notifier::open(state, &tables.borrow(), &reporter.problems().borrow(), &events.follower(), ledger)?;
         let notifier = Rc::new(RefCell::new(notifier));
         let new_events = events.subscribe({
             let (notifier, tables) = (notifier.clone(), tables.clone());

@@ -105,7 +105,7 @@ impl Console {
         let level = match &event.kind {
             EventKind::Start { .. } | EventKind::Queue { .. } => Level::Info,
             EventKind::Exit(exit) if exit.outcome == Outcome::Success => Level::Info,
-            EventKind::Skip(skip) if matches!(skip.reason, Reason::Claimed | Reason::Paused) => Level::Info,
+            EventKind::Skip(skip) if skip.is_intended() || event.is_taken_elsewhere(skip) => Level::Info,
             EventKind::Skip(skip) if skip.reason == Reason::LockError => Level::Error,
             EventKind::Exit(exit) if exit.outcome != Outcome::Stopped => Level::Error,
             _ => Level::Warning,

@@ -161,9 +161,10 @@ impl LedgerSync {
 
     fn apply(&self, batch: Batch) {
         let mut engine = self.scheduler.engine_mut();
+        let table = engine.table().clone();
         for event in &batch.events {
             if let Some(blocked) = engine.ledger_mut().apply(event) {
-                self.reporter.blocked(blocked);
+                self.reporter.blocked(blocked, &table);
             }
             if event.kind.is_final() {
                 self.note_logged_end(event);

@@ -172,8 +172,15 @@ async fn start(
         );
     }
     // This comes before the feed first reads, so that the events of the recovery below cause alerts.
-    let alerts =
-        Alerts::start(&state, scheduler.tables(), events.clone(), children.clone(), disk.clone(), reporter.clone())?;
+    let alerts = Alerts::start(
+        &state,
+        scheduler.tables(),
+        scheduler.engine().ledger(),
+        events.clone(),
+        children.clone(),
+        disk.clone(),
+        reporter.clone(),
+    )?;
     // With its pauses unreadable the daemon would run what somebody has stopped for a reason.
     scheduler.input(Input::Pauses(pauses::load(&state)?));
 

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 
 use super::console::Console;
 use super::disk::Disk;
-use crate::model::{Blocked, EventKind, Health, Level, Milestone, Name, Notice, Problem};
+use crate::model::{Blocked, EventKind, Health, Level, Milestone, Name, Notice, Problem, Table};
 use crate::state::{StateDir, log};
 use crate::units::format_age;
 
@@ -63,17 +63,22 @@ impl Reporter {
         drop(self.disk.submit(move || log::append(&state, &notice)));
     }
 
-    /// Reports a series of skips as an error: at each lock error, and at the 3rd, 6th, 12th and so on of busy skips.
-    pub fn blocked(&self, blocked: &Blocked) {
-        let Blocked { skips, since, latest } = blocked;
+    /// Reports lost slots as an error, once they need attention. In a series of busy skips that is the 3rd, 6th, 12th and
+    /// so on.
+    pub fn blocked(&self, blocked: &Blocked, table: &Table) {
+        let Blocked { skips, since, latest, .. } = blocked;
         let is_busy = matches!(&latest.kind, EventKind::Skip(skip) if skip.reason.is_busy());
-        let is_reported_count = skips % 3 == 0 && (skips / 3).is_power_of_two();
-        if !blocked.needs_attention() || is_busy && !is_reported_count {
+        let is_reported_count = *skips < Blocked::SERIES || skips % 3 == 0 && (skips / 3).is_power_of_two();
+        let needs_attention = table.job(&latest.job).is_some_and(|job| blocked.needs_attention(job, table));
+        if !needs_attention || is_busy && !is_reported_count {
             return;
         }
-        let series = match skips {
-            1 => "did not run".into(),
-            _ => format!("skipped {skips} times in a row, for {}", format_age(*since, latest.time)),
+        let series = match blocked.summary() {
+            Some(_) if blocked.is_persistent() && matches!(latest.kind, EventKind::Skip(_)) => {
+                format!("skipped {skips} times in a row, for {}", format_age(*since, latest.time))
+            }
+            Some(summary) => summary,
+            None => "did not run".into(),
         };
         self.notice(Level::Error, Some(&latest.job), format!("{series}: {}", latest.detail(self.console.zone())));
     }

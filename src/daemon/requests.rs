@@ -19,10 +19,14 @@ use super::scheduler::Scheduler;
 use super::supervisor::Supervisor;
 use crate::control::{Reply, Request, send_replies};
 use crate::engine::Input;
-use crate::model::{Health, Job, Level, Name, Pause, RunId, RunSpec, Sources, Status, StopMode, Trigger, unknown_job};
+use crate::model::{
+    Health, Job, JobStatus, Level, Name, Pause, RunId, RunSpec, Running, Sources, Status, StopMode, Trigger,
+    unknown_job,
+};
 use crate::run::stop;
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
+use crate::sys::proc::Process;
 use crate::sys::thread::run_blocking;
 use crate::{crontab, status, store};
 
@@ -39,6 +43,12 @@ impl Peer {
     fn owns(&self, job: &Job) -> bool {
         let Some(name) = &self.restricted_to else { return true };
         job.process.user.as_ref().is_some_and(|user| user == name || user.parse() == Ok(self.uid))
+    }
+
+    /// The table no longer says whose a removed job was, so it goes by whom its commands run as.
+    fn owns_removed(&self, job: &JobStatus) -> bool {
+        let is_own = |run: &Running| Process::of(run.pid).is_some_and(|it| it.uid().ok().flatten() == Some(self.uid));
+        self.restricted_to.is_none() || !job.running.is_empty() && job.running.iter().all(is_own)
     }
 
     /// Other users get neither the table's problems, which quote root's files, nor the status page's token.
@@ -66,7 +76,7 @@ impl RequestHandler {
             }
             Request::Sources => send_replies(socket, [Reply::Sources(self.sources.clone())]).await?,
             Request::Status { job } => {
-                let Status { daemon, jobs } = self.status(peer, job).await?;
+                let Status { daemon, jobs, .. } = self.status(peer, job).await?;
                 let jobs = jobs.into_iter().map(|job| Reply::Job(Box::new(job)));
                 send_replies(socket, std::iter::once(Reply::Health(peer.visible_health(daemon))).chain(jobs)).await?;
             }
@@ -118,9 +128,14 @@ impl RequestHandler {
     }
 
     async fn status(&self, peer: &Peer, name: Option<Name>) -> Result<Status> {
-        let jobs = self.select_jobs(peer, name.as_ref())?;
         self.ledger.read_log().await;
-        let local = self.scheduler.status(|job| peer.owns(job) && name.as_ref().is_none_or(|name| *name == job.name));
+        let is_asked_for = |job: &Name| name.as_ref().is_none_or(|name| name == job);
+        let mut local = self.scheduler.status(|job| is_asked_for(&job.name) && peer.owns(job));
+        local.include_removed(|job| is_asked_for(&job.job) && peer.owns_removed(job));
+        if local.jobs.iter().all(|job| job.removed) && !local.jobs.is_empty() {
+            return Ok(local);
+        }
+        let jobs = self.select_jobs(peer, name.as_ref())?;
         if jobs.iter().all(|job| job.store.lock_store.is_none()) {
             return Ok(local);
         }

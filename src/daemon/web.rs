@@ -17,6 +17,7 @@ use super::reporter::Reporter;
 use super::scheduler::Scheduler;
 use crate::model::{Health, Job, Level, Status, Table};
 use crate::state::StateDir;
+use crate::status;
 use crate::sys::thread::run_blocking;
 use crate::web::{self, DaemonView, Site, Token};
 
@@ -65,6 +66,10 @@ impl DaemonView for Handles {
 
     fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status {
         self.scheduler.status(wanted)
+    }
+
+    fn may_be_in_trouble(&self, job: &Job) -> bool {
+        status::may_be_in_trouble(&self.scheduler.engine(), job)
     }
 }
 

@@ -34,7 +34,7 @@ pub fn check(daemon: Option<Client>, sources: &Sources) -> Result<Restart> {
         if let Some(pid) = status.daemon.pid {
             reexec_with_store_variables(pid as i32)?;
         }
-        daemons_jobs.extend(status.jobs.into_iter().map(|status| status.job));
+        daemons_jobs.extend(status.jobs.into_iter().filter(|status| !status.removed).map(|status| status.job));
     }
     let mut loaded = loader::load(sources);
     loaded.require_store();

@@ -37,7 +37,7 @@ pub fn find(trends: &[(Arc<Job>, Trend)], now: Timestamp) -> Vec<Finding> {
 }
 
 fn skipped(job: &Job, trend: &Trend, now: Timestamp) -> Option<Finding> {
-    let blocked = trend.blocked.as_ref().filter(|blocked| blocked.needs_attention() && job.timing.enabled)?;
+    let blocked = trend.blocked.as_ref().filter(|blocked| blocked.is_persistent() && job.timing.enabled)?;
     let (skips, age) = (count(blocked.skips, "slot"), format_age(blocked.since, now));
     let message = format!(
         "{} has skipped {skips} in a row, for {age}: {}",

@@ -136,9 +136,9 @@ impl History {
             ])?;
         let change = match kind {
             _ if added == 0 => return Ok(()),
-            EventKind::Start { .. } => "INSERT OR IGNORE INTO open VALUES (?)",
-            EventKind::Exit(_) if kind.is_final() => "DELETE FROM open WHERE run = ?",
-            _ => return Ok(()),
+            _ if kind.is_final() => "DELETE FROM open WHERE run = ?",
+            EventKind::Queue { until: None, .. } => return Ok(()),
+            _ => "INSERT OR IGNORE INTO open VALUES (?)",
         };
         self.db.prepare_cached(change)?.execute([run.as_str()])?;
         Ok(())

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::database::History;
 use super::row::{self, COLUMNS, Class, Json, Text, from_nanos, nanos};
-use crate::model::{Blocked, Event, Milestone, Name, Notice, RunId};
+use crate::model::{Blocked, Event, EventKind, Milestone, Name, Notice, Reason, RunId};
 
 /// A job's events in the index of slots. Successes are not in that index, since each has a start that is.
 const EVENTS_BY_SLOT: &str = "events INDEXED BY by_slot WHERE job = ?1 AND class != 'success'";
@@ -120,11 +120,10 @@ impl History {
         self.events(&format!("SELECT {COLUMNS} FROM events WHERE run = ? ORDER BY id"), [run.as_str()])
     }
 
-    /// The latest start of each run that has not been seen to end.
+    /// The latest event of each run that has started or is owed, and has not been seen to end.
     pub fn open_runs(&self) -> Result<Vec<Event>> {
-        let starts =
-            "SELECT (SELECT max(id) FROM events INDEXED BY by_run WHERE run = open.run AND class = 'start') FROM open";
-        self.events(&format!("SELECT {COLUMNS} FROM events WHERE id IN ({starts}) ORDER BY time"), [])
+        let latest = "SELECT (SELECT max(id) FROM events INDEXED BY by_run WHERE run = open.run) FROM open";
+        self.events(&format!("SELECT {COLUMNS} FROM events WHERE id IN ({latest}) ORDER BY time"), [])
     }
 
     /// The job's first slot at or after an instant that has an event. Missed slots count as the last of them.
@@ -137,12 +136,20 @@ impl History {
         self.nearest_slot(job, time, "slot <= ?2 ORDER BY slot DESC")
     }
 
+    /// The first event of the job's first slot at or after an instant, leaving out manual runs.
+    pub fn first_scheduled_event_from(&self, job: &Name, time: Timestamp) -> Result<Option<Event>> {
+        let sql = format!(
+            "SELECT {COLUMNS} FROM {EVENTS_BY_SLOT} AND slot >= ?2 AND trigger != 'manual' ORDER BY slot LIMIT 1"
+        );
+        Ok(self.events(&sql, params![job.as_str(), nanos(time)])?.pop())
+    }
+
     fn nearest_slot(&self, job: &Name, time: Timestamp, condition: &str) -> Result<Option<Timestamp>> {
         let sql = format!("SELECT slot FROM {EVENTS_BY_SLOT} AND {condition} LIMIT 1");
         Ok(self.db.query_row(&sql, params![job.as_str(), nanos(time)], |row| row.get(0)).optional()?.map(from_nanos))
     }
 
-    /// The runs for a slot. There are two if one was still queued when its daemon died.
+    /// The runs for a slot. There are several if it was run by hand, or after an `upstream` skip.
     pub fn runs_of_slot(&self, job: &Name, slot: Timestamp) -> Result<Vec<RunId>> {
         let mut statement = self
             .db
@@ -191,10 +198,16 @@ impl History {
         let started = self.last(Selection::of(Some(job), &[Class::Start]))?.map_or(Timestamp::MIN, |start| start.time);
         let skips = Selection::of(Some(job), &[Class::Skipped]).between(started, Timestamp::MAX);
         let mut series = None;
-        for event in self.latest(skips, 1000)?.iter().filter(|event| event.is_about_job()) {
+        let is_about_lock = |event: &Event| match &event.kind {
+            EventKind::Skip(skip) => {
+                skip.reason.is_busy() || matches!(skip.reason, Reason::LockError | Reason::Claimed)
+            }
+            _ => false,
+        };
+        for event in self.latest(skips, 1000)?.iter().filter(|event| event.is_about_job() && is_about_lock(event)) {
             Blocked::follow(&mut series, event);
         }
-        Ok(Trend { exits, blocked: series.map(|series| *series) })
+        Ok(Trend { exits, blocked: series.map(|series| *series).filter(|series| series.skips > 0) })
     }
 
     /// Counts a job's exits and skips in each of `parts` equal parts of a stretch of time.

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::database::History;
 use super::index::query;
@@ -13,9 +13,12 @@ use crate::model::{Event, EventKind, Name, Outcome, RunId, Trigger};
 use crate::schedule::Zone;
 use crate::state::output::{Piece, Reader};
 use crate::state::{Follower, StateDir};
+use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a daemon gets to log the exit of a killed runner, which says whether another attempt follows.
+const LOST_EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How many of a job's latest starts and failures are searched for its latest run.
 const MAX_EVENTS_SEARCHED: u32 = 200;
 
@@ -32,7 +35,10 @@ pub struct RunOutput<'a> {
     pub run: RunId,
     state: &'a StateDir,
     log: Follower,
-    runner: ProcessId,
+    /// The runner of the attempt that is running. None while the next is owed, which may have another.
+    runner: Option<ProcessId>,
+    /// The uptime at which that runner was found dead.
+    runner_gone_at: Option<Duration>,
     has_ended: bool,
     /// Whether an `exit` event says that it printed something.
     has_printed: bool,
@@ -54,14 +60,24 @@ impl<'a> RunOutput<'a> {
             last.trigger != Trigger::Lock,
             "run {run} was made by `solocron lock`, whose output goes to its caller and is not kept"
         );
-        let runner = events.iter().rev().find_map(|event| match event.kind {
-            EventKind::Start { runner, .. } => Some(runner),
-            _ => None,
-        });
-        let Some(runner) = runner else { bail!("run {run} has not started: {}", last.detail(zone)) };
+        ensure!(
+            events.iter().any(|event| event.runner().is_some()),
+            "run {run} has not started: {}",
+            last.detail(zone)
+        );
+        let runner = last.runner();
         let has_printed =
             events.iter().any(|event| matches!(&event.kind, EventKind::Exit(exit) if exit.output_bytes > 0));
-        Ok(Some(Self { job: last.job.clone(), run, state, log, runner, has_ended: last.kind.is_final(), has_printed }))
+        Ok(Some(Self {
+            job: last.job.clone(),
+            run,
+            state,
+            log,
+            runner,
+            runner_gone_at: None,
+            has_ended: last.kind.is_final(),
+            has_printed,
+        }))
     }
 
     /// Copies the output so far, or with `follow` until the run has ended. Returns false if the run has printed
@@ -95,11 +111,14 @@ impl<'a> RunOutput<'a> {
 
     fn check_for_end(&mut self) -> io::Result<()> {
         self.log.read(|event| {
-            if event.run == self.run && event.kind.is_final() {
-                self.has_ended = true;
+            if event.run == self.run {
+                self.has_ended |= event.kind.is_final();
+                self.runner = event.runner();
             }
         })?;
-        if !self.runner.is_alive() {
+        if self.runner.is_none_or(ProcessId::is_alive) {
+            self.runner_gone_at = None;
+        } else if uptime() >= *self.runner_gone_at.get_or_insert_with(uptime) + LOST_EXIT_TIMEOUT {
             self.has_ended = true;
         }
         Ok(())

@@ -16,7 +16,7 @@ CREATE INDEX by_time ON events (class, time);
 CREATE INDEX by_job ON events (job, class, time);
 CREATE INDEX by_slot ON events (job, slot) WHERE slot IS NOT NULL AND class != 'success';
 
--- Runs that have a start and no last event.
+-- Runs that have started or are owed, and have no last event.
 CREATE TABLE open (run TEXT PRIMARY KEY) WITHOUT ROWID;
 
 CREATE TABLE notices (

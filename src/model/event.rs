@@ -68,6 +68,9 @@ pub struct Skip {
     /// For the reason `paused`, if the pause is this host's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<Box<Pause>>,
+    /// For the reason `shutdown`: a person stopped the run, and no edit or shutdown dropped it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
 }
 
 /// The job in `after` that did not succeed for the slot.
@@ -81,7 +84,7 @@ pub struct Upstream {
 
 impl Skip {
     pub fn because(reason: Reason) -> Self {
-        Self { reason, holder: None, error: None, upstream: None, pause: None }
+        Self { reason, holder: None, error: None, upstream: None, pause: None, stopped: false }
     }
 }
 
@@ -176,6 +179,11 @@ impl EventKind {
         Self::Skip(Skip { holder, ..Skip::because(reason) })
     }
 
+    /// The end of a run that `solocron stop` found waiting.
+    pub fn stopped() -> Self {
+        Self::Skip(Skip { stopped: true, ..Skip::because(Reason::Cancelled) })
+    }
+
     pub fn lock_error(error: String) -> Self {
         Self::Skip(Skip { error: Some(error), ..Skip::because(Reason::LockError) })
     }
@@ -226,6 +234,16 @@ impl EventKind {
 }
 
 impl Event {
+    /// The runner that a `start` names.
+    pub fn runner(&self) -> Option<ProcessId> {
+        if let EventKind::Start { runner, .. } = self.kind { Some(runner) } else { None }
+    }
+
+    /// Whether its run is from `run --slot`.
+    pub fn is_slot_run_by_hand(&self) -> bool {
+        self.trigger == Trigger::Manual && self.slot.is_some()
+    }
+
     /// Whether the event counts towards its job's status, metrics and alerts. `solocron lock backup` is no run of a job
     /// named `backup`, and a manual run that is skipped is no sign of trouble.
     pub fn is_about_job(&self) -> bool {

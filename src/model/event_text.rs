@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger, Upstream};
 use super::holder::Holder;
+use super::name::Name;
 use super::text::printable;
 use super::wait::Wait;
 use crate::schedule::Zone;
@@ -33,6 +36,13 @@ impl Event {
             }
         };
         printable(&text).into_owned()
+    }
+
+    /// The command that runs this event's slot of a job by hand. Its time is in UTC, and so means the same on any host.
+    /// None for a run that had no slot.
+    pub fn command_to_run_slot(&self, job: &Name) -> Option<String> {
+        let slot = self.slot?;
+        Some(if self.trigger == Trigger::Boot { format!("solocron run {job}") } else { run_slot_command(job, slot) })
     }
 
     fn describe(&self, holder: &Holder) -> String {
@@ -110,6 +120,10 @@ impl Event {
         }
         text
     }
+}
+
+pub fn run_slot_command(job: &Name, slot: Timestamp) -> String {
+    format!("solocron run {job} --slot {slot:.0}")
 }
 
 fn format_millis(millis: u64) -> String {

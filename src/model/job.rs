@@ -69,6 +69,9 @@ impl Job {
     /// The longest command, in bytes. With its final NUL it is the most that Linux passes as one argument.
     pub const MAX_COMMAND_BYTES: usize = 128 * 1024 - 1;
 
+    /// A worker that has run this long is no longer in a crash loop.
+    pub const WORKER_SETTLES_AFTER: Duration = Duration::from_secs(60);
+
     /// A job with no schedule, under a lock of its own name.
     pub fn new(name: Name, command: Command, origin: Origin, settings: Arc<Settings>) -> Self {
         Self {
@@ -89,6 +92,11 @@ impl Job {
 
     pub fn timetable(&self) -> Timetable<'_> {
         Timetable::new(if self.timing.enabled { &self.schedules } else { &[] }, &self.timing.timezone)
+    }
+
+    /// The slots of its schedules, even while it is disabled.
+    pub fn slots(&self) -> Timetable<'_> {
+        Timetable::new(&self.schedules, &self.timing.timezone)
     }
 
     /// Whether its schedule is `@always`.

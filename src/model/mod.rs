@@ -22,6 +22,7 @@ mod wait;
 
 pub use blocked::*;
 pub use event::*;
+pub use event_text::run_slot_command;
 pub use holder::*;
 pub use job::*;
 pub use limits::{IoClass, Limits, Rlimit, RlimitUnit};

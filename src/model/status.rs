@@ -1,18 +1,42 @@
 //! The present state of the daemon and its jobs, as `status`, the health check and the page show it.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::blocked::Blocked;
-use super::event::{Event, Trigger};
+use super::event::{Event, EventKind, Outcome, Trigger};
+use super::job::Job;
 use super::name::{Name, RunId};
 use super::pause::Pause;
 use super::problem::Problem;
+use super::wait::WaitingRun;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub daemon: Health,
     pub jobs: Vec<JobStatus>,
+    /// The jobs that have left the table and still have runs, until [`Self::include_removed`].
+    pub removed: Vec<JobStatus>,
+    /// These are not sent to commands.
+    pub pools: Vec<PoolStatus>,
+}
+
+impl Status {
+    /// Lists the chosen ones of the removed jobs among the others.
+    pub fn include_removed(&mut self, is_chosen: impl Fn(&JobStatus) -> bool) {
+        self.removed.retain(is_chosen);
+        self.jobs.append(&mut self.removed);
+        self.jobs.sort_by(|a, b| a.job.cmp(&b.job));
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub pool: Name,
+    pub size: u32,
+    pub used: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,19 +66,68 @@ pub struct JobStatus {
     pub job: Name,
     pub state: JobState,
     pub schedule: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<Name>,
     pub timezone: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<Name>,
+    /// The job has left the table, or has a new name, and is listed only for the runs that it still has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub removed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
     pub running: Vec<Running>,
+    /// How many runs wait, for whatever reason.
     pub queued: u32,
+    /// The first [`Self::MAX_WAITING_LISTED`] of those, in the order in which they fell due.
+    #[serde(default)]
+    pub waiting: Vec<Waiting>,
+    /// How many of all of them wait for each reason, by [`super::Wait::name`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub waiting_for: BTreeMap<String, u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<Pause>,
     /// The latest `exit` event.
     pub last_exit: Option<Event>,
-    /// Set while the job is being kept from running: after three busy skips in a row, or a lock error.
+    /// Set while slots that the job has lost need attention.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked: Option<Blocked>,
     pub next: Option<Timestamp>,
+}
+
+impl JobStatus {
+    /// A job's status must fit one message from the daemon.
+    pub const MAX_WAITING_LISTED: usize = 100;
+
+    /// As `0 3 * * *`, `@always` or `after dump, check`. None for a job that runs only on request.
+    pub fn describe_schedule(&self) -> Option<String> {
+        if self.after.is_empty() {
+            return (!self.schedule.is_empty()).then(|| self.schedule.join(", "));
+        }
+        Some(format!("after {}", self.after.iter().map(Name::as_str).collect::<Vec<_>>().join(", ")))
+    }
+
+    pub fn is_worker(&self) -> bool {
+        self.schedule.iter().any(|schedule| schedule == "@always")
+    }
+
+    /// Whether its last attempt did not succeed. None if it has had none. A worker may never exit again, so its failure
+    /// is over once it has kept running, and being stopped is none.
+    pub fn has_failed(&self, now: Timestamp) -> Option<bool> {
+        let last = self.last_exit.as_ref()?;
+        let EventKind::Exit(exit) = &last.kind else { return None };
+        let has_settled = self.running.iter().any(|run| run.since + Job::WORKER_SETTLES_AFTER <= now);
+        let is_excused = last.trigger == Trigger::Always && (exit.outcome == Outcome::Stopped || has_settled);
+        Some(exit.outcome != Outcome::Success && !is_excused)
+    }
+}
+
+/// A run that waits, with its reason in words.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Waiting {
+    #[serde(flatten)]
+    pub run: WaitingRun,
+    pub reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

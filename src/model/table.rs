@@ -41,6 +41,19 @@ impl Table {
     pub fn job(&self, name: &Name) -> Option<&Arc<Job>> {
         self.position(name).map(|index| &self.jobs[index])
     }
+
+    /// The jobs whose schedules give a job its slots: itself, or those at the far end of its `after`.
+    pub fn chain_heads<'a>(&'a self, job: &'a Job) -> Vec<&'a Job> {
+        let (mut heads, mut seen, mut to_visit) = (Vec::new(), BTreeSet::new(), vec![job]);
+        while let Some(job) = to_visit.pop() {
+            if job.timing.after.is_empty() {
+                heads.push(job);
+            }
+            let upstreams = job.timing.after.iter().filter(|name| seen.insert(*name));
+            to_visit.extend(upstreams.filter_map(|name| self.job(name)).map(|job| &**job));
+        }
+        heads
+    }
 }
 
 /// The error for a name that is not among the jobs `known`, with the one that may have been meant.

@@ -62,6 +62,10 @@ pub struct WaitingRun {
 }
 
 impl Wait {
+    /// Every [`Self::name`].
+    pub const NAMES: [&str; 10] =
+        ["lock", "pool", "store", "retry", "restart", "boot", "jitter", "room", "daemon", "launch"];
+
     /// As `pool` or `retry`, for metrics and scripts.
     pub fn name(&self) -> &'static str {
         match self {

@@ -6,8 +6,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::model::text::printable;
-use crate::model::{Event, EventKind, Name};
+use crate::model::{Event, EventKind, Name, Outcome};
 use crate::units::format_age;
+
+const MAX_JOBS_NAMED: usize = 10;
 
 /// What an alert is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,14 +23,24 @@ pub enum Trouble {
     LockError,
     Shutdown,
     Missed,
+    /// One slot of an infrequent job.
+    Skipped,
     Blocked,
+    Replaced,
+    Slow,
+    CrashLoop,
     TableRejected,
 }
 
 impl Trouble {
     /// Whether the command never starts. Then there is no output to mail, so a crontab's `MAILTO` gets the alert.
     pub(super) fn prevents_start(self) -> bool {
-        matches!(self, Self::SpawnFailed | Self::LockError | Self::Blocked | Self::TableRejected)
+        matches!(self, Self::SpawnFailed | Self::LockError | Self::Skipped | Self::Blocked | Self::TableRejected)
+    }
+
+    /// Whether the slot that it is about, if any, is over and has not succeeded.
+    pub(super) fn settles_slot(self) -> bool {
+        self != Self::Slow
     }
 }
 
@@ -59,6 +71,12 @@ pub struct Alert {
     pub detail: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub event: Option<Event>,
+    /// The command that runs the slot which did not succeed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rerun: Option<String>,
+    /// The jobs that cannot run for that slot until this one has, because of their `after`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holds_up: Vec<Name>,
 }
 
 impl Alert {
@@ -84,14 +102,18 @@ impl Alert {
                 "may have missed its schedule"
             }
             (_, Trouble::Missed) => "missed its schedule",
+            (_, Trouble::Skipped) => "was skipped",
             (_, Trouble::Blocked) => "keeps being skipped",
+            (_, Trouble::Replaced) => "was replaced before it finished",
+            (_, Trouble::Slow) => "is slow",
+            (_, Trouble::CrashLoop) => "keeps exiting",
             (_, Trouble::TableRejected) => "has errors",
         };
         let prefix = if self.state == AlertState::Reminder { "reminder: " } else { "" };
         printable(&format!("{prefix}{subject} {verb} on {}", self.host)).into_owned()
     }
 
-    /// The whole alert for people: the headline with its details, and on a second line what to do.
+    /// The whole alert for people: the headline with its details, and on further lines what to do.
     pub fn text(&self) -> String {
         let age = format_age(self.since, self.time);
         let duration_note = match (self.state, &self.job) {
@@ -106,9 +128,37 @@ impl Alert {
             Some(Event { kind: EventKind::Exit(exit), job, run, .. }) if exit.output_bytes > 0 => {
                 format!("\nSee `solocron logs {job} --run {run}`.")
             }
+            Some(Event { kind: EventKind::Start { .. }, job, run, .. }) => {
+                format!("\nSee `solocron logs {job} --run {run}`. `solocron stop {job}` ends it.")
+            }
             Some(Event { job, .. }) => format!("\nSee `solocron why {job}`."),
             None => "\nWhat is at fault is not in force. See `solocron check`.".into(),
         };
-        format!("{}{detail}{duration_note}{advice}", self.headline())
+        format!("{}{detail}{duration_note}{advice}{}{}", self.headline(), self.chain_line(), self.rerun_line())
+    }
+
+    fn chain_line(&self) -> String {
+        let named: Vec<&str> = self.holds_up.iter().take(MAX_JOBS_NAMED).map(Name::as_str).collect();
+        match self.holds_up.len() - named.len() {
+            _ if named.is_empty() => String::new(),
+            0 => format!("\nThis holds up {}.", named.join(", ")),
+            more => format!("\nThis holds up {} and {more} more.", named.join(", ")),
+        }
+    }
+
+    fn rerun_line(&self) -> String {
+        let (Some(command), Some(event)) = (&self.rerun, &self.event) else { return String::new() };
+        let purpose = match &event.kind {
+            EventKind::Missed { uncertain: true, .. } => {
+                "It may have run, so check its work first. If that was not done"
+            }
+            EventKind::Missed { count: 2.., .. } => "To run the last of those slots",
+            EventKind::Skip(skip) if skip.upstream.is_some() => "To run the chain for that slot",
+            EventKind::Exit(exit) if exit.outcome != Outcome::SpawnFailed => {
+                "It may have done some of its work. To run that slot again"
+            }
+            _ => "To run that slot",
+        };
+        format!("\n{purpose}: `{command}`")
     }
 }

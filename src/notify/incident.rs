@@ -19,8 +19,11 @@ const FLAP_WINDOW: SignedDuration = SignedDuration::from_hours(1);
 /// What the policy remembers of one job or file.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct IncidentTracker {
-    /// The job's present series of skips.
+    /// The slots that the job has lately lost.
     pub blocked: Option<Box<Blocked>>,
+    /// How many runs in a row were replaced, or for a worker ended soon after their start.
+    #[serde(default)]
+    pub cut_short: u32,
     #[serde(rename = "episode")]
     incident: Option<Incident>,
     /// When the last incident ended. It is kept for [`FLAP_WINDOW`].
@@ -82,13 +85,31 @@ impl IncidentTracker {
         if flapping && distance(time, last_trouble_at) < FLAP_WINDOW {
             return None;
         }
+        self.recover(time)
+    }
+
+    /// Ends the incident, even one that is flapping, and returns the recovery to send.
+    pub fn recover(&mut self, time: Timestamp) -> Option<(AlertState, Incident)> {
+        let incident = self.incident.take()?;
         self.recovered_at = Some(time);
-        Some((AlertState::Recovered, self.incident.take()?))
+        Some((AlertState::Recovered, incident))
+    }
+
+    /// The time and kind of the latest trouble, during an incident.
+    pub fn latest_trouble(&self) -> Option<(Timestamp, Trouble)> {
+        Some(self.incident.as_ref()?.latest)
+    }
+
+    /// The earliest time from `time` on at which a success would end the incident. None if there is no incident.
+    pub fn recovery_from(&self, time: Timestamp) -> Option<Timestamp> {
+        let Incident { flapping, latest: (last_trouble_at, _), .. } = *self.incident.as_ref()?;
+        let must_wait = flapping && distance(time, last_trouble_at) < FLAP_WINDOW;
+        Some(if must_wait { last_trouble_at + FLAP_WINDOW } else { time })
     }
 
     /// Whether there is nothing to remember.
     pub fn is_empty(&self) -> bool {
-        self.blocked.is_none() && self.incident.is_none() && self.recovered_at.is_none()
+        self.blocked.is_none() && self.cut_short == 0 && self.incident.is_none() && self.recovered_at.is_none()
     }
 }
 
@@ -96,7 +117,20 @@ impl Incident {
     /// An alert about this incident, which names no job or file yet.
     pub fn alert(&self, state: AlertState, time: Timestamp, host: &str, detail: String) -> Alert {
         let Self { since, count, latest: (_, trouble), .. } = *self;
-        Alert { time, state, trouble, host: host.into(), job: None, file: None, since, count, detail, event: None }
+        Alert {
+            time,
+            state,
+            trouble,
+            host: host.into(),
+            job: None,
+            file: None,
+            since,
+            count,
+            detail,
+            event: None,
+            rerun: None,
+            holds_up: Vec::new(),
+        }
     }
 
     /// Whether any of its alerts was about a command that never started.

@@ -8,9 +8,9 @@
 //!
 //! 1. Add a [`Trouble`] variant and its headline in `alert.rs`. If the command never starts in it, list it in
 //!    `prevents_start`, so that a crontab's `MAILTO` gets the alert.
-//! 2. Return it from `trouble_in` in `policy.rs`. Reminders follow, and the next success that is no trouble is the recovery.
-//! 3. The policy sees one event at a time and has no timer. Trouble that arises while a run is running needs an event of
-//!    its own. Trouble that depends on earlier events needs a field in `IncidentTracker`, counted in its `is_empty`. That
+//! 2. Return it from `judge` in `trouble.rs`. Reminders follow, and the next success that is no trouble is the recovery.
+//! 3. The policy sees one event at a time. Trouble that arises while a run is running needs a timer, as `Slow` has in
+//!    `Policy::set_timer`. Trouble that depends on earlier events needs a field in `IncidentTracker`, counted in its `is_empty`. That
 //!    is saved in `alerts.json`, so give the field `#[serde(default)]`.
 //! 4. List it in `docs/alerts.md`.
 //!
@@ -25,6 +25,7 @@
 
 mod address;
 mod alert;
+mod chain;
 mod deliver;
 mod http;
 mod incident;
@@ -35,6 +36,8 @@ mod outbox;
 mod payload;
 mod policy;
 mod proxy;
+mod runs;
+mod trouble;
 
 pub use address::{Address, Channel};
 pub use alert::{Alert, AlertState, Trouble};

@@ -19,10 +19,12 @@ use super::notification::{Failure, Message, Notification};
 use super::outbox::{Dropped, Outbox};
 use super::payload::DeliveryRequest;
 use super::policy::Policy;
-use crate::model::{Command, Event, EventKind, Job, Level, Name, Notice, Notify, Origin, Problem, RunId, Table};
+use crate::engine::Ledger;
+use crate::model::{Command, Event, Job, Level, Name, Notice, Notify, Origin, Problem, RunId, Table};
 use crate::state::{Cursor, Follower, Snapshot, StateDir};
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
+use crate::sys::proc::ProcessId;
 
 const FILE: &str = "alerts.json";
 const VERSION: u32 = 1;
@@ -54,7 +56,7 @@ pub struct Notifier {
     early_events: Vec<Event>,
     policy: Policy,
     outbox: Outbox,
-    /// The job of each running run, in case the job leaves the table before the run ends.
+    /// The job of each run that waits or is running, in case the job leaves the table before the run ends.
     running: HashMap<RunId, Arc<Job>>,
     unsaved_events: usize,
     /// The uptime at which to save.
@@ -72,8 +74,15 @@ pub struct Delivery {
 
 impl Notifier {
     /// Loads what the last daemon saved, and catches up with `log`, whose further events must go to
-    /// [`Self::add_event`]. With nothing saved, earlier events cause no notifications.
-    pub fn open(state: &StateDir, table: &Arc<Table>, problems: &[Problem], log: &Follower) -> io::Result<Self> {
+    /// [`Self::add_event`]. With nothing saved, earlier events cause no notifications. `ledger` must have
+    /// reached the same place in the log.
+    pub fn open(
+        state: &StateDir,
+        table: &Arc<Table>,
+        problems: &[Problem],
+        log: &Follower,
+        ledger: &Ledger,
+    ) -> io::Result<Self> {
         let mut notifier = Self {
             state: state.clone(),
             table: Arc::default(),
@@ -93,6 +102,7 @@ impl Notifier {
         if let Some(cursor) = saved_cursor.filter(|_| notifier.is_active) {
             log.replay(cursor, |event| notifier.add_event(table, &event))?;
         }
+        notifier.policy.adopt(table, ledger.open_runs());
         notifier.update(table, problems);
         Ok(notifier)
     }
@@ -144,7 +154,7 @@ impl Notifier {
         } else if self.is_active && self.running.is_empty() {
             self.is_active = false;
             self.has_stale_file = true;
-            self.policy = Policy::default();
+            self.policy.forget_trouble();
         }
         for event in std::mem::take(&mut self.early_events) {
             self.add_event(table, &event);
@@ -154,7 +164,9 @@ impl Notifier {
     /// Queues the notifications that an event calls for.
     pub fn add_event(&mut self, table: &Table, event: &Event) {
         if !self.is_active {
-            if !std::ptr::eq(table, &*self.table) {
+            if std::ptr::eq(table, &*self.table) {
+                self.policy.on_unreported_event(event);
+            } else {
                 self.early_events.push(event.clone());
             }
             return;
@@ -165,18 +177,23 @@ impl Notifier {
         if self.unsaved_events >= EVENTS_PER_SAVE {
             self.save_soon();
         }
-        let Some(job) = table.job(&event.job).cloned().or(job_at_start).filter(|job| has_addresses(job)) else {
-            return;
-        };
-        if matches!(event.kind, EventKind::Start { .. }) {
+        // An edit that removes a job drops its waiting runs, and those events may come before or after `update`.
+        let job_before_edit = || self.table.job(&event.job).cloned();
+        // The skips of a job in the middle of a chain show where those of the next one come from.
+        let is_followed = |job: &Arc<Job>| has_addresses(job) || !job.timing.after.is_empty();
+        let job = table.job(&event.job).cloned().or(job_at_start).or_else(job_before_edit);
+        let Some(job) = job.filter(is_followed) else { return self.policy.on_unreported_event(event) };
+        if !event.kind.is_final() && has_addresses(&job) {
             self.running.insert(event.run, job.clone());
         }
-        let notifications = self.policy.on_event(&job, event);
+        let notifications = self.policy.on_event(table, &job, event);
         self.enqueue(notifications);
     }
 
     /// The deliveries that are due.
     pub fn take_deliveries(&mut self) -> Vec<Delivery> {
+        let notifications = self.policy.on_time(&self.table, Timestamp::now(), ProcessId::is_alive);
+        self.enqueue(notifications);
         let was_empty = self.outbox.is_empty();
         let has_sendmail = std::cell::LazyCell::new(|| mail::sendmail().is_some());
         let mut has_dropped_mail = false;
@@ -223,9 +240,11 @@ impl Notifier {
         self.save_soon();
     }
 
-    /// The uptime at which a retry or a save is next due.
+    /// The uptime at which a retry, a save or a run's timer is next due.
     pub fn next_wake(&self) -> Option<Duration> {
-        self.outbox.next_retry(uptime()).into_iter().chain(self.save_at).min()
+        let from_now = |at: Timestamp| Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default();
+        let timer = self.policy.next_timer().map(|at| uptime() + from_now(at));
+        self.outbox.next_retry(uptime()).into_iter().chain(self.save_at).chain(timer).min()
     }
 
     pub fn snapshot_if_due(&mut self, cursor: &Cursor) -> Option<Snapshot> {

@@ -1,6 +1,6 @@
 //! Decides which notifications an event or an error in the table calls for, and to which addresses they go.
 //!
-//! All of it is driven by events, reminders too, so it needs no timer.
+//! Events drive it, reminders too. Only a running run can have a timer: for `warn_after`, or for a worker's recovery.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -11,82 +11,168 @@ use serde::{Deserialize, Serialize};
 
 use super::address::{Channel, has_addresses};
 use super::alert::{Alert, AlertState, Trouble};
-use super::incident::IncidentTracker;
+use super::chain::{self, Dependents};
+use super::incident::{Incident, IncidentTracker};
 use super::notification::{Message, Notification};
-use crate::model::{Blocked, Event, EventKind, Job, Name, Notify, Outcome, Problem, Reason, Table, Trigger};
-use crate::units::count;
+use super::runs::Runs;
+use super::trouble::{Verdict, judge};
+use crate::engine::OpenRun;
+use crate::model::{Event, EventKind, Job, Name, Notify, Outcome, Problem, Reason, RunId, Table, Trigger};
+use crate::sys::proc::ProcessId;
+use crate::units::{format_age, format_duration};
 
-/// The jobs and table files that are in trouble or lately were. It is saved in `alerts.json`.
+/// The jobs and table files that are in trouble or lately were, and the open runs. It is saved in `alerts.json`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
     jobs: BTreeMap<Name, IncidentTracker>,
     files: BTreeMap<PathBuf, IncidentTracker>,
+    #[serde(default)]
+    runs: Runs,
     /// Jobs that left the table while their file had an error. Their addresses are still notified of that error.
     #[serde(skip)]
     removed_jobs: Vec<Arc<Job>>,
+    #[serde(skip)]
+    dependents: Dependents,
 }
 
 impl Policy {
-    /// The notifications that one of a job's events calls for.
-    pub fn on_event(&mut self, job: &Arc<Job>, event: &Event) -> Vec<Notification> {
+    /// The notifications that one of a job's events calls for. The job may have left `table`.
+    pub fn on_event(&mut self, table: &Table, job: &Arc<Job>, event: &Event) -> Vec<Notification> {
+        if event.trigger == Trigger::Lock {
+            return Vec::new();
+        }
+        let is_retry = self.runs.get(event.run).is_some_and(|run| run.start.is_some());
+        let failure = self.runs.follow(event).and_then(|run| run.into_failure(event, &job.timing.timezone));
+        let event = failure.as_ref().unwrap_or(event);
         if !event.is_about_job() {
             return Vec::new();
         }
         let mut notifications = Vec::new();
-        if job.alerts.ping.is_some() && is_pinged(job, event) {
+        if job.alerts.ping.is_some() && is_pinged(job, event, is_retry) {
             notifications.push(notification(job, Channel::Ping, Message::Ping(Box::new(event.clone()))));
         }
         if is_mailed(job, event) {
             notifications.push(notification(job, Channel::Mailto, Message::Output(Box::new(event.clone()))));
         }
-        if let Some((alert, is_for_mailto)) = self.alert_for(job, event) {
-            let message = Message::Alert(Box::new(alert));
-            for channel in Channel::all(&job.alerts.notify) {
-                notifications.push(notification(job, channel, message.clone()));
+        notifications.extend(self.alerts_for(table, job, event));
+        self.set_timer(table, event.run);
+        notifications
+    }
+
+    /// Follows the runs of a job that has nobody to notify, since a reload may give it someone before they end.
+    pub fn on_unreported_event(&mut self, event: &Event) {
+        if event.trigger != Trigger::Lock {
+            self.runs.follow(event);
+        }
+    }
+
+    fn alerts_for(&mut self, table: &Table, job: &Arc<Job>, event: &Event) -> Vec<Notification> {
+        let causes = chain::causes(event, &self.jobs);
+        let is_told = !causes.is_empty() && chain::is_told(job, event, &causes, &self.jobs, table);
+        let job_to_run = causes.last().copied().unwrap_or(&job.name).clone();
+        let mut summary = None;
+        let due = self.with_tracker(&job.name, |tracker| match judge(tracker, job, table, event) {
+            Verdict::Trouble(trouble, series) if has_recipient(job, trouble) && !is_told => {
+                summary = series;
+                tracker.on_trouble(trouble, event.time)
             }
-            if is_for_mailto && job.alerts.mail.is_some() {
-                notifications.push(notification(job, Channel::Mailto, message));
+            Verdict::Success if event.is_slot_run_by_hand() => tracker.recover(event.time),
+            Verdict::Success => tracker.on_success(event.time),
+            Verdict::Trouble(..) | Verdict::Neither => None,
+        });
+        let Some((state, incident)) = due else { return Vec::new() };
+        let mut detail = event.detail(&job.timing.timezone);
+        if let Some(summary) = summary {
+            detail = format!("{summary}; {detail}");
+        } else if matches!(event.kind, EventKind::Missed { .. }) && job.store.lock_store.is_some() {
+            detail += "; other hosts may have stepped in";
+        }
+        let mut alert = incident.alert(state, event.time, &event.host, detail);
+        if state != AlertState::Recovered && event.slot.is_some() {
+            alert.holds_up = self.dependents.all_after(&job.name);
+            alert.rerun = table.job(&job_to_run).and_then(|job| event.command_to_run_slot(&job.name));
+        }
+        alert_notifications(job, event, alert, &incident)
+    }
+
+    fn with_tracker<T>(&mut self, job: &Name, change: impl FnOnce(&mut IncidentTracker) -> T) -> T {
+        let mut tracker = self.jobs.remove(job).unwrap_or_default();
+        let result = change(&mut tracker);
+        if !tracker.is_empty() {
+            self.jobs.insert(job.clone(), tracker);
+        }
+        result
+    }
+
+    /// When [`Self::on_time`] next has something to do.
+    pub fn next_timer(&self) -> Option<Timestamp> {
+        self.runs.next_timer().map(|(at, _)| at)
+    }
+
+    /// The alerts for runs that have become slow by `now`, and the recoveries of workers that have kept running.
+    /// A run whose runner is not alive gets neither: its `lost` exit is still to come.
+    pub fn on_time(
+        &mut self,
+        table: &Table,
+        now: Timestamp,
+        is_alive: impl Fn(ProcessId) -> bool,
+    ) -> Vec<Notification> {
+        let mut notifications = Vec::new();
+        while let Some((_, id)) = self.runs.next_timer().filter(|(at, _)| *at <= now) {
+            self.runs.set_timer(id, None);
+            let Some(run) = self.runs.get_mut(id).filter(|run| run.runner().is_some_and(&is_alive)) else { continue };
+            let Some(start) = run.start.clone() else { continue };
+            let Some(job) = table.job(&start.job) else { continue };
+            let mut detail = format!("run={id} has been running for {}", format_age(start.time, now));
+            let due = if start.trigger == Trigger::Always {
+                self.with_tracker(&job.name, |tracker| {
+                    tracker.cut_short = 0;
+                    tracker.recover(now)
+                })
+            } else {
+                run.has_warned = true;
+                detail +=
+                    &format!(", and `warn_after` is {}", format_duration(job.alerts.warn_after.unwrap_or_default()));
+                self.with_tracker(&job.name, |tracker| tracker.on_trouble(Trouble::Slow, now))
+            };
+            if let Some((state, incident)) = due {
+                let alert = incident.alert(state, now, &start.host, detail);
+                notifications.extend(alert_notifications(job, &start, alert, &incident));
             }
         }
         notifications
     }
 
-    /// The alert that an event calls for, and whether it also goes to `MAILTO`. That gets only alerts about a command
-    /// that never started, since otherwise it gets the output.
-    fn alert_for(&mut self, job: &Job, event: &Event) -> Option<(Alert, bool)> {
-        let mut tracker = self.jobs.remove(&job.name).unwrap_or_default();
-        let was_blocked = tracker.blocked.as_ref().is_some_and(|blocked| blocked.needs_attention());
-        let skips = Blocked::follow(&mut tracker.blocked, event).filter(|series| series.needs_attention());
-        let skips = skips.map(|series| series.skips);
-        let has_recipient =
-            |trouble: &Trouble| !job.alerts.notify.is_empty() || job.alerts.mail.is_some() && trouble.prevents_start();
-        let is_success = match &event.kind {
-            EventKind::Exit(exit) => exit.outcome == Outcome::Success,
-            // A series of skips has ended without a start here: another host is running the job.
-            EventKind::Skip(_) => was_blocked && tracker.blocked.is_none() && job.store.lock_store.is_some(),
-            _ => false,
+    fn set_timer(&mut self, table: &Table, id: RunId) {
+        let due = || {
+            let run = self.runs.get(id).filter(|run| run.failed.is_none())?;
+            let start = run.start.as_ref()?;
+            let job = table.job(&start.job)?;
+            if start.trigger == Trigger::Always {
+                return self.jobs.get(&job.name)?.recovery_from(start.time + Job::WORKER_SETTLES_AFTER);
+            }
+            let limit = job.alerts.warn_after.filter(|_| !run.has_warned && has_recipient(job, Trouble::Slow))?;
+            start.time.checked_add(limit).ok()
         };
-        let due_alert = match trouble_in(event, skips.is_some()).filter(has_recipient) {
-            Some(trouble) => tracker.on_trouble(trouble, event.time),
-            None if is_success => tracker.on_success(event.time),
-            None => None,
-        };
-        if !tracker.is_empty() {
-            self.jobs.insert(job.name.clone(), tracker);
+        self.runs.set_timer(id, due());
+    }
+
+    fn set_timers(&mut self, table: &Table) {
+        for run in self.runs.ids() {
+            self.set_timer(table, run);
         }
-        let (state, incident) = due_alert?;
-        let mut detail = event.detail(&job.timing.timezone);
-        if let Some(skips @ 2..) = skips {
-            detail = format!("{} in a row; {detail}", count(skips, "skip"));
-        } else if matches!(event.kind, EventKind::Missed { .. }) && job.store.lock_store.is_some() {
-            detail += "; other hosts may have stepped in";
-        }
-        let alert = incident.alert(state, event.time, &event.host, detail);
-        let is_for_mailto = match state {
-            AlertState::Recovered => incident.has_prevented_start(),
-            _ => alert.trouble.prevents_start(),
-        };
-        Some((Alert { job: Some(job.name.clone()), event: Some(event.clone()), ..alert }, is_for_mailto))
+    }
+
+    /// Takes on the runs from before this daemon, as the ledger has them at the same place in the log.
+    pub fn adopt(&mut self, table: &Table, open_runs: &BTreeMap<RunId, OpenRun>) {
+        self.runs.agree_with(open_runs);
+        self.set_timers(table);
+    }
+
+    /// Forgets all trouble, when nobody is left to notify.
+    pub fn forget_trouble(&mut self) {
+        self.jobs.clear();
+        self.files.clear();
     }
 
     /// The notifications about table files that have errors, or no longer have them.
@@ -127,6 +213,8 @@ impl Policy {
     /// Forgets the jobs that have left the table. Those whose file has an error are kept in `removed_jobs`.
     pub fn on_reload(&mut self, previous: &Table, table: &Table, problems: &[Problem]) {
         self.jobs.retain(|name, _| table.job(name).is_some());
+        self.dependents = Dependents::of(table);
+        self.set_timers(table);
         let files_with_errors: HashSet<&Path> =
             problems.iter().filter(|problem| problem.is_error()).map(|problem| &*problem.file).collect();
         let is_removed_by_error = |job: &Job| {
@@ -156,6 +244,22 @@ fn notification(job: &Arc<Job>, channel: Channel, message: Message) -> Notificat
     Notification { owner: Some(job.name.clone()), channel, message, job: Some(job.clone()) }
 }
 
+/// `MAILTO` gets only alerts about a command that never started, since otherwise it gets the output.
+fn has_recipient(job: &Job, trouble: Trouble) -> bool {
+    !job.alerts.notify.is_empty() || job.alerts.mail.is_some() && trouble.prevents_start()
+}
+
+/// An alert about an event, for each of the job's addresses.
+fn alert_notifications(job: &Arc<Job>, event: &Event, alert: Alert, incident: &Incident) -> Vec<Notification> {
+    let is_for_mailto = match alert.state {
+        AlertState::Recovered => incident.has_prevented_start(),
+        _ => alert.trouble.prevents_start(),
+    };
+    let mailto = (is_for_mailto && job.alerts.mail.is_some()).then_some(Channel::Mailto);
+    let message = Message::Alert(Box::new(Alert { job: Some(job.name.clone()), event: Some(event.clone()), ..alert }));
+    Channel::all(&job.alerts.notify).chain(mailto).map(|channel| notification(job, channel, message.clone())).collect()
+}
+
 /// A notification for each distinct address among `[defaults]` and the jobs of a file.
 fn file_notifications(table: &Table, removed_jobs: &[Arc<Job>], file: &Path, message: &Message) -> Vec<Notification> {
     let to_defaults = |channel| Notification { owner: None, channel, message: message.clone(), job: None };
@@ -175,32 +279,12 @@ fn file_notifications(table: &Table, removed_jobs: &[Arc<Job>], file: &Path, mes
     notifications
 }
 
-fn trouble_in(event: &Event, is_blocked: bool) -> Option<Trouble> {
-    match &event.kind {
-        EventKind::Exit(exit) if event.kind.is_final() => match exit.outcome {
-            Outcome::Success => None,
-            Outcome::Stopped if exit.shutdown => Some(Trouble::Shutdown),
-            // The next slot has taken the place of the retry, so the attempt that failed was the run's last.
-            Outcome::Stopped if exit.retry_cancelled && exit.replaced => Some(Trouble::Failure),
-            Outcome::Stopped => None,
-            Outcome::Failure => Some(Trouble::Failure),
-            Outcome::Timeout => Some(Trouble::Timeout),
-            Outcome::LockLost => Some(Trouble::LockLost),
-            Outcome::SpawnFailed => Some(Trouble::SpawnFailed),
-            Outcome::Lost => Some(Trouble::Lost),
-        },
-        EventKind::Skip(skip) if skip.reason == Reason::LockError => Some(Trouble::LockError),
-        EventKind::Skip(_) if is_blocked => Some(Trouble::Blocked),
-        EventKind::Missed { .. } => Some(Trouble::Missed),
-        _ => None,
-    }
-}
-
 /// A skip sends no ping, so that the monitor notices the missing success. A lock error is pinged as a failure, unless
 /// the job has a store: then another host may be running the slot.
-fn is_pinged(job: &Job, event: &Event) -> bool {
+fn is_pinged(job: &Job, event: &Event, is_retry: bool) -> bool {
     match &event.kind {
-        EventKind::Start { attempt, .. } => *attempt == 1,
+        EventKind::Start { attempt, .. } => *attempt == 1 || event.trigger == Trigger::Manual && !is_retry,
+        EventKind::Exit(exit) if event.trigger == Trigger::Always => exit.outcome != Outcome::Stopped,
         EventKind::Exit(_) => event.kind.is_final(),
         EventKind::Skip(skip) => skip.reason == Reason::LockError && job.store.lock_store.is_none(),
         EventKind::Queue { .. } | EventKind::Missed { .. } => false,

@@ -7,5 +7,5 @@ mod jobs;
 mod sources;
 
 pub use fleet::add_fleet_state;
-pub use jobs::assemble;
+pub use jobs::{assemble, may_be_in_trouble};
 pub use sources::{from_daemon, from_state_folder};

@@ -34,9 +34,6 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
         return Err(InvalidTable(loaded.problems).into());
     }
     let table = Arc::new(loaded.table);
-    if let Some(name) = name.filter(|name| table.job(name).is_none()) {
-        return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
-    }
     let Restored { ledger, warning, .. } = checkpoint::restore(state)?;
     let mut engine = Engine::new(table.clone(), ledger, hostname(), random_generator());
     let now = Now { wall: Timestamp::now(), uptime: uptime() };
@@ -49,5 +46,10 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     let mut problems = loaded.problems;
     problems.extend(warning.map(|warning| Problem::warning(state.root(), warning)));
     let health = Health { problems, ..Health::default() };
-    Ok(add_fleet_state(&jobs, assemble(&engine, health, wanted)))
+    let mut status = assemble(&engine, health, wanted);
+    status.include_removed(|job| name.is_none_or(|name| *name == job.job));
+    match name {
+        Some(name) if status.jobs.is_empty() => Err(unknown_job(name, table.jobs.iter().map(|job| &job.name))),
+        _ => Ok(add_fleet_state(&jobs, status)),
+    }
 }

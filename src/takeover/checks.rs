@@ -63,7 +63,8 @@ pub fn compare_with_cron(sources: &Sources, preview: &Loaded, has_cron: bool) ->
 pub fn verify_daemon(takeover: &Takeover) -> Result<()> {
     let daemon = takeover.daemon()?.context("the daemon has stopped")?;
     let status = status::from_daemon(&daemon, &Request::Status { job: None })?;
-    let in_force: BTreeSet<_> = status.jobs.into_iter().map(|status| status.job).collect();
+    let in_force: BTreeSet<_> =
+        status.jobs.into_iter().filter(|status| !status.removed).map(|status| status.job).collect();
     let sources = LastTable::load(takeover.state).context("the daemon has not recorded which table it runs")?.sources;
     let expected = preview(&sources).table.jobs;
     if let Some(job) = expected.iter().find(|job| job.origin.crontab && !in_force.contains(&job.name)) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::model::{Event, EventKind, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger};
+use crate::model::{Event, EventKind, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger, Wait};
 
 const DURATION_BUCKETS: [f64; 8] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
 const LATENESS_BUCKETS: [f64; 8] = [0.005, 0.025, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0];
@@ -104,6 +104,21 @@ impl MetricsWriter<'_> {
         writeln!(self.text, "solocron_{name} {value}")
     }
 
+    /// A gauge for each value of a label.
+    fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (impl fmt::Display, u32)>,
+    ) -> fmt::Result {
+        self.header(name, "gauge", help)?;
+        for (kind, value) in values {
+            writeln!(self.text, "solocron_{name}{{{label}=\"{kind}\"}} {value}")?;
+        }
+        Ok(())
+    }
+
     fn by_job(&mut self, name: &str, help: &str, value: impl Fn(&JobStatus, &Counters) -> Option<f64>) -> fmt::Result {
         self.header(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
         for (job, value) in self.jobs.iter().filter_map(|(job, counters)| Some((&job.job, value(job, counters)?))) {
@@ -183,20 +198,26 @@ pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<Str
     out.by_job("last_success_timestamp_seconds", "When the job last succeeded on this host.", |_, job| {
         job.last_success.map(seconds)
     })?;
+    let now = Timestamp::now();
     out.by_job("last_run_failed", "1 if the job's last attempt did not succeed.", |job, _| {
-        let EventKind::Exit(exit) = &job.last_exit.as_ref()?.kind else { return None };
-        Some((exit.outcome != Outcome::Success).into())
+        job.has_failed(now).map(f64::from)
     })?;
     out.by_job("next_run_timestamp_seconds", "When the job is due next.", |job, _| job.next.map(seconds))?;
     out.by_job("running", "Runs that are running now.", |job, _| Some(job.running.len() as f64))?;
     out.by_job("running_since_timestamp_seconds", "When the oldest of them started.", |job, _| {
         job.running.first().map(|run| seconds(run.since))
     })?;
-    out.by_job("queued", "Runs that wait for their lock.", |job, _| Some(job.queued.into()))?;
-    out.by_job("blocked", "1 after three busy skips in a row, or a lock error.", |job, _| {
+    out.by_job("queued", "Runs that wait, for whatever reason.", |job, _| Some(job.queued.into()))?;
+    out.by_job("blocked", "1 while slots that did not run need attention.", |job, _| {
         Some(job.blocked.is_some().into())
     })?;
     out.by_job("paused", "1 while the job is paused.", |job, _| Some(job.pause.is_some().into()))?;
     out.by_job("enabled", "0 if the table disables the job.", |job, _| Some((job.state != JobState::Disabled).into()))?;
+
+    let waiting_for = |reason: &str| status.jobs.iter().filter_map(|job| job.waiting_for.get(reason)).sum();
+    out.gauges("waiting", "Runs that wait, by what for.", "reason", Wait::NAMES.map(|it| (it, waiting_for(it))))?;
+    let pools = || status.pools.iter();
+    out.gauges("pool_size", "How many runs the pool allows at once.", "pool", pools().map(|it| (&it.pool, it.size)))?;
+    out.gauges("pool_used", "How many of its places are taken.", "pool", pools().map(|it| (&it.pool, it.used)))?;
     Ok(out.text)
 }

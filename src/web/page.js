@@ -68,25 +68,31 @@ const outcomeOf = exit => exit.oom_killed ? "out of memory" : exit.replaced ? "r
 // What one job's track shows: runs as bars, and below them the skips and waits, each with the holder that caused it.
 function marksOf(job) {
   const marks = [], now = ms(data.now);
-  const of = (run, test) => job.events.find(event => event.run === run && test(event));
+  // A run can have several attempts and waits, so an event is paired with its neighbours in the same run.
+  const beside = (event, step) => {
+    const own = job.events.filter(other => other.run === event.run);
+    return own[own.indexOf(event) + step];
+  };
   const running = new Map(job.running.filter(run => !run.host).map(run => [run.run, ms(run.since)]));
   for (const event of job.events) {
     const { run, holder } = event, time = ms(event.time);
     const mark = (kind, from, to, text, more) => marks.push({ key: run + kind + from, run, kind, from, to, text, ...more });
     if (event.event === "exit") {
       const text = `${outcomeOf(event)} after ${length(event.duration_ms)}`;
-      const start = event.outcome === "lost" && of(run, other => other.event === "start");
+      const start = event.outcome === "lost" && beside(event, -1)?.event === "start" && beside(event, -1);
       mark(event.outcome === "success" ? "success" : "failed", start ? ms(start.time) : time - event.duration_ms, time, text);
       if (running.get(run) <= time) running.delete(run);
     } else if (event.event === "skip") {
-      const tone = ["paused", "claimed"].includes(event.reason) ? " calm" : event.reason === "lock_error" ? " broken" : "";
+      const isCalm = ["paused", "claimed", "superseded"].includes(event.reason) || event.stopped || event.upstream?.paused;
+      const tone = isCalm ? " calm" : event.reason === "lock_error" ? " broken" : "";
       mark("skip" + tone, time, time, `skipped: ${event.reason.replace("_", " ")}`, { holder });
     } else if (event.event === "missed") {
       mark("missed", ms(event.first), ms(event.last), `${event.count} missed${event.uncertain ? ", which may have run" : ""}`);
     } else if (event.event === "queue") {
-      const end = of(run, other => other.event !== "queue"), to = end ? ms(end.time) : job.queued ? now : time;
-      mark("wait", time, to, `waited ${length(to - time)}`, { holder });
-    } else if (event.waited_ms >= 1000 && event.attempt === 1 && !of(run, other => other.event === "queue")) {
+      const end = beside(event, 1), to = end ? ms(end.time) : job.queued ? now : time;
+      const reason = !end && job.waiting.find(other => other.run === run)?.reason;
+      mark("wait", time, to, `waited ${length(to - time)}${reason ? "; " + reason : ""}`, { holder });
+    } else if (event.waited_ms >= 1000 && event.attempt === 1 && beside(event, -1)?.event !== "queue") {
       mark("wait", time - event.waited_ms, time, `waited ${length(event.waited_ms)}`);
     }
   }
@@ -108,14 +114,21 @@ function drawMark(button, mark, job) {
   button.mark = mark;
 }
 
+function lossOf({ skips, latest }) {
+  if (skips && latest.reason === "lock_error") return "lock error";
+  if (skips > 1) return `${skips} ${latest.event === "missed" ? "slots lost" : "skips"} in a row`;
+  return skips ? "last slot did not run" : "often skipped";
+}
+
 // A job's state in a few words, and whether it is bad, busy or neither.
 function noteOf(job) {
   const now = ms(data.now), last = job.last_exit, words = [];
   const [run] = job.running;
   if (run) words.push(`running ${length(now - ms(run.since))}${run.host ? " on " + run.host : ""}`);
   else if (last) words.push(`${outcomeOf(last)} ${length(now - ms(last.time))} ago`);
-  if (job.queued) words.push(`${job.queued} queued`);
-  if (job.blocked) words.push(job.blocked.latest.reason === "lock_error" ? "lock error" : `${job.blocked.skips} skips in a row`);
+  if (job.queued > 1) words.push(`${job.queued} queued`);
+  if (job.waiting.length) words.push(job.waiting[0].reason);
+  if (job.blocked) words.push(lossOf(job.blocked));
   if (job.pause) words.push("paused");
   else if (job.state === "disabled") words.push("disabled");
   else if (job.next) words.push(`next in ${length(ms(job.next) - now)}`);
@@ -131,8 +144,9 @@ function drawRow(row, job) {
   }
   const [name, schedule, note, track] = row.parts, { text, tone } = noteOf(job);
   say(name, job.job);
-  say(schedule, job.schedule.join(", ") || "manual");
+  say(schedule, job.removed ? "no longer in the table" : job.schedule_text || "manual");
   say(note, text);
+  note.title = text;
   name.title = job.description || "";
   schedule.title = job.timezone;
   note.className = "note " + tone;

@@ -9,14 +9,14 @@ use serde_json::json;
 
 use crate::history::why::{self, JobInfo};
 use crate::history::{self, Class, Density, History, Selection};
-use crate::model::{Event, EventKind, Health, JobStatus, Outcome, RunId, Status, Table};
+use crate::model::{Event, EventKind, Health, JobStatus, Name, RunId, Status, Table};
 use crate::schedule::Zone;
 use crate::state::StateDir;
 use crate::state::output::{Piece, Reader};
 use crate::sys::hostname;
 
 /// How many jobs the page shows at a time.
-const JOBS_PER_PAGE: usize = 50;
+pub const JOBS_PER_PAGE: usize = 50;
 /// For a job with more events than this in view, only their number in each of `DENSITY_PARTS` intervals is sent.
 const MAX_EVENTS_PER_JOB: u32 = 600;
 const DENSITY_PARTS: u32 = 120;
@@ -39,13 +39,21 @@ struct Row<'a> {
     #[serde(flatten)]
     status: &'a JobStatus,
     in_trouble: bool,
+    schedule_text: Option<String>,
     events: Vec<Event>,
     density: Vec<Density>,
 }
 
-/// The timeline as JSON. `status` has every job that the filter matches. All are counted, and one page of them is sent.
-pub fn timeline(state: &StateDir, status: Status, query: &TimelineQuery) -> Result<String> {
-    let shown = || status.jobs.iter().skip(query.skip).take(JOBS_PER_PAGE);
+/// The timeline as JSON. The filter matches `total` jobs. Of those, `status` has at least the ones
+/// `on_page`, and those that are in trouble.
+pub fn timeline(
+    state: &StateDir,
+    status: Status,
+    total: usize,
+    on_page: &[Name],
+    query: &TimelineQuery,
+) -> Result<String> {
+    let shown = || status.jobs.iter().filter(|job| on_page.contains(&job.job));
     let rows: Vec<Row> = history::query(state, |history| shown().map(|job| row(history, job, query)).collect())?;
     let in_trouble = status.jobs.iter().filter(|job| is_in_trouble(job)).count();
     let errors = status.daemon.problems.iter().filter(|problem| problem.is_error()).map(ToString::to_string);
@@ -53,26 +61,26 @@ pub fn timeline(state: &StateDir, status: Status, query: &TimelineQuery) -> Resu
     let page = json!({
         "host": hostname(), "since": status.daemon.since, "errors": errors, "now": Timestamp::now(),
         "from": query.from, "until": query.until, "parts": DENSITY_PARTS, "rows": JOBS_PER_PAGE, "jobs": rows,
-        "total": status.jobs.len(), "in_trouble": in_trouble,
+        "total": total, "in_trouble": in_trouble,
     });
     Ok(page.to_string())
 }
 
 /// Whether a job is being kept from running, or its last run failed and no other has started.
 fn is_in_trouble(job: &JobStatus) -> bool {
-    let has_failed = |event: &Event| matches!(&event.kind, EventKind::Exit(exit) if exit.outcome != Outcome::Success);
-    job.blocked.is_some() || job.running.is_empty() && job.last_exit.as_ref().is_some_and(has_failed)
+    job.blocked.is_some() || job.running.is_empty() && job.has_failed(Timestamp::now()) == Some(true)
 }
 
 fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> Result<Row<'a>> {
     let job = &status.job;
     let TimelineQuery { from, until, .. } = query;
-    let in_trouble = is_in_trouble(status);
+    let (in_trouble, schedule_text) = (is_in_trouble(status), status.describe_schedule());
     let in_view = Selection::of(Some(job), Class::ALL).between(*from, *until);
     if history.before_latest(in_view, MAX_EVENTS_PER_JOB)?.is_some() {
         return Ok(Row {
             status,
             in_trouble,
+            schedule_text,
             events: Vec::new(),
             density: history.density(job, *from, *until, DENSITY_PARTS)?,
         });
@@ -83,7 +91,7 @@ fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> R
     for classes in [Class::EXITS, &[Class::Skipped], &[Class::Start]] {
         events.extend(history.earliest(Selection::of(Some(job), classes).between(*until, Timestamp::MAX), 1)?.0);
     }
-    Ok(Row { status, in_trouble, events, density: Vec::new() })
+    Ok(Row { status, in_trouble, schedule_text, events, density: Vec::new() })
 }
 
 /// One run as JSON: its explanation, the run that held its lock, and its output. None if history does not have it.

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
 use super::metrics::{self, Counters};
-use super::page_data::{self, TimelineQuery};
+use super::page_data::{self, JOBS_PER_PAGE, TimelineQuery};
 use crate::history::{self, Class, History, Selection};
 use crate::model::{Event, Health, Job, Name, RunId, Status, Table};
 use crate::state::StateDir;
@@ -30,6 +30,8 @@ pub trait DaemonView {
     fn refresh(&self) -> Pin<Box<dyn Future<Output = bool> + '_>>;
     /// The status of the jobs that are `wanted`, as this host knows it.
     fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status;
+    /// See [`status::may_be_in_trouble`].
+    fn may_be_in_trouble(&self, job: &Job) -> bool;
 }
 
 pub struct Site {
@@ -97,11 +99,26 @@ impl Site {
         with_permit(&self.page_permit, || {
             let table = self.daemon.table();
             let state = self.state.clone();
-            let matches =
-                |job: &Job| query.filter.is_empty() || job.name.as_str().to_lowercase().contains(&query.filter);
-            let jobs: Vec<Arc<Job>> = table.jobs.iter().filter(|job| matches(job)).cloned().collect();
-            let status = self.daemon.status(&matches);
-            move || page_data::timeline(&state, status::add_fleet_state(&jobs, status), &query)
+            let matches = |job: &Name| query.filter.is_empty() || job.as_str().to_lowercase().contains(&query.filter);
+            let matching: Vec<&Arc<Job>> = table.jobs.iter().filter(|job| matches(&job.name)).collect();
+            let page = matching.iter().skip(query.skip).take(JOBS_PER_PAGE);
+            let mut on_page: Vec<Name> = page.map(|job| job.name.clone()).collect();
+            // The other jobs are only counted if they are in trouble. For a job with a store, only that can tell.
+            let is_needed = |job: &Job| {
+                on_page.binary_search(&job.name).is_ok()
+                    || job.store.lock_store.is_some()
+                    || self.daemon.may_be_in_trouble(job)
+            };
+            let jobs: Vec<Arc<Job>> = matching.iter().copied().filter(|job| is_needed(job)).cloned().collect();
+            let mut status = self.daemon.status(&|job| jobs.binary_search_by(|it| it.name.cmp(&job.name)).is_ok());
+            // Removed jobs are listed after all the others.
+            status.removed.retain(|job| matches(&job.job));
+            status.removed.sort_by(|a, b| a.job.cmp(&b.job));
+            let total = matching.len() + status.removed.len();
+            let removed = status.removed.iter().skip(query.skip.saturating_sub(matching.len()));
+            on_page.extend(removed.take(JOBS_PER_PAGE - on_page.len()).map(|job| job.job.clone()));
+            status.jobs.append(&mut status.removed);
+            move || page_data::timeline(&state, status::add_fleet_state(&jobs, status), total, &on_page, &query)
         })
         .await
     }

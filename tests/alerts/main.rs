@@ -5,6 +5,7 @@ mod mailers;
 mod policy;
 mod proxy;
 mod receiver;
+mod slots;
 #[path = "../support/mod.rs"]
 mod support;
 mod webhook;

@@ -8,14 +8,15 @@ use jiff::Timestamp;
 use solocron::model::*;
 use solocron::notify::{AlertState, Channel, Failure, Message, Notification, Outbox, Policy, Trouble};
 
-fn job(name: &str, change: impl FnOnce(&mut Settings)) -> Arc<Job> {
+pub fn job(name: &str, change: impl FnOnce(&mut Settings)) -> Arc<Job> {
     let mut settings = Settings::default();
     change(&mut settings);
     let origin = Origin { file: Path::new("/table").into(), line: 1, crontab: false };
-    Arc::new(Job::new(name.parse().unwrap(), Command::Shell("true".into()), origin, settings.into()))
+    let job = Job::new(name.parse().unwrap(), Command::Shell("true".into()), origin, settings.into());
+    Arc::new(Job { schedules: ["* * * * *".parse().unwrap()].into(), ..job })
 }
 
-fn notifying(name: &str) -> Arc<Job> {
+pub fn notifying(name: &str) -> Arc<Job> {
     job(name, |settings| settings.alerts.notify = vec![Notify::Mail("ops".into())])
 }
 
@@ -23,24 +24,24 @@ fn pinging(name: &str) -> Arc<Job> {
     job(name, |settings| settings.alerts.ping = Some(Secret::Env("URL".into())))
 }
 
-fn at(minute: i64) -> Timestamp {
+pub fn at(minute: i64) -> Timestamp {
     Timestamp::from_second(1_800_000_000 + minute * 60).unwrap()
 }
 
-fn event(job: &Job, minute: i64, kind: EventKind) -> Event {
+pub fn event(job: &Job, minute: i64, kind: EventKind) -> Event {
     let (time, run) = (at(minute), "k3f9x2a0bc".parse().unwrap());
     Event { time, kind, job: job.name.clone(), host: "web-1".into(), run, trigger: Trigger::Schedule, slot: Some(time) }
 }
 
-fn exit(outcome: Outcome) -> EventKind {
+pub fn exit(outcome: Outcome) -> EventKind {
     EventKind::Exit(Exit { outcome, attempt: 1, ..Exit::default() })
 }
 
-fn start(attempt: u32) -> EventKind {
+pub fn start(attempt: u32) -> EventKind {
     EventKind::Start { pid: 1, attempt, waited_ms: 0, runner: solocron::sys::proc::ProcessId { pid: 1, stamp: 1 } }
 }
 
-fn busy() -> EventKind {
+pub fn busy() -> EventKind {
     EventKind::skip(Reason::Busy, None)
 }
 
@@ -49,7 +50,10 @@ fn notifications(job: &Arc<Job>, series: impl IntoIterator<Item = EventKind>) ->
     let (mut policy, mut notifications) = (Policy::default(), Vec::new());
     for (minute, kind) in (0..).zip(series) {
         notifications.extend(
-            policy.on_event(job, &event(job, minute, kind)).into_iter().map(|notification| (minute, notification)),
+            policy
+                .on_event(&Table::default(), job, &event(job, minute, kind))
+                .into_iter()
+                .map(|notification| (minute, notification)),
         );
         policy = serde_json::from_value(serde_json::to_value(&policy).unwrap()).unwrap();
     }
@@ -86,7 +90,7 @@ fn a_job_that_flaps_recovers_only_after_an_hour_of_success() {
 
 #[test]
 fn each_kind_of_trouble_is_alerted_once() {
-    let missed = EventKind::Missed { count: 1, first: at(0), last: at(0), uncertain: false };
+    let missed = EventKind::Missed { count: 3, first: at(0), last: at(0), uncertain: false };
     let cut_short = EventKind::Exit(Exit { outcome: Outcome::Stopped, shutdown: true, ..Exit::default() });
     let kinds = [missed, exit(Outcome::Timeout), exit(Outcome::LockLost), exit(Outcome::Lost), cut_short];
     let reported: Vec<_> =
@@ -109,7 +113,9 @@ fn a_lock_command_and_a_refused_manual_run_notify_nobody() {
     for (trigger, kind) in
         [(Trigger::Lock, exit(Outcome::Failure)), (Trigger::Manual, EventKind::lock_error("x".into()))]
     {
-        assert!(Policy::default().on_event(&job, &Event { trigger, ..event(&job, 0, kind) }).is_empty());
+        assert!(
+            Policy::default().on_event(&Table::default(), &job, &Event { trigger, ..event(&job, 0, kind) }).is_empty()
+        );
     }
 }
 
@@ -162,7 +168,7 @@ fn a_waiting_notification_follows_its_address_through_a_reordering_and_a_correct
 }
 
 fn notification(job: &Arc<Job>, minute: i64) -> Notification {
-    Policy::default().on_event(job, &event(job, minute, exit(Outcome::Failure))).remove(0)
+    Policy::default().on_event(&Table::default(), job, &event(job, minute, exit(Outcome::Failure))).remove(0)
 }
 
 fn take(outbox: &mut Outbox, second: u64) -> Vec<Notification> {

@@ -10,11 +10,14 @@ use crate::cli::print;
 use crate::cli::screen::{ERROR, Screen, WARNING, fold, style_of};
 use crate::history::Class;
 use crate::model::text::printable;
-use crate::model::{EventKind, Health, JobState, JobStatus, Running, Status};
+use crate::model::{EventKind, Health, JobState, JobStatus, Running, Status, Waiting};
 use crate::schedule::Zone;
-use crate::units::format_age;
+use crate::units::{count, format_age};
 
 const MAX_STATE_WIDTH: usize = 36;
+/// A longer name in `after` is left to `status JOB`.
+const MAX_UPSTREAM_WIDTH: usize = 16;
+const MAX_WAITS_SHOWN: usize = 10;
 const PLAIN: (&str, Style) = ("", Style::new());
 
 pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Result<()> {
@@ -48,16 +51,17 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
             details(screen, job, &zone)?;
         }
         if let Some(blocked) = &job.blocked {
-            let series = match blocked.skips {
-                1 => "skipped at".into(),
-                skips => format!("skipped {skips} times in a row since"),
+            let since = zone.wall_time(blocked.since);
+            let series = match (blocked.summary(), &blocked.latest.kind) {
+                (Some(_), EventKind::Skip(_)) if blocked.is_persistent() => {
+                    format!("skipped {} times in a row since {since}", blocked.skips)
+                }
+                (Some(summary), _) => summary,
+                (None, EventKind::Missed { .. }) => "missed its schedule".into(),
+                (None, _) => format!("skipped at {since}"),
             };
             writeln!(screen.out)?;
-            screen.line(
-                &format!("error: {}: {series} {}", job.job, zone.wall_time(blocked.since)),
-                ("error", ERROR),
-                2,
-            )?;
+            screen.line(&format!("error: {}: {series}", job.job), ("error", ERROR), 2)?;
             screen.line(&format!("  {}", blocked.latest.detail(&zone)), PLAIN, 2)?;
         }
     }
@@ -82,7 +86,7 @@ fn table(screen: &mut Screen, jobs: &[JobStatus], now: Timestamp) -> io::Result<
     };
     let rows: Vec<Row> = [head].into_iter().chain(jobs.iter().map(|job| row(job, now))).collect();
     let widest = |width: &dyn Fn(&Row) -> usize| rows.iter().map(width).max().unwrap_or(0);
-    let states = widest(&|row| row.states.iter().map(String::len).max().unwrap_or(0)) + 2;
+    let states = widest(&|row| row.states.iter().map(|state| state.width()).max().unwrap_or(0)) + 2;
     let lasts = widest(&|row| row.last.0.len()) + 2;
     let room = screen.columns().saturating_sub(states + lasts + widest(&|row| row.next.len())).max(5);
     let names = widest(&|row| Some(row.name.width() + 2).filter(|width| *width <= room).unwrap_or(0));
@@ -101,14 +105,17 @@ fn table(screen: &mut Screen, jobs: &[JobStatus], now: Timestamp) -> io::Result<
 fn row(job: &JobStatus, now: Timestamp) -> Row {
     let mut states = match &job.running[..] {
         [] => Vec::new(),
-        [run] => {
-            let state = format!("running {}, pid {}{}", format_age(run.since, now), run.pid, host_suffix(run));
-            fold(&state, MAX_STATE_WIDTH, 0).lines().map(str::to_owned).collect()
-        }
+        [run] => vec![format!("running {}, pid {}{}", format_age(run.since, now), run.pid, host_suffix(run))],
         runs => vec![format!("{} running", runs.len())],
     };
-    if job.queued > 0 {
-        states.push(format!("{} queued", job.queued));
+    match (job.waiting.first(), job.queued) {
+        (_, 0) => {}
+        (Some(first), 1) => states.push(first.reason.clone()),
+        (Some(first), runs) => states.push(format!("{runs} queued; the first: {}", first.reason)),
+        (None, runs) => states.push(format!("{runs} queued")),
+    }
+    if job.removed {
+        states.push("no longer in the table".into());
     }
     if let Some(pause) = job.pause {
         states.push(pause.until.map_or("paused".into(), |until| format!("paused for {}", format_age(now, until))));
@@ -119,6 +126,10 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
     if states.is_empty() {
         states.push("idle".into());
     }
+    let lines_of = |state: &String| -> Vec<String> {
+        fold(&printable(state), MAX_STATE_WIDTH, 0).lines().map(str::to_owned).collect()
+    };
+    let states = states.iter().flat_map(lines_of).collect();
     let last = job.last_exit.as_ref().and_then(|event| match &event.kind {
         EventKind::Exit(exit) => {
             Some((format!("{} {} ago", exit.outcome, format_age(event.time, now)), style_of(Class::of(&event.kind))))
@@ -129,7 +140,17 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
         name: job.job.to_string(),
         states,
         last: last.unwrap_or(("-".into(), Style::new())),
-        next: job.next.map_or("-".into(), |next| format!("in {}", format_age(now, next))),
+        next: next_run(job, now),
+    }
+}
+
+fn next_run(job: &JobStatus, now: Timestamp) -> String {
+    match (job.next, &job.after[..]) {
+        (Some(next), _) => format!("in {}", format_age(now, next)),
+        _ if job.state == JobState::Disabled => "-".into(),
+        (None, []) => if job.is_worker() { "@always" } else { "-" }.into(),
+        (None, [upstream]) if upstream.as_str().width() <= MAX_UPSTREAM_WIDTH => format!("after {upstream}"),
+        (None, upstreams) => format!("after {}", count(upstreams.len() as u64, "job")),
     }
 }
 
@@ -143,11 +164,14 @@ fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> 
     if let Some(description) = &job.description {
         facts.push(("about", printable(description).into_owned()));
     }
-    if job.schedule.is_empty() {
-        facts.push(("schedule", "none; it runs only with `solocron run`".into()));
-    } else {
-        facts.push(("schedule", format!("{} ({})", job.schedule.join(", "), job.timezone)));
-    }
+    let schedule = match job.describe_schedule() {
+        _ if job.removed => "none; the job has been removed or renamed".into(),
+        None => "none; it runs only with `solocron run`".into(),
+        Some(schedule) if job.is_worker() || !job.after.is_empty() => schedule,
+        Some(schedule) => format!("{schedule} ({})", job.timezone),
+    };
+    facts.push(("schedule", schedule));
+    facts.extend(job.pool.as_ref().map(|pool| ("pool", pool.to_string())));
     for run in &job.running {
         facts.push((
             "running",
@@ -160,6 +184,14 @@ fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> 
                 run.trigger
             ),
         ));
+    }
+    for Waiting { run, reason } in job.waiting.iter().take(MAX_WAITS_SHOWN) {
+        let slot = run.slot.map(|slot| format!(" for {}", zone.wall_time(slot))).unwrap_or_default();
+        let until = run.until.map(|until| format!("; gives up at {}", zone.wall_time(until))).unwrap_or_default();
+        facts.push(("queued", format!("run={}{slot}: {}{until}", run.run, printable(reason))));
+    }
+    if let more @ 1.. = job.queued as usize - job.waiting.len().min(MAX_WAITS_SHOWN) {
+        facts.push(("queued", format!("{more} more")));
     }
     if let Some(pause) = job.pause {
         facts.push(("paused", format!("since {}", zone.wall_time(pause.since))));

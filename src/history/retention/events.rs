@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::log_files::{self, LogFile};
-use super::pass::{Pass, running_runs};
+use super::pass::{Pass, unfinished_runs};
 use super::space;
 use crate::history::database::{self, History};
 use crate::history::index::{self, RetainedEvent};
@@ -141,9 +141,11 @@ impl EventTrimmer<'_> {
                 let (mut events, next) = history.earliest(old, EVENTS_PER_BATCH)?;
                 let next = (events.len() == EVENTS_PER_BATCH as usize).then_some(next);
                 // Looked up again for each batch, since a run that was queued long ago may have started meanwhile.
-                let running = running_runs(history)?;
+                let unfinished = unfinished_runs(history)?;
                 events.retain(|Event { run, .. }| {
-                    !protected.retained.contains_key(run) && !protected.live.contains(run) && !running.contains_key(run)
+                    !protected.retained.contains_key(run)
+                        && !protected.live.contains(run)
+                        && !unfinished.contains_key(run)
                 });
                 history.delete_runs(events.iter().map(|event| event.run))?;
                 history.delete_notices(old.until)?;

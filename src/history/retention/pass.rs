@@ -23,10 +23,10 @@ pub struct Pass<'a> {
 }
 
 pub struct ProtectedRuns {
-    /// The runs that never expire, with their job: each job's last runs, and those whose runner is alive. Unless they
+    /// The runs that never expire, with their job: each job's last runs, and the unfinished ones. Unless they
     /// are live, they are removed if nothing else makes enough room.
     pub retained: HashMap<RunId, Name>,
-    /// The runs that still have a process. They are never removed.
+    /// The runs that are owed, or still have a process. They are never removed.
     pub live: HashSet<RunId>,
 }
 
@@ -47,7 +47,7 @@ impl<'a> Pass<'a> {
 
 impl ProtectedRuns {
     fn find(state: &StateDir) -> Result<Self> {
-        let (names, mut retained) = index::query(state, |history| Ok((history.names()?, running_runs(history)?)))?;
+        let (names, mut retained) = index::query(state, |history| Ok((history.names()?, unfinished_runs(history)?)))?;
         // The marker in their processes also finds the runs whose runner was killed, or whose start a full disk kept
         // out of the log.
         let live = retained.keys().copied().chain(run::marked_runs()?).collect();
@@ -63,8 +63,8 @@ impl ProtectedRuns {
     }
 }
 
-/// The runs whose runner is alive, with their job.
-pub fn running_runs(history: &History) -> Result<HashMap<RunId, Name>> {
-    let is_running = |start: &Event| matches!(start.kind, EventKind::Start { runner, .. } if runner.is_alive());
-    Ok(history.open_runs()?.into_iter().filter(is_running).map(|start| (start.run, start.job)).collect())
+/// The runs that are owed or whose runner is alive, with their job.
+pub fn unfinished_runs(history: &History) -> Result<HashMap<RunId, Name>> {
+    let is_dead = |latest: &Event| matches!(latest.kind, EventKind::Start { runner, .. } if !runner.is_alive());
+    Ok(history.open_runs()?.into_iter().filter(|latest| !is_dead(latest)).map(|it| (it.run, it.job)).collect())
 }

@@ -9,7 +9,7 @@ use super::job_info::JobInfo;
 use crate::history::query::Selection;
 use crate::history::row::Class;
 use crate::model::Milestone::{DaemonStarted, DaemonStopped, TableLoaded, TableRejected};
-use crate::model::{Event, EventKind};
+use crate::model::{Event, EventKind, Trigger};
 use crate::units::{count, format_duration};
 
 impl Explainer<'_> {
@@ -41,9 +41,8 @@ impl Explainer<'_> {
             text += &format!(" In all, {} were missed.", count(slots, "slot"));
         }
         self.add_cause(cause, text);
-        self.advise(format!(
-            "`solocron run {name}` runs it now. With `catch_up`, it makes up its last missed slot itself."
-        ));
+        self.advise_to_run(slot);
+        self.advise("With `catch_up`, a job makes up its last missed slot itself.");
         Ok(())
     }
 
@@ -59,7 +58,8 @@ impl Explainer<'_> {
             text += &format!(" In all, that goes for {}.", count(slots, "slot"));
         }
         self.add_cause(Cause::Uncertain, text);
-        self.advise("Check whether its work was done before you repeat it, since that could be a second run.");
+        self.advise_to_check();
+        self.advise_to_run(slot);
     }
 
     /// Explains a slot of the present schedule that history has nothing on.
@@ -68,7 +68,9 @@ impl Explainer<'_> {
         let (enabled, jitter) =
             timing.as_ref().map_or((true, Default::default()), |timing| (timing.enabled, timing.jitter));
         let at = self.format_time(slot);
-        let (cause, text) = if !enabled {
+        let (cause, text) = if let Some(waiting) = self.present_wait(|waiting| waiting.run.slot == Some(slot)) {
+            (Cause::Queued, format!("{name} was due at {at}. {}", self.describe_present_wait(&waiting)))
+        } else if !enabled {
             (Cause::Disabled, format!("{name} has a slot at {at}, but it is disabled, so nothing starts then."))
         } else if slot + jitter > *now || daemon.pid.is_some() && slot + jitter + SignedDuration::from_secs(2) > *now {
             let jitter_note = format!(", and `jitter` delays it by {} on this host", format_duration(jitter));
@@ -93,9 +95,10 @@ impl Explainer<'_> {
                 self.explain_uncertain(slot, 1);
                 return Ok(());
             }
-            self.advise(format!("`solocron run {name}` runs it now."));
+            self.advise_to_run(slot);
             (Cause::DaemonDown, format!("{name} was due at {at} and did not run: {downtime}"))
         } else if let Some(rejection) = self.rejection_at(slot)? {
+            self.advise_to_run(slot);
             (Cause::TableRejected, format!("{name} has a slot at {at} and did not run. {rejection}"))
         } else if let Some(change) = self.change_after(slot)? {
             let text = format!(
@@ -132,8 +135,11 @@ impl Explainer<'_> {
         let next_start = history.milestone_after(DaemonStarted, time)?.map_or(Timestamp::MAX, |start| start.time);
         let decisions = Selection::of(None, &[Class::Start, Class::Skipped]);
         let (later, _) = history.earliest(decisions.between(time + SignedDuration::from_secs(1), next_start), 200)?;
-        let is_from_daemon =
-            |event: &Event| event.slot.is_some() && !matches!(event.kind, EventKind::Start { attempt: 2.., .. });
+        let is_from_daemon = |event: &Event| {
+            event.slot.is_some()
+                && event.trigger != Trigger::Manual
+                && !matches!(event.kind, EventKind::Start { attempt: 2.., .. })
+        };
         if later.iter().any(is_from_daemon)
             || history.milestone_after(DaemonStopped, time)?.is_some_and(|stop| stop.time < next_start)
         {

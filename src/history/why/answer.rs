@@ -22,6 +22,8 @@ pub enum Cause {
     Paused,
     Shutdown,
     LockError,
+    Upstream,
+    Superseded,
     DaemonDown,
     ClockJumped,
     Uncertain,

@@ -1,7 +1,9 @@
 //! Ends an answer with what keeps the job from running now, or else when it runs next.
 
+use super::answer::Cause;
 use super::explainer::Explainer;
 use super::job_info::JobInfo;
+use crate::model::{EventKind, Waiting};
 use crate::units::format_age;
 
 impl Explainer<'_> {
@@ -16,14 +18,19 @@ impl Explainer<'_> {
             sentences.push(format!("The table has an error now{in_force}: {error}."));
             self.advise("`solocron check` shows each error in its place. Fix them and save the file.");
         }
-        if let Some(blocked) =
-            status.as_ref().and_then(|status| status.blocked.as_ref()).filter(|blocked| blocked.skips > 1)
+        match status.as_ref().and_then(|status| status.blocked.as_ref()) {
+            Some(blocked) if blocked.skips > 1 && matches!(blocked.latest.kind, EventKind::Skip(_)) => {
+                let since = self.format_time(blocked.since);
+                sentences.push(format!("It has been skipped {} times in a row, since {since}.", blocked.skips));
+            }
+            Some(blocked) => sentences.extend(blocked.summary().map(|summary| format!("As of now, {summary}."))),
+            None => {}
+        }
+        let is_explained = |waiting: &Waiting| self.answer.events.iter().any(|event| event.run == waiting.run.run);
+        if let Some(waiting) = self.present_wait(|waiting| !is_explained(waiting))
+            && !(self.answer.cause == Cause::Queued && self.answer.events.is_empty())
         {
-            sentences.push(format!(
-                "It has been skipped {} times in a row, since {}.",
-                blocked.skips,
-                self.format_time(blocked.since)
-            ));
+            sentences.push(format!("Its run {} is owed now: {}.", waiting.run.run, waiting.reason));
         }
         let pause = status.as_ref().and_then(|status| status.pause);
         if let Some(pause) = pause {
@@ -36,7 +43,7 @@ impl Explainer<'_> {
             self.advise("Take `enabled = false` out of the table to have it run on schedule.");
         } else if daemon.pid.is_none()
             && daemon.faults.is_empty()
-            && timing.as_ref().is_some_and(|timing| !timing.schedules.is_empty())
+            && timing.as_ref().is_some_and(|timing| !timing.schedules.is_empty() || !timing.after.is_empty())
         {
             sentences.push("No daemon is running now, so nothing starts on schedule.".into());
             self.advise("Start the daemon: `systemctl start solocron`, or `solocron daemon`.");

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use super::answer::{Answer, Cause};
 use super::job_info::JobInfo;
 use crate::history::database::History;
+use crate::model::run_slot_command;
 use crate::model::text::printable;
 
 pub struct Explainer<'a> {
@@ -31,6 +32,17 @@ impl Explainer<'_> {
         let text = text.into();
         if !self.answer.advice.contains(&text) {
             self.answer.advice.push(text);
+        }
+    }
+
+    pub fn advise_to_check(&mut self) {
+        self.advise("Check whether its work was done before you repeat it, since that could be a second run.");
+    }
+
+    /// Advises the command that runs a slot, unless the job has left the table.
+    pub fn advise_to_run(&mut self, slot: Timestamp) {
+        if self.info.timing.is_some() {
+            self.advise(format!("`{}` runs that slot now.", run_slot_command(&self.info.name, slot)));
         }
     }
 

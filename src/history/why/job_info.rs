@@ -32,6 +32,9 @@ pub struct JobInfo {
 /// When the job is meant to run.
 pub struct Timing {
     pub schedules: Vec<Schedule>,
+    pub after: Vec<Name>,
+    /// For a job with `after`, the jobs whose schedules give it its slots, if the table can be read.
+    pub chain_heads: Vec<Name>,
     pub enabled: bool,
     /// The job's share of its `jitter` on this host.
     pub jitter: Duration,
@@ -62,18 +65,32 @@ impl JobInfo {
         let host_zone = || Zone::host().unwrap_or_default();
         let (zone, timing) = match (loaded.table.job(&name), &status) {
             (Some(job), _) if !loaded.rejected => {
-                let schedules = job.schedules.to_vec();
-                let timing = Timing { schedules, enabled: job.timing.enabled, jitter: job.jitter_on(hostname()) };
+                let (schedules, after) = (job.schedules.to_vec(), job.timing.after.clone());
+                let heads = loaded.table.chain_heads(job).into_iter().map(|head| head.name.clone());
+                let chain_heads = heads.filter(|head| *head != name).collect();
+                let timing = Timing {
+                    schedules,
+                    after,
+                    chain_heads,
+                    enabled: job.timing.enabled,
+                    jitter: job.jitter_on(hostname()),
+                };
                 (job.timing.timezone.clone(), Some(timing))
             }
             // Only the daemon still has the last good table.
-            (_, Some(status)) => {
+            (_, Some(status)) if !status.removed => {
                 let schedules = status.schedule.iter().filter_map(|text| text.parse().ok()).collect();
-                let timing = Timing { schedules, enabled: status.state != JobState::Disabled, jitter: Duration::ZERO };
+                let timing = Timing {
+                    schedules,
+                    after: status.after.clone(),
+                    chain_heads: Vec::new(),
+                    enabled: status.state != JobState::Disabled,
+                    jitter: Duration::ZERO,
+                };
                 (Zone::named(&status.timezone).unwrap_or_else(|_| host_zone()), Some(timing))
             }
-            (Some(job), None) => (job.timing.timezone.clone(), None),
-            (None, None) => (host_zone(), None),
+            (Some(job), _) => (job.timing.timezone.clone(), None),
+            (None, _) => (host_zone(), None),
         };
         let now = Timestamp::now();
         let ledger = checkpoint::restore(state).ok().map(|restored| restored.ledger);

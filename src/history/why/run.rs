@@ -1,17 +1,15 @@
 //! Explains a run from its events.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use jiff::Timestamp;
-use nix::sys::signal::Signal;
 
 use super::answer::{Answer, Cause};
+use super::exit::{describe_attempt, format_millis};
 use super::explainer::Explainer;
 use super::job_info::JobInfo;
 use crate::history::database::History;
-use crate::model::{Event, EventKind, Exit, Holder, Outcome, Reason, RunId, Skip, Trigger};
-use crate::units::{format_age, format_duration, format_kibibytes};
+use crate::model::{Event, EventKind, Exit, Holder, Reason, RunId, Skip, Trigger};
+use crate::units::format_age;
 
 /// Explains one run.
 pub fn explain_run(history: &History, info: &JobInfo, run: RunId) -> Result<Answer> {
@@ -20,26 +18,54 @@ pub fn explain_run(history: &History, info: &JobInfo, run: RunId) -> Result<Answ
     Ok(explainer.answer)
 }
 
-fn format_millis(millis: u64) -> String {
-    format_duration(Duration::from_millis(millis))
+/// How many of a run's latest attempts are told one by one, after its first.
+const ATTEMPTS_TOLD: usize = 3;
+
+fn last_exit(events: &[Event]) -> Option<&Exit> {
+    events.iter().rev().find_map(|event| if let EventKind::Exit(exit) = &event.kind { Some(exit) } else { None })
 }
 
 impl Explainer<'_> {
+    /// Explains a slot by all of its runs. Its cause and advice are those of the run that says most about how it stands.
+    pub(super) fn explain_slot(&mut self, slot: Timestamp, runs: &[RunId]) -> Result<()> {
+        let mut answers = Vec::new();
+        for run in runs {
+            let mut explainer = Explainer { history: self.history, info: self.info, answer: Answer::default() };
+            explainer.explain_run(*run, Some(slot))?;
+            answers.push(explainer.answer);
+        }
+        let rank = |answer: &Answer| match answer.cause {
+            Cause::Ran => 3,
+            Cause::Running | Cause::Queued => 2,
+            // A caller who was turned away, or a wait that another run has ended, leaves the slot as it was.
+            Cause::Claimed => 0,
+            _ => u8::from(answer.events.last().is_some_and(Event::is_about_job)),
+        };
+        let deciding = answers.iter().enumerate().max_by_key(|(_, answer)| rank(answer)).map(|(index, _)| index);
+        for (index, Answer { cause, explanation, advice, events }) in answers.into_iter().enumerate() {
+            let is_deciding = Some(index) == deciding;
+            for paragraph in explanation {
+                if is_deciding { self.add_cause(cause, paragraph) } else { self.add_paragraph(paragraph) }
+            }
+            if is_deciding {
+                advice.into_iter().for_each(|advice| self.advise(advice));
+            }
+            self.answer.events.extend(events);
+        }
+        Ok(())
+    }
+
     /// Explains a run. `slot` is the one that was asked about, in case the run stands for several missed slots.
     pub(super) fn explain_run(&mut self, run: RunId, slot: Option<Timestamp>) -> Result<()> {
         let events = self.history.run(run)?;
         let (Some(first), Some(last)) = (events.first(), events.last()) else { return Ok(()) };
-        let mut text = self.describe_origin(first);
-        if let EventKind::Queue { holder, .. } = &first.kind {
-            text += &format!(" It had to wait for its lock, held by {}.", self.describe_holder(holder, first));
-        }
-        if let Some(start) = events.iter().find(|event| matches!(event.kind, EventKind::Start { .. })) {
-            text += &match start.time.duration_since(first.slot.unwrap_or(first.time)).as_secs() {
-                ..2 => format!(" It started as run {run}."),
-                _ => format!(" It started at {}, as run {run}.", self.format_time(start.time)),
-            };
-        }
+        let text = self.describe_course(&events, first);
         let ending = match &last.kind {
+            EventKind::Missed { uncertain: true, .. } if events.len() > 1 => {
+                self.advise_to_check();
+                let text = "Then the machine went down. It may have started just before that, and the start been lost.";
+                Some((Cause::Uncertain, text.into()))
+            }
             EventKind::Missed { count, first, uncertain: true, .. } => {
                 self.explain_uncertain(slot.unwrap_or(*first), *count);
                 None
@@ -48,7 +74,12 @@ impl Explainer<'_> {
                 self.explain_missed(slot.unwrap_or(*first), *count, last.time)?;
                 None
             }
-            EventKind::Skip(skip) => Some(self.describe_skip(skip, last)?),
+            EventKind::Skip(skip) => Some(self.describe_skip(skip, last, last_exit(&events))?),
+            EventKind::Exit(exit) if exit.retry_in_ms.is_some() => {
+                let (_, attempt) = self.describe_exit(exit, last);
+                let (cause, owed) = self.describe_owed(&events, last);
+                Some((cause, format!("{attempt} {owed}")))
+            }
             EventKind::Exit(exit) => Some(self.describe_exit(exit, last)),
             EventKind::Start { runner, pid, .. } if runner.is_alive() => {
                 if last.trigger != Trigger::Lock {
@@ -66,19 +97,57 @@ impl Explainer<'_> {
                 Cause::Lost,
                 "How it ended is not known: its runner was killed, or the machine went down.".into(),
             )),
-            EventKind::Queue { .. } if self.is_waiting(last) => Some((Cause::Queued, "It is still waiting.".into())),
-            EventKind::Queue { .. } => Some((Cause::DaemonDown, "It was still waiting when the daemon ended.".into())),
+            EventKind::Queue { .. } => Some(self.describe_owed(&events, last)),
         };
         if let Some((cause, ending)) = ending {
             self.add_cause(cause, format!("{text} {ending}"));
+            self.advise_on_slot(cause, &events, last);
         }
         self.answer.events.extend(events);
         Ok(())
     }
 
-    /// Whether a run whose last event is `queue` can still start. A scheduled one waits in the daemon that queued it.
-    fn is_waiting(&self, queued: &Event) -> bool {
-        queued.slot.is_none() || self.info.daemon.since.is_some_and(|since| since <= queued.time)
+    /// What happened to a run before its last event: its origin, its waits, its start and its earlier attempts.
+    fn describe_course(&self, events: &[Event], first: &Event) -> String {
+        let is_exit = |event: &&Event| matches!(event.kind, EventKind::Exit(_));
+        let earlier_attempts = events[..events.len() - 1].iter().filter(is_exit).count();
+        let mut sentences = vec![self.describe_origin(first)];
+        let (mut has_started, mut attempts) = (false, 0);
+        for (index, event) in events.iter().enumerate() {
+            let is_told = attempts == 0 || attempts + ATTEMPTS_TOLD >= earlier_attempts;
+            match &event.kind {
+                EventKind::Queue { holder, wait, .. } if is_told => {
+                    sentences.push(self.describe_wait(wait, holder, event))
+                }
+                EventKind::Start { .. } if !has_started => {
+                    has_started = true;
+                    sentences.push(match event.time.duration_since(first.slot.unwrap_or(first.time)).as_secs() {
+                        ..2 => format!("It started as run {}.", event.run),
+                        _ => format!("It started at {}, as run {}.", self.format_time(event.time), event.run),
+                    });
+                }
+                EventKind::Exit(exit) if index + 1 < events.len() => {
+                    sentences.extend(is_told.then(|| describe_attempt(exit)));
+                    attempts += 1;
+                }
+                _ => {}
+            }
+        }
+        sentences.join(" ")
+    }
+
+    /// Advises how to run a slot that is settled and has not succeeded.
+    fn advise_on_slot(&mut self, cause: Cause, events: &[Event], last: &Event) {
+        use Cause::*;
+        let Some(slot) = last.slot.filter(|_| last.trigger != Trigger::Boot) else { return };
+        let is_refused_caller = !last.is_about_job() && events.len() == 1;
+        if is_refused_caller || matches!(cause, Ran | Running | Queued | Claimed | Upstream | Superseded) {
+            return;
+        }
+        if matches!(cause, Lost | LockLost) || last_exit(events).is_some_and(|exit| exit.shutdown) {
+            self.advise_to_check();
+        }
+        self.advise_to_run(slot);
     }
 
     /// The sentence that says what triggered a run.
@@ -87,16 +156,19 @@ impl Explainer<'_> {
         let at = self.format_time(event.slot.unwrap_or(event.time));
         match event.trigger {
             Trigger::Schedule => format!("{name} was due at {at}."),
-            Trigger::CatchUp => format!("{name} was due at {at}, and `catch_up` made up for that slot later."),
+            Trigger::CatchUp => format!("{name} was due at {at}, and `catch_up` took that slot up later."),
             Trigger::Boot => format!("{name} was due at {at}, when the daemon first started after a boot."),
             Trigger::After => format!("{name} was due for the slot {at}, by its `after`."),
             Trigger::Always => format!("{name} is a worker, and was started at {at}."),
+            Trigger::Manual if event.slot.is_some() => {
+                format!("At {}, someone asked for a run of {name} for the slot {at}.", self.format_time(event.time))
+            }
             Trigger::Manual => format!("Someone asked for a run of {name} at {at}."),
             Trigger::Lock => format!("Someone called `solocron lock` for {name} at {at}."),
         }
     }
 
-    fn describe_holder(&self, holder: &Holder, event: &Event) -> String {
+    pub(super) fn describe_holder(&self, holder: &Holder, event: &Event) -> String {
         let who = match (&holder.job, holder.run) {
             (Some(job), Some(run)) if *job == event.job => format!("its own run {run}"),
             (Some(job), Some(run)) => format!("run {run} of {job}"),
@@ -113,11 +185,17 @@ impl Explainer<'_> {
         if details.is_empty() { who } else { format!("{who} ({})", details.join(", ")) }
     }
 
-    fn describe_skip(&mut self, skip: &Skip, event: &Event) -> Result<(Cause, String)> {
+    /// `failed` is the run's last attempt, if it is a retry that was skipped.
+    fn describe_skip(&mut self, skip: &Skip, event: &Event, failed: Option<&Exit>) -> Result<(Cause, String)> {
         let name = &event.job;
         let holder = skip.holder.clone().unwrap_or_default();
         let other_host = holder.host.as_ref().filter(|host| **host != event.host);
         let held = format!("its lock was held by {}", self.describe_holder(&holder, event));
+        let is_wait_for_lock = |event: &Event| !matches!(&event.kind, EventKind::Queue { wait, .. } if !wait.is_lock());
+        let is_held = skip.reason != Reason::QueueTimeout
+            || skip.holder.is_some()
+                && skip.error.is_none()
+                && self.history.run(event.run)?.iter().all(is_wait_for_lock);
         let (cause, why) = match (skip.reason, other_host) {
             (Reason::Claimed, Some(host)) => {
                 (Cause::Claimed, format!("{host} had already claimed that slot, so the job ran there and not here"))
@@ -133,20 +211,32 @@ impl Explainer<'_> {
             (Reason::Busy, _) => (Cause::Busy, held),
             (Reason::QueueFull, _) => (Cause::Busy, format!("{held}, and its queue was full (`queue_limit`)")),
             (Reason::QueueTimeout, _) => {
-                (Cause::Busy, format!("when its time to wait ran out at {}, {held}", self.format_time(event.time)))
+                let at = self.format_time(event.time);
+                match (&skip.error, is_held) {
+                    (Some(reason), _) => (Cause::Busy, format!("its time to wait had run out at {at}: {reason}")),
+                    (None, true) => (Cause::Busy, format!("when its time to wait ran out at {at}, {held}")),
+                    (None, false) => (Cause::Busy, format!("its time to wait had run out at {at}")),
+                }
             }
             (Reason::Paused, _) => (Cause::Paused, "it was paused".into()),
-            (Reason::Upstream | Reason::Superseded, _) => (Cause::Shutdown, event.detail(&Default::default())),
-            (Reason::Cancelled, _) => {
-                (Cause::Shutdown, "it was stopped, or the daemon shut down, before it could start".into())
+            (Reason::Upstream, _) => (Cause::Upstream, self.describe_upstream(skip, event)?),
+            (Reason::Superseded, _) => {
+                (Cause::Superseded, "the job had succeeded since that slot, which left nothing to catch up on".into())
             }
+            (Reason::Cancelled, _) if skip.stopped => (Cause::Shutdown, "it was stopped while it waited".into()),
+            (Reason::Cancelled, _) => (
+                Cause::Shutdown,
+                "it was stopped, its job was edited, or the daemon shut down, before it could start".into(),
+            ),
             (Reason::LockError, _) => (
                 Cause::LockError,
                 format!("its lock could not be used: {}", skip.error.as_deref().unwrap_or("no cause was given")),
             ),
         };
-        let mut text = format!("It was skipped, because {why}.");
+        let subject = if failed.is_some() { "Its retry" } else { "It" };
+        let mut text = format!("{subject} was skipped, because {why}.");
         match cause {
+            Cause::Busy if !is_held => self.advise("Raise `queue_timeout` to have a run wait longer."),
             Cause::Busy => text += &self.describe_busy_holder(&holder, event)?,
             Cause::Claimed => {
                 if let Some(host) = other_host {
@@ -156,7 +246,9 @@ impl Explainer<'_> {
             Cause::LockError => self.advise(format!("Fix that, and prove the lock with `solocron verify {name}`.")),
             _ => {}
         }
-        Ok((cause, text))
+        let Some(exit) = failed.filter(|_| cause != Cause::Claimed) else { return Ok((cause, text)) };
+        // The job did run, and so ended as its last attempt did.
+        Ok((self.describe_exit(exit, event).0, text))
     }
 
     /// Advises on a busy lock, and returns what more there is to say of its holder.
@@ -193,75 +285,5 @@ impl Explainer<'_> {
             self.advise("`overlap = \"queue\"` has a run wait for its lock, for up to `queue_timeout`; `timeout` ends a run that hangs.");
         }
         Ok(text)
-    }
-
-    fn describe_exit(&mut self, exit: &Exit, event: &Event) -> (Cause, String) {
-        let after = format_millis(exit.duration_ms);
-        let error = exit.error.as_deref().unwrap_or("no cause was given");
-        let status = match (exit.code, exit.signal) {
-            (None, Some(signal)) => {
-                Signal::try_from(signal).map_or(format!("signal {signal}"), |signal| signal.to_string())
-            }
-            (code, _) => format!("exit status {}", code.unwrap_or_default()),
-        };
-        let (cause, mut text) = match exit.outcome {
-            Outcome::Success => (Cause::Ran, format!("It succeeded after {after}.")),
-            Outcome::Failure if exit.oom_killed => {
-                (Cause::Failed, format!("It ran out of memory, and failed with {status} after {after}."))
-            }
-            Outcome::Failure => (Cause::Failed, format!("It failed with {status} after {after}.")),
-            Outcome::Timeout => (Cause::TimedOut, format!("It ran into its `timeout`, and was ended after {after}.")),
-            Outcome::Stopped if exit.shutdown => {
-                (Cause::Stopped, format!("The daemon's shutdown cut it short after {after}."))
-            }
-            Outcome::Stopped if exit.replaced => {
-                (Cause::Stopped, format!("A newer run replaced it after {after} (`overlap = \"replace\"`)."))
-            }
-            Outcome::Stopped => (
-                Cause::Stopped,
-                format!("It was stopped after {after}, by `solocron stop`, a signal, or a newer run that replaced it."),
-            ),
-            Outcome::LockLost => (Cause::LockLost, format!("It lost its lock, and was ended after {after}: {error}.")),
-            Outcome::SpawnFailed => (Cause::SpawnFailed, format!("Its command could not be started: {error}.")),
-            Outcome::Lost => (Cause::Lost, format!("How it ended is not known: {error}.")),
-        };
-        if exit.oom_killed && exit.outcome != Outcome::Failure {
-            text += " It ran out of memory before that.";
-        }
-        if let Some(peak) = exit.memory_peak_kb {
-            text += &format!(" Its memory peaked at {}.", format_kibibytes(peak));
-        }
-        if exit.attempt > 1 {
-            text += &format!(" That was attempt {}.", exit.attempt);
-        }
-        if let Some(delay) = exit.retry_in_ms {
-            text += &format!(" Another attempt was to follow after {}.", format_millis(delay));
-        }
-        if exit.detached > 0 {
-            text += &format!(" Processes that it left running: {}.", exit.detached);
-        }
-        self.advise_on_exit(cause, exit, event);
-        (cause, text)
-    }
-
-    fn advise_on_exit(&mut self, cause: Cause, exit: &Exit, event: &Event) {
-        if exit.outcome != Outcome::Success && exit.output_bytes > 0 && event.trigger != Trigger::Lock {
-            self.advise(format!("`solocron logs {} --run {}` shows its output.", event.job, event.run));
-        }
-        match (cause, exit.code, exit.signal) {
-            _ if exit.oom_killed => self.advise(
-                "Raise `memory_max` if the work needs more. If the job has none, the host or container ran short: see `journalctl -k`.",
-            ),
-            (Cause::Failed, Some(126 | 127), _) => self
-                .advise("A shell exits with that status when it cannot find or run a program: check the job's `PATH`."),
-            (Cause::Failed, Some(137), _) | (Cause::Failed, _, Some(9)) => {
-                self.advise("The kernel sends SIGKILL when memory runs out: see `journalctl -k`.")
-            }
-            (Cause::TimedOut, ..) => self.advise("Raise `timeout` if the work needs longer."),
-            (Cause::Stopped, ..) if exit.shutdown => self.advise("Raise `shutdown_wait` to let it finish."),
-            (Cause::LockLost, ..) => self.advise("Check the store; a longer `lease` rides out longer outages."),
-            (Cause::SpawnFailed, ..) => self.advise("`solocron check` looks at its command, user and folder."),
-            _ => {}
-        }
     }
 }

@@ -10,8 +10,8 @@ use crate::history::database::History;
 use crate::history::query::Selection;
 use crate::history::row::Class;
 use crate::history::time_span::{Shift, TimeSpan};
-use crate::model::{EventKind, Problem, RunId};
-use crate::schedule::Timetable;
+use crate::model::{EventKind, Name, Problem, RunId};
+use crate::schedule::{Schedule, Timetable};
 use crate::units::count;
 
 /// The step between an inclusive bound and an exclusive one.
@@ -35,7 +35,7 @@ impl Explainer<'_> {
         let settled =
             *now - timing.as_ref().map(|timing| timing.jitter).unwrap_or_default() - SignedDuration::from_secs(2);
         let recorded = self.history.slot_until(name, *now)?;
-        let slot = recorded.max(self.last_slot_until(settled));
+        let slot = recorded.max(self.last_slot_until(settled)).max(self.upstream_slot_until(*now)?);
         let manual_run = self.history.last(self.all_events())?.filter(|event| event.slot.is_none());
         if let Some(slot) = slot {
             self.explain_span(TimeSpan::lasting(slot, NANOSECOND))?;
@@ -103,15 +103,19 @@ impl Explainer<'_> {
     fn explain_span(&mut self, span: TimeSpan) -> Result<()> {
         let name = &self.info.name;
         let due = self.first_slot_in(span);
-        let slot = match self.first_recorded_slot(span, due)? {
+        let recorded = self.first_recorded_slot(span, due)?;
+        if recorded.is_none()
+            && let Some(slot) = self.upstream_slot_from(span.from)?.filter(|slot| *slot < span.until)
+        {
+            return self.explain_waiting_for_upstream(slot);
+        }
+        let slot = match recorded {
             // If an earlier slot was due and has no record, that is the one to explain. The exception is a recorded
             // slot that is not on today's schedule, which shows that the schedule has changed.
             Some((slot, runs))
                 if due.is_none_or(|due| slot <= due || self.timetable().next(slot - NANOSECOND) != Some(slot)) =>
             {
-                for run in runs {
-                    self.explain_run(run, Some(slot))?;
-                }
+                self.explain_slot(slot, &runs)?;
                 Some(slot)
             }
             _ => {
@@ -120,6 +124,7 @@ impl Explainer<'_> {
                 match (due, other) {
                     (Some(due), _) => self.explain_no_record(due)?,
                     (None, Some(event)) => self.explain_run(event.run, None)?,
+                    (None, None) if self.is_worker() => self.explain_worker_at(span.from)?,
                     (None, None) => self.explain_not_due(span)?,
                 }
                 due
@@ -136,16 +141,40 @@ impl Explainer<'_> {
     /// The first slot in a span that history has, and its runs. `due` is the first slot by the schedule.
     fn first_recorded_slot(&self, span: TimeSpan, due: Option<Timestamp>) -> Result<Option<(Timestamp, Vec<RunId>)>> {
         let name = &self.info.name;
-        let Some(last) = self.history.slot_from(name, span.from)? else { return Ok(None) };
-        let runs = self.history.runs_of_slot(name, last)?;
-        let events = runs.last().map(|run| self.history.run(*run)).transpose()?.unwrap_or_default();
-        // One `missed` event stands for a range of slots, and is indexed under the last of them.
-        let slot = match events.first().map(|event| &event.kind) {
-            Some(EventKind::Missed { first, .. }) if *first >= span.from => *first,
-            Some(EventKind::Missed { .. }) => due.map_or(last, |due| due.min(last)),
-            _ => last,
+        let Some(mut slot) = self.history.slot_from(name, span.from)? else { return Ok(None) };
+        // One `missed` event stands for a range of slots, and is indexed under the last of them. Others in the range
+        // may have been run by hand since.
+        let mut missed_run = None;
+        if let Some(event) = self.history.first_scheduled_event_from(name, span.from)?
+            && let EventKind::Missed { first, last, .. } = event.kind
+        {
+            let first_asked = if first >= span.from { first } else { due.map_or(last, |due| due.min(last)) };
+            if first_asked <= slot {
+                (slot, missed_run) = (first_asked, Some(event.run));
+            }
+        }
+        let others = self.history.runs_of_slot(name, slot)?.into_iter().filter(|run| Some(*run) != missed_run);
+        Ok((slot < span.until).then(|| (slot, missed_run.into_iter().chain(others).collect())))
+    }
+
+    fn is_worker(&self) -> bool {
+        self.info.timing.as_ref().is_some_and(|timing| timing.schedules.iter().any(Schedule::is_always))
+    }
+
+    /// A worker has no slots, so a time is explained by the last run that began before it.
+    fn explain_worker_at(&mut self, time: Timestamp) -> Result<()> {
+        let before = self.history.last(self.all_events().between(Timestamp::MIN, time))?;
+        let Some(event) = before.filter(|_| time <= self.info.now) else {
+            let (name, at) = (&self.info.name, self.format_time(time));
+            self.add_cause(
+                Cause::NotDue,
+                format!("History has no run of {name} at {at}. {}", self.describe_schedule()),
+            );
+            return Ok(());
         };
-        Ok((slot < span.until).then_some((slot, runs)))
+        let state = if event.kind.is_final() { "not running" } else { "running" };
+        self.add_paragraph(format!("By its history, {} was {state} at {}.", event.job, self.format_time(time)));
+        self.explain_run(event.run, None)
     }
 
     fn explain_not_due(&mut self, span: TimeSpan) -> Result<()> {
@@ -176,9 +205,7 @@ impl Explainer<'_> {
         }
         let earlier = self.history.slot_until(name, span.from)?.filter(|_| span.from <= *now);
         if let Some(slot) = earlier.filter(|slot| before.is_none_or(|before| *slot >= before)) {
-            for run in self.history.runs_of_slot(name, slot)? {
-                self.explain_run(run, Some(slot))?;
-            }
+            self.explain_slot(slot, &self.history.runs_of_slot(name, slot)?)?;
         }
         Ok(())
     }
@@ -186,6 +213,13 @@ impl Explainer<'_> {
     fn describe_schedule(&self) -> String {
         let Some(timing) = &self.info.timing else { return "It is in no table that can be read now.".into() };
         let quoted: Vec<String> = timing.schedules.iter().map(|schedule| format!("`{schedule}`")).collect();
+        if self.is_worker() {
+            return "It is a worker (`@always`), which a daemon keeps running.".into();
+        }
+        if !timing.after.is_empty() {
+            let names: Vec<&str> = timing.after.iter().map(Name::as_str).collect();
+            return format!("It runs after {}, for the same slot.", names.join(" and "));
+        }
         if quoted.is_empty() {
             return "It has no schedule, and runs only on request.".into();
         }

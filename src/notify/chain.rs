@@ -1,0 +1,59 @@
+//! Keeps one failure at the head of a chain to one alert, which names the jobs that it holds up.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::incident::IncidentTracker;
+use crate::model::{Event, EventKind, Job, Name, Skip, Table};
+
+/// For each job, the enabled jobs that have it in their `after`.
+#[derive(Debug, Default)]
+pub struct Dependents(HashMap<Name, Vec<Name>>);
+
+impl Dependents {
+    pub fn of(table: &Table) -> Self {
+        let mut dependents: HashMap<Name, Vec<Name>> = HashMap::new();
+        for job in table.jobs.iter().filter(|job| job.timing.enabled) {
+            for upstream in &job.timing.after {
+                dependents.entry(upstream.clone()).or_default().push(job.name.clone());
+            }
+        }
+        Self(dependents)
+    }
+
+    /// Every job that comes after this one, directly or not.
+    pub fn all_after(&self, job: &Name) -> Vec<Name> {
+        let (mut found, mut to_visit) = (BTreeSet::new(), vec![job]);
+        while let Some(job) = to_visit.pop() {
+            to_visit.extend(self.0.get(job).into_iter().flatten().filter(|next| found.insert(*next)));
+        }
+        found.into_iter().cloned().collect()
+    }
+}
+
+/// For an `upstream` skip, the jobs through which it came, nearest first. The last is the one whose slot went wrong.
+pub fn causes<'a>(event: &'a Event, trackers: &'a BTreeMap<Name, IncidentTracker>) -> Vec<&'a Name> {
+    let upstream_of = |skip: &'a Event| match &skip.kind {
+        EventKind::Skip(Skip { upstream: Some(upstream), .. }) if skip.slot == event.slot => Some(&upstream.job),
+        _ => None,
+    };
+    let next = |job: &&Name| upstream_of(&trackers.get(*job)?.blocked.as_ref().filter(|it| it.skips > 0)?.latest);
+    // The limit is for a cycle, which edits of the table could leave in the trackers.
+    std::iter::successors(upstream_of(event), next).take(trackers.len() + 1).collect()
+}
+
+/// Whether everyone whom `job` notifies has an open alert about one of the `causes` of its skip.
+pub fn is_told(
+    job: &Job,
+    skip: &Event,
+    causes: &[&Name],
+    trackers: &BTreeMap<Name, IncidentTracker>,
+    table: &Table,
+) -> bool {
+    let is_in_trouble = |name: &Name| {
+        let latest = trackers.get(name).and_then(IncidentTracker::latest_trouble);
+        latest.is_some_and(|(time, trouble)| Some(time) >= skip.slot && trouble.settles_slot())
+    };
+    let told: Vec<_> = causes.iter().filter(|name| is_in_trouble(name)).filter_map(|name| table.job(name)).collect();
+    job.alerts.mail.is_none()
+        && job.alerts.notify.iter().all(|address| told.iter().any(|cause| cause.alerts.notify.contains(address)))
+}
