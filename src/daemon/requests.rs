@@ -20,14 +20,15 @@ use super::supervisor::Supervisor;
 use crate::control::{Reply, Request, send_replies};
 use crate::engine::Input;
 use crate::model::{
-    Health, Job, JobStatus, Level, Name, Pause, RunId, RunSpec, Running, Sources, Status, StopMode, Trigger,
-    unknown_job,
+    Author, Health, Job, JobStatus, Level, Milestone, Name, Pause, RunId, RunSpec, Running, Sources, Status, StopMode,
+    Trigger, unknown_job,
 };
 use crate::run::stop;
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::proc::Process;
 use crate::sys::thread::run_blocking;
+use crate::sys::{hostname, user};
 use crate::{crontab, status, store};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,6 +50,11 @@ impl Peer {
     fn owns_removed(&self, job: &JobStatus) -> bool {
         let is_own = |run: &Running| Process::of(run.pid).is_some_and(|it| it.uid().ok().flatten() == Some(self.uid));
         self.restricted_to.is_none() || !job.running.is_empty() && job.running.iter().all(is_own)
+    }
+
+    async fn as_author(&self, sudo_user: Option<String>) -> Author {
+        let uid = self.uid;
+        Author::new(uid, run_blocking(move || user::name_of(uid)).await, sudo_user.as_deref(), hostname())
     }
 
     /// Other users get neither the table's problems, which quote root's files, nor the status page's token.
@@ -100,10 +106,15 @@ impl RequestHandler {
                 }
                 self.sync_log().await;
             }
-            Request::Pause { job, duration } => {
-                return self.set_pause(peer, job, Some(Pause::starting(Timestamp::now(), duration))).await;
+            Request::Pause { job, duration, reason, sudo_user } => {
+                let reason = reason.as_deref().map(Pause::parse_reason).transpose().map_err(anyhow::Error::msg)?;
+                let author = peer.as_author(sudo_user).await;
+                let pause = Pause::starting(Timestamp::now(), duration).made_by(author.clone(), reason);
+                return self.set_pause(peer, job, Some(pause), author).await;
             }
-            Request::Resume { job } => return self.set_pause(peer, job, None).await,
+            Request::Resume { job, sudo_user } => {
+                return self.set_pause(peer, job, None, peer.as_author(sudo_user).await).await;
+            }
             Request::Crontab(request) => {
                 if let Some(change) = crontab::answer_request(self.sources.clone(), peer.uid, request, socket).await? {
                     self.reporter.notice(Level::Info, None, change);
@@ -176,6 +187,13 @@ impl RequestHandler {
             engine.registry().all().filter(|spec| is_chosen(&spec.job)).map(|spec| spec.run).collect();
         let unregistered =
             stop::signal_runners(engine.ledger(), mode, |run, job| !runs.contains(&run) && is_chosen(job));
+        // These are between two runners.
+        let owed =
+            engine.ledger().owed().filter(|event| is_chosen(&event.job) && !unregistered.contains_key(&event.run));
+        runs.extend(
+            owed.map(|event| event.run)
+                .filter(|run| !engine.registry().contains(*run) && engine.ledger().open_runs().contains_key(run)),
+        );
         drop(engine);
         // The queued runs are last in the list. They are stopped first, or the end of a run would start them.
         for run in runs.iter().rev() {
@@ -209,12 +227,13 @@ impl RequestHandler {
     }
 
     /// Pauses jobs, or with no pause resumes them.
-    async fn set_pause(&self, peer: &Peer, name: Option<Name>, pause: Option<Pause>) -> Result<String> {
+    async fn set_pause(&self, peer: &Peer, name: Option<Name>, pause: Option<Pause>, author: Author) -> Result<String> {
         let (state, jobs) = (self.state.clone(), self.select_jobs(peer, name.as_ref())?);
-        let summary = Pause::summary(pause, &jobs, self.reporter.console.zone());
-        let pauses = run_blocking(move || store::set_pause(&state, &jobs, pause)).await?;
+        let summary = Pause::summary(pause.as_ref(), &jobs, self.reporter.console.zone());
+        let message = Pause::log_message(pause.as_ref(), &summary, &author);
+        let pauses = run_blocking(move || store::set_pause(&state, &jobs, pause.as_ref())).await?;
         self.scheduler.input(Input::Pauses(pauses));
-        self.reporter.notice(Level::Info, None, &summary);
+        self.reporter.milestone(Milestone::PausesChanged, message);
         Ok(summary)
     }
 }

@@ -68,6 +68,11 @@ impl Schedule {
         matches!(self.rule(), Rule::Calendar(calendar) if calendar.fixed_time)
     }
 
+    /// False for `@always`, and for a date that does not exist. The slot of `@reboot` is the daemon's first start.
+    pub fn has_slots(&self) -> bool {
+        !self.is_always() && !self.never_fires()
+    }
+
     /// Whether no date at all matches, as in `0 0 31 2 *`.
     pub fn never_fires(&self) -> bool {
         matches!(self.rule(), Rule::Calendar(calendar) if calendar.never_matches)

@@ -129,7 +129,7 @@ function noteOf(job) {
   if (job.queued > 1) words.push(`${job.queued} queued`);
   if (job.waiting.length) words.push(job.waiting[0].reason);
   if (job.blocked) words.push(lossOf(job.blocked));
-  if (job.pause) words.push("paused");
+  if (job.pause) words.push(job.pause.by ? job.pause_text : "paused");
   else if (job.state === "disabled") words.push("disabled");
   else if (job.next) words.push(`next in ${length(ms(job.next) - now)}`);
   const tone = job.in_trouble ? "bad" : job.running.length ? "busy" : "";

@@ -40,6 +40,7 @@ struct Row<'a> {
     status: &'a JobStatus,
     in_trouble: bool,
     schedule_text: Option<String>,
+    pause_text: Option<String>,
     events: Vec<Event>,
     density: Vec<Density>,
 }
@@ -75,12 +76,15 @@ fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> R
     let job = &status.job;
     let TimelineQuery { from, until, .. } = query;
     let (in_trouble, schedule_text) = (is_in_trouble(status), status.describe_schedule());
+    let pause_text =
+        status.pause.as_ref().map(|pause| pause.describe(&Zone::named(&status.timezone).unwrap_or_default()));
     let in_view = Selection::of(Some(job), Class::ALL).between(*from, *until);
     if history.before_latest(in_view, MAX_EVENTS_PER_JOB)?.is_some() {
         return Ok(Row {
             status,
             in_trouble,
             schedule_text,
+            pause_text,
             events: Vec::new(),
             density: history.density(job, *from, *until, DENSITY_PARTS)?,
         });
@@ -91,7 +95,7 @@ fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> R
     for classes in [Class::EXITS, &[Class::Skipped], &[Class::Start]] {
         events.extend(history.earliest(Selection::of(Some(job), classes).between(*until, Timestamp::MAX), 1)?.0);
     }
-    Ok(Row { status, in_trouble, schedule_text, events, density: Vec::new() })
+    Ok(Row { status, in_trouble, schedule_text, pause_text, events, density: Vec::new() })
 }
 
 /// One run as JSON: its explanation, the run that held its lock, and its output. None if history does not have it.

@@ -1,5 +1,6 @@
 //! `status` for people: a table that fits the terminal, and under it what needs attention.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use clap::builder::styling::Style;
@@ -46,6 +47,9 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
     }
     writeln!(screen.out)?;
     table(screen, &status.jobs, now)?;
+    if !in_detail {
+        pauses(screen, &status.jobs, &zone)?;
+    }
     for job in &status.jobs {
         if in_detail {
             details(screen, job, &zone)?;
@@ -64,6 +68,24 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
             screen.line(&format!("error: {}: {series}", job.job), ("error", ERROR), 2)?;
             screen.line(&format!("  {}", blocked.latest.detail(&zone)), PLAIN, 2)?;
         }
+    }
+    Ok(())
+}
+
+/// Who paused which jobs, and why. The jobs of one `pause --all` share a line.
+fn pauses(screen: &mut Screen, jobs: &[JobStatus], zone: &Zone) -> io::Result<()> {
+    let mut by_pause: BTreeMap<String, Vec<&JobStatus>> = BTreeMap::new();
+    for job in jobs {
+        if let Some(pause) = job.pause.as_ref().filter(|pause| pause.by.is_some()) {
+            by_pause.entry(pause.describe(zone)).or_default().push(job);
+        }
+    }
+    if !by_pause.is_empty() {
+        writeln!(screen.out)?;
+    }
+    for (pause, jobs) in by_pause {
+        let subject = if let [job] = jobs[..] { job.job.to_string() } else { count(jobs.len() as u64, "job") };
+        screen.line(&format!("{subject}: {pause}"), PLAIN, 2)?;
     }
     Ok(())
 }
@@ -117,7 +139,7 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
     if job.removed {
         states.push("no longer in the table".into());
     }
-    if let Some(pause) = job.pause {
+    if let Some(pause) = &job.pause {
         states.push(pause.until.map_or("paused".into(), |until| format!("paused for {}", format_age(now, until))));
     }
     if job.state == JobState::Disabled {
@@ -193,8 +215,8 @@ fn details(screen: &mut Screen, job: &JobStatus, zone: &Zone) -> io::Result<()> 
     if let more @ 1.. = job.queued as usize - job.waiting.len().min(MAX_WAITS_SHOWN) {
         facts.push(("queued", format!("{more} more")));
     }
-    if let Some(pause) = job.pause {
-        facts.push(("paused", format!("since {}", zone.wall_time(pause.since))));
+    if let Some(pause) = &job.pause {
+        facts.push(("pause", pause.describe(zone)));
     }
     if let Some(exit) = &job.last_exit {
         facts.push(("last run", format!("{} {}", zone.wall_time(exit.time), exit.detail(zone))));

@@ -32,10 +32,9 @@ impl Explainer<'_> {
         {
             sentences.push(format!("Its run {} is owed now: {}.", waiting.run.run, waiting.reason));
         }
-        let pause = status.as_ref().and_then(|status| status.pause);
+        let pause = status.as_ref().and_then(|status| status.pause.as_ref());
         if let Some(pause) = pause {
-            let until = pause.until.map_or("it is resumed".into(), |until| self.format_time(until));
-            sentences.push(format!("It has been paused since {}, until {until}.", self.format_time(pause.since)));
+            sentences.push(format!("It is {}.", pause.describe(&self.info.zone)));
             self.advise(format!("`solocron resume {name}` lets it run again."));
         }
         if timing.as_ref().is_some_and(|timing| !timing.enabled) {

@@ -218,7 +218,10 @@ impl Explainer<'_> {
                     (None, false) => (Cause::Busy, format!("its time to wait had run out at {at}")),
                 }
             }
-            (Reason::Paused, _) => (Cause::Paused, "it was paused".into()),
+            (Reason::Paused, _) => {
+                let pause = skip.pause.as_ref().map_or("paused".into(), |pause| pause.describe(&self.info.zone));
+                (Cause::Paused, format!("it was {pause}"))
+            }
             (Reason::Upstream, _) => (Cause::Upstream, self.describe_upstream(skip, event)?),
             (Reason::Superseded, _) => {
                 (Cause::Superseded, "the job had succeeded since that slot, which left nothing to catch up on".into())
