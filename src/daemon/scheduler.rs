@@ -182,8 +182,12 @@ impl Scheduler {
         if spec.trigger == Trigger::Always || spec.is_owed() && self.engine().is_stopping() {
             return self.take_back(run, Wait::Daemon, None, false);
         }
-        let reason = if mode == StopMode::Pause { Reason::Paused } else { Reason::Cancelled };
-        self.log(spec.event(Timestamp::now(), hostname(), EventKind::skip(reason, None)));
+        let skip = match mode {
+            StopMode::Pause => EventKind::skip(Reason::Paused, None),
+            StopMode::Immediate | StopMode::Graceful => EventKind::stopped(),
+            StopMode::Replace | StopMode::IfWaiting | StopMode::Leave => EventKind::skip(Reason::Cancelled, None),
+        };
+        self.log(spec.event(Timestamp::now(), hostname(), skip));
         self.end_run(run);
     }
 

@@ -187,9 +187,9 @@ impl Registry {
     }
 
     /// Skips a run that has not been launched, and says whether there was one.
-    pub(super) fn skip_waiting(&mut self, context: &mut Context, run: RunId, reason: Reason) -> bool {
+    pub(super) fn skip_waiting(&mut self, context: &mut Context, run: RunId, skip: EventKind) -> bool {
         let Some(waiter) = self.waiting.remove(run) else { return false };
-        context.log(&waiter.spec, EventKind::skip(reason, None));
+        context.log(&waiter.spec, skip);
         true
     }
 

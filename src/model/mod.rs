@@ -24,6 +24,7 @@ mod waiting_run;
 
 pub use blocked::*;
 pub use event::*;
+pub use event_text::run_slot_command;
 pub use holder::*;
 pub use job::*;
 pub use limits::{IoClass, Limits, Rlimit, RlimitUnit};
