@@ -123,6 +123,9 @@ command = 'exec sleep 1000'
 
     guest.ok("solocron run detaches");
     guest.kill("KILL", guest.pid_in("detached"));
+    // Nothing watches a detached process, so its cgroup waits for the hourly tidy, which follows an event.
+    guest.set_clock("04:00:00");
+    guest.ok("solocron run succeeds");
     guest.await_no_cgroups();
 
     guest.start("unwatched");
