@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use crate::support::*;
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm");
-const CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/debian-kernel");
+const CACHE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/debian-cloud-kernel");
 
 /// Takes this folder, the cache and solocron. The rename lets other test processes boot meanwhile.
 const PACK: &str = r#"
@@ -17,6 +17,7 @@ mkdir -m 755 "$draft/root"
 cd "$draft/root"
 install "$1/init" .
 install -D -t bin "$1/agent" "$2/busybox" "$3"
+cp -r "$2/lib" .
 for library in $(ldd "$3" | grep -o '/[^ ]*'); do install -D "$library" ".$library"; done
 find . | bin/busybox cpio -o -H newc -R 0:0 >../initramfs
 mv ../initramfs "$2"

@@ -49,7 +49,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// A disk appears as `/dev/nvme0n1`.
+    /// A disk appears as `/dev/vda`.
     pub fn boot(image: &Image, disk: Option<&Path>) -> Self {
         let (core, folder) = (Core::take(), tempfile::tempdir().unwrap());
         // QEMU must not outlive a test that is killed.
@@ -57,10 +57,9 @@ impl Machine {
         command.args(["--pdeathsig", "KILL"]).args(QEMU.split_whitespace()).current_dir(&folder);
         command.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(&image.initramfs);
         // The kernel's check of its timer can fail, and panic, when the host is busy.
-        command.args(["-append", "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests"]);
+        command.args(["-append", "console=ttyS0 loglevel=5 panic=-1 no_timer_check mitigations=off cryptomgr.notests"]);
         if let Some(disk) = disk {
-            command.args(["-drive", &format!("file={},format=raw,if=none,id=disk", disk.display())]);
-            command.args(["-device", "nvme,drive=disk,serial=disk"]);
+            command.args(["-drive", &format!("file={},format=raw,if=virtio", disk.display())]);
         }
         let mut qemu = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("QEMU starts");
 

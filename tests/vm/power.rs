@@ -36,7 +36,7 @@ fn power_on(image: &Image, disk: &Path, cuts: u64) -> Guest {
     let guest = Guest(Machine::boot(image, Some(disk)));
     // The hardware clock has whole seconds, so with no time off the guest could seem to boot before the last cut.
     guest.ok(&format!("date -s @$(($(date +%s) + {cuts} * 10))"));
-    guest.await_ok("mount -t ext4 /dev/nvme0n1 /var/lib");
+    guest.ok("mount -t ext4 /dev/vda /var/lib");
     guest.table(TABLE);
     guest.spawn_daemon("SOLOCRON_CGROUP=../runs");
     guest
