@@ -257,7 +257,7 @@ fn a_detached_run_that_is_queued_returns_and_waits_through_the_loss_of_its_daemo
         daemon.kill();
         let _daemon = sandbox.daemon();
         sandbox.release();
-        assert_eq!(sandbox.first("exit", "job")["outcome"], "success");
+        eventually("the run to end", || kinds(&sandbox, "job") == ["queue", "start", "exit"]);
         assert_eq!(sandbox.read("ran"), caller.output());
     }
 }

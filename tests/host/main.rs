@@ -10,11 +10,14 @@ mod commands;
 mod environment;
 mod fleet;
 mod floods;
+mod interruptions;
 mod limits;
 mod lock;
 mod overlap;
 mod pauses;
+mod pools;
 mod reload;
+mod restarts;
 mod shortages;
 mod slots;
 mod stalls;
@@ -22,7 +25,10 @@ mod state;
 mod stuck;
 mod survivors;
 mod syscalls;
+mod waiting;
+mod workers;
 
+use restarts::{DaemonEnd, assert_nothing_is_owed, kinds};
 use support::*;
 
 /// A table whose one job, `job`, is due every second.

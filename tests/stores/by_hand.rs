@@ -6,6 +6,7 @@ on_each_store!(
     a_slot_that_another_host_ran_is_repeated_only_if_it_failed_or_with_again,
     a_slot_that_is_running_on_another_host_is_refused,
     a_pause_names_its_author_on_every_host,
+    of_two_hosts_that_wait_to_repeat_a_slot_one_runs_it,
 );
 
 fn slot(day: &str) -> [&str; 4] {
@@ -57,4 +58,21 @@ fn a_pause_names_its_author_on_every_host(kind: Kind) {
     a.run(&["pause", "job", "--reason", "failover"]).expect(0);
     let pause = &b.status("job")["pause"];
     assert_eq!([&pause["by"]["user"], &pause["by"]["host"], &pause["reason"]], ["root", "web-1", "failover"]);
+}
+
+fn of_two_hosts_that_wait_to_repeat_a_slot_one_runs_it(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let table = format!("[jobs.job]\nschedule = '{RARELY}'\ncommand = '{WITNESS}; test -e {{dir}}/release'");
+    let hosts = Host::pair(&server, &shared, &table);
+    hosts[0].run(&slot("2020-02-29")).expect(1);
+    let _holder = hosts[0].start(&["lock", "job", "--", &shared.fill("{dir}/work")]);
+    shared.entered(1);
+    let mut callers = hosts.each_ref().map(|host| host.start(&["run", "job", "--slot", "2020-02-29", "--wait", "1h"]));
+    for host in &hosts {
+        host.first("queue", "job");
+    }
+    shared.release();
+    let mut codes = callers.each_mut().map(Background::wait);
+    codes.sort();
+    assert_eq!((codes, shared.attempts().len()), ([0, 75], 2));
 }

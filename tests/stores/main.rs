@@ -31,6 +31,7 @@ mod by_hand;
 mod contract;
 mod faults;
 mod hosts;
+mod owed;
 mod relay;
 mod scripts;
 mod security;

@@ -54,14 +54,17 @@ pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) 
     if let Some(run) = log.succeeded {
         return verdict(SlotState::Succeeded(here(run)));
     }
+    let claimant = claim.flatten();
     if let Some((event, exit)) = stored_exit {
-        return verdict(match exit.outcome {
-            Outcome::Success => SlotState::Succeeded(Place { run: Some(event.run), host: event.host.clone() }),
-            outcome => SlotState::ToDo(format!("{outcome} on {}", event.host)),
-        });
+        if exit.outcome == Outcome::Success {
+            return verdict(SlotState::Succeeded(Place { run: Some(event.run), host: event.host.clone() }));
+        }
+        // If the claim has moved to another host, a later attempt has started there.
+        if claimant.is_none_or(|host| host == event.host) {
+            return verdict(SlotState::ToDo(format!("{} on {}", exit.outcome, event.host)));
+        }
     }
     // A claim is explained only by this host's own attempt, or by this host's loss of the events of one.
-    let claimant = claim.flatten();
     let is_explained = claimant.is_none_or(|host| host == this_host) && log.attempts > 0
         || claimant == Some(this_host) && is_uncertain;
     if store.is_some() && (claim.is_some() || log.was_claimed) && !is_explained {
