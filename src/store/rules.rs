@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::backend::NativeLock;
 use super::record::{Claim, LeaseRecord};
 use super::snapshot::{RecordKeys, Records};
-use crate::model::{Event, Holder, Job, Name, Overlap, Pause, RunId, RunSpec, Trigger};
+use crate::model::{Event, EventKind, Holder, Job, Name, Overlap, Pause, RunId, RunSpec, Trigger};
 use crate::units::format_duration;
 
 /// How far a host's clock may be from the store's.
@@ -27,8 +27,7 @@ pub struct Request {
     job: Option<Name>,
     /// The slot to claim, in seconds since 1970.
     slot: Option<i64>,
-    /// The slot has started before, so its claim is no reason to refuse.
-    is_repeat: bool,
+    attempt: u32,
     /// The name of the native lock, from `store_key`.
     native_key: Option<String>,
     pub(super) lease: Duration,
@@ -63,7 +62,7 @@ impl Request {
         Self {
             run: spec.run,
             trigger,
-            is_repeat: spec.attempt > 1,
+            attempt: spec.attempt,
             lock: exclusive.then(|| job.lock.clone()),
             job: (spec.trigger != Trigger::Lock || !exclusive).then(|| job.name.clone()),
             slot: slot.map(Timestamp::as_second),
@@ -75,6 +74,11 @@ impl Request {
 
     pub(super) fn keys(&self) -> RecordKeys<'_> {
         RecordKeys { lock: self.lock.as_ref(), job: self.job.as_ref() }
+    }
+
+    /// Whether the slot has started before, so that its claim is no reason to refuse.
+    fn is_repeat(&self) -> bool {
+        self.attempt > 1
     }
 
     pub(super) fn is_exclusive(&self) -> bool {
@@ -99,7 +103,7 @@ impl Records {
             return refusal;
         }
         // The lease may still be that of the run's last attempt, which needs the lower fence.
-        if !self.is_leased_to(request) || request.is_repeat {
+        if !self.is_leased_to(request) || request.is_repeat() {
             // The fence is at least the clock in microseconds, so that it still grows after the store has lost the last
             // one.
             let fence = self.lock.fence.max(self.job.fence).saturating_add(1).max(self.now.as_microsecond() as u64);
@@ -115,11 +119,17 @@ impl Records {
         if !matches!(request.trigger, Trigger::Manual | Trigger::Lock) && self.pause().is_some() {
             return Some(Decision::Paused);
         }
-        let first_start = request.slot.filter(|_| !request.is_repeat);
+        let first_start = request.slot.filter(|_| !request.is_repeat());
         if let Some(slot) = first_start
             && let Some(Claim { host }) = self.job.claims.by_another_run(slot, request.run)
         {
             return Some(Decision::Claimed(host.map(|host| Holder { host: Some(host.into()), ..Holder::default() })));
+        }
+        if let Some(last) = self.last_exit().filter(|last| request.is_repeat() && last.run != request.run)
+            && last.slot.map(Timestamp::as_second) == request.slot
+            && matches!(&last.kind, EventKind::Exit(exit) if exit.attempt >= request.attempt)
+        {
+            return Some(Decision::Claimed(Some(Holder { host: Some(last.host), ..Holder::default() })));
         }
         if let Some(lease) = self.live_lease() {
             return Some(Decision::Busy(lease.holder));
@@ -237,7 +247,7 @@ fn shift_pause(pause: Pause, by: SignedDuration) -> Pause {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{EventKind, Exit};
+    use crate::model::Exit;
 
     const LEASE: Duration = Duration::from_secs(30);
     const NOON: i64 = 1_800_000_000;
@@ -255,7 +265,7 @@ mod tests {
             lock: name.clone(),
             job: name,
             slot,
-            is_repeat: false,
+            attempt: 1,
             native_key: None,
             lease: LEASE,
             holder,
