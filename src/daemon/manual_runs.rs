@@ -12,6 +12,7 @@ use crate::engine::Input;
 use crate::history::slots::{self, SlotAttempt};
 use crate::model::{Job, ManualRun, RunSpec, SlotChoice, StopMode, Trigger};
 use crate::state::StateDir;
+use crate::sys;
 use crate::sys::clock::uptime;
 use crate::sys::thread::run_blocking;
 use crate::units::MAX_DURATION;
@@ -45,8 +46,9 @@ impl ManualRuns<'_> {
 
     pub async fn list_missed(&self, job: Arc<Job>, since: String, socket: &mut UnixStream) -> Result<()> {
         let (state, table) = (self.state.clone(), self.scheduler.table());
-        let missed = run_blocking(move || slots::missed(&state, &table, &job, &since)).await?;
-        send_replies(socket, [Reply::Missed(missed)]).await
+        let missed = run_blocking(move || slots::missed(&state, &table, &job, &since)).await;
+        sys::trim_heap();
+        send_replies(socket, [Reply::Missed(missed?)]).await
     }
 
     /// History or a store can be slow, and meanwhile the caller may leave or the name come to mean another user's job.

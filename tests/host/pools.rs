@@ -52,7 +52,10 @@ fn ten_nightly_jobs_in_a_pool_of_two_each_complete_once_through_a_restart_an_upg
     // A restart, which waits for the two that are running.
     await_begun(&sandbox, 2);
     daemon.signal(Signal::SIGTERM);
-    open_gates(&sandbox);
+    eventually("the daemon to stop", || {
+        open_gates(&sandbox);
+        !is_alive(daemon.pid())
+    });
     assert_eq!(daemon.wait(), 0);
     let mut daemon = DaemonEnd::Upgrade.start(&sandbox);
 
