@@ -42,14 +42,18 @@ impl Sandbox {
     /// Gives the running daemon a table in which `{once}` is a schedule with one slot, a moment from now. Returns it.
     #[track_caller]
     pub fn due_once(&self, table: &str) -> Timestamp {
-        let loads = || self.notices("table_loaded");
+        let changed_after = |instant| {
+            let loads = self.notices("table_loaded").into_iter();
+            let changes = loads.filter(|load| !load["message"].as_str().unwrap().contains("none changed"));
+            changes.map(|load| load["time"].as_str().unwrap().parse::<Timestamp>().unwrap()).find(|at| *at > instant)
+        };
         let mut lead = 2;
         loop {
-            let (slot, before) = (Timestamp::from_second(Timestamp::now().as_second() + lead).unwrap(), loads().len());
+            let now = Timestamp::now();
+            let slot = Timestamp::from_second(now.as_second() + lead).unwrap();
             self.table(&table.replace("{once}", &slot.strftime("%-S %-M %-H %-d %-m *").to_string()));
             self.run(&["reload"]).expect(0);
-            let load = until("the table to be loaded", || loads().into_iter().nth(before));
-            if load["time"].as_str().unwrap().parse::<Timestamp>().unwrap() < slot {
+            if until("the table to be loaded", || changed_after(now)) < slot {
                 return slot;
             }
             // On a loaded machine the slot has passed before the daemon knew of it.
