@@ -19,7 +19,7 @@ use super::timers::Timers;
 use crate::control::{self, Reply, Report};
 use crate::engine::{Action, Engine, Input, Now};
 use crate::model::{
-    Event, EventKind, Exit, Holder, Job, Outcome, Reason, RunId, RunSpec, Status, StopMode, Table, Trigger, Wait,
+    Event, EventKind, Exit, Holder, Job, Outcome, RunId, RunSpec, Status, StopMode, Table, Trigger, Wait,
 };
 use crate::state::{Follower, StateDir, log};
 use crate::status;
@@ -182,8 +182,7 @@ impl Scheduler {
         if spec.trigger == Trigger::Always || spec.is_owed() && self.engine().is_stopping() {
             return self.take_back(run, Wait::Daemon, None, false);
         }
-        let reason = if mode == StopMode::Pause { Reason::Paused } else { Reason::Cancelled };
-        self.log(spec.event(Timestamp::now(), hostname(), EventKind::skip(reason, None)));
+        self.log(spec.event(Timestamp::now(), hostname(), mode.skip()));
         self.end_run(run);
     }
 

@@ -96,7 +96,11 @@ impl ActiveRuns {
 
     pub fn is_full(&self, context: &Context, pool: &Name) -> bool {
         let size = context.table.pools.get(pool).copied().unwrap_or(u32::MAX);
-        self.by_pool.get(pool).map_or(0, Vec::len) >= size as usize
+        self.places_taken(pool) >= size as usize
+    }
+
+    pub fn places_taken(&self, pool: &Name) -> usize {
+        self.by_pool.get(pool).map_or(0, Vec::len)
     }
 
     pub fn insert(&mut self, run: ActiveRun) {

@@ -239,7 +239,7 @@ impl Engine {
 
     fn follow_log(&mut self) {
         for run in &self.agenda.ledger.overtaken {
-            self.registry.skip_waiting(&mut self.context, *run, Reason::Claimed);
+            self.registry.skip_waiting(&mut self.context, *run, EventKind::skip(Reason::Claimed, None));
         }
         let chained = self.agenda.ledger.chains.take_fresh();
         self.dispatch().chained(chained, false);
@@ -258,7 +258,7 @@ impl Engine {
             return;
         };
         if self.stopped.contains(&run) {
-            self.context.log(&RunSpec::of(&event, Duration::ZERO), EventKind::skip(Reason::Cancelled, None));
+            self.context.log(&RunSpec::of(&event, Duration::ZERO), EventKind::stopped());
         } else {
             self.dispatch().resume(&event);
         }
@@ -272,7 +272,7 @@ impl Engine {
             .cloned()
         {
             Some(spec) => {
-                self.context.log(&spec, EventKind::skip(Reason::Cancelled, None));
+                self.context.log(&spec, EventKind::stopped());
                 self.end(run);
             }
             None => self.registry.take_back(&mut self.context, &self.agenda.ledger, run, cause, queued),
@@ -288,7 +288,7 @@ impl Engine {
 
     /// Stops a run that has been launched, or skips one that has not.
     fn stop(&mut self, run: RunId, mode: StopMode) {
-        if !self.registry.skip_waiting(&mut self.context, run, Reason::Cancelled) {
+        if !self.registry.skip_waiting(&mut self.context, run, mode.skip()) {
             self.stopped.insert(run);
             self.context.actions.extend(self.registry.contains(run).then_some(Action::Stop(run, mode)));
         }

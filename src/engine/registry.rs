@@ -46,6 +46,11 @@ impl Registry {
         self.active.get(run).map(|run| &run.spec)
     }
 
+    /// How many of a pool's places are taken.
+    pub fn places_taken(&self, pool: &Name) -> usize {
+        self.active.places_taken(pool)
+    }
+
     pub fn is_running(&self, run: RunId) -> bool {
         self.active.get(run).is_some_and(|run| matches!(run.phase, Phase::Running(_)))
     }
@@ -184,9 +189,9 @@ impl Registry {
     }
 
     /// Skips a run that has not been launched, and says whether there was one.
-    pub(super) fn skip_waiting(&mut self, context: &mut Context, run: RunId, reason: Reason) -> bool {
+    pub(super) fn skip_waiting(&mut self, context: &mut Context, run: RunId, skip: EventKind) -> bool {
         let Some(waiter) = self.waiting.remove(run) else { return false };
-        context.log(&waiter.spec, EventKind::skip(reason, None));
+        context.log(&waiter.spec, skip);
         true
     }
 

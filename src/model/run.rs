@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::event::{Event, EventKind, Trigger};
+use super::event::{Event, EventKind, Reason, Trigger};
 use super::holder::Holder;
 use super::name::{Name, RunId};
 use super::settings::Supervision;
@@ -160,6 +160,15 @@ impl StopMode {
             Self::IfWaiting => (Signal::SIGUSR2, 0),
             Self::Pause => (Signal::SIGUSR2, 1),
             Self::Leave => (Signal::SIGUSR2, 2),
+        }
+    }
+
+    /// The event for a run that this ends before it has started.
+    pub fn skip(self) -> EventKind {
+        match self {
+            Self::Immediate => EventKind::stopped(),
+            Self::Pause => EventKind::skip(Reason::Paused, None),
+            _ => EventKind::skip(Reason::Cancelled, None),
         }
     }
 

@@ -81,10 +81,11 @@ impl Runs {
 
     /// Adds the ledger's runs that began before anything was saved, and forgets those whose end is no longer in the log.
     pub fn agree_with(&mut self, open_runs: &BTreeMap<RunId, OpenRun>) {
-        self.runs.retain(|id, run| open_runs.contains_key(id) || run.start.is_none());
+        self.runs.retain(|id, _| open_runs.contains_key(id));
         self.timers.retain(|(_, id)| self.runs.contains_key(id));
         for (id, open) in open_runs.iter().filter(|(_, open)| open.start.is_about_job()) {
-            let (start, failed) = (Some(open.start.clone()), open.retry_after.as_deref().cloned());
+            let (start, failed) =
+                (open.start.runner().map(|_| open.start.clone()), open.retry_after.as_deref().cloned());
             self.runs.entry(*id).or_insert(Run { start, failed, ..Run::new() });
         }
     }

@@ -11,9 +11,7 @@ use super::live::{LiveRun, live_runs};
 use super::orphan::OrphanedRun;
 use crate::engine::{Ledger, OpenRun};
 use crate::lock::proc_scan::Scan;
-use crate::model::{
-    Event, EventKind, Name, Reason, RunId, RunSpec, StopMode, Supervision, Table, Trigger, unknown_job,
-};
+use crate::model::{Event, Name, RunId, RunSpec, StopMode, Supervision, Table, Trigger, unknown_job};
 use crate::state::{StateDir, checkpoint, log};
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
@@ -110,7 +108,7 @@ pub fn without_daemon(
         |event: &&Event| mode != StopMode::Graceful && is_chosen(&event.job) && !signalled.contains_key(&event.run);
     let owed: Vec<&Event> = ledger.owed().filter(is_called_off).collect();
     for event in owed.iter().filter(|_| !has_daemon) {
-        let skip = EventKind::skip(Reason::Cancelled, None);
+        let skip = mode.skip();
         log::append(state, &RunSpec::of(event, Duration::ZERO).event(Timestamp::now(), hostname(), skip))?;
     }
     let runs = signalled.len() + orphans.len() + if has_daemon { 0 } else { owed.len() };

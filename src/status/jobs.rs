@@ -24,7 +24,6 @@ struct LiveRuns {
 pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) -> Status {
     let (now, table) = (Timestamp::now(), engine.table());
     let mut runs = live_runs(engine, now);
-    let pools = pools(engine, &runs);
     let mut slot_cache = SlotCache::default();
     let mut jobs = Vec::new();
     for job in table.jobs.iter().filter(|job| wanted(job)) {
@@ -53,7 +52,7 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
     }
     let removed = runs.into_iter().filter(|(name, _)| table.job(name).is_none());
     let removed = removed.map(|(name, runs)| status_of_runs(name, runs, now)).collect();
-    Status { daemon, jobs, removed, pools }
+    Status { daemon, jobs, removed, pools: pools(engine) }
 }
 
 /// Whether this host knows of anything that could make the job need attention. It costs far less than its status.
@@ -107,8 +106,11 @@ fn live_runs(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
     // A start can be in the log before its runner's report has reached the engine.
     let is_running = |open: &OpenRun| open.retry_after.is_none() && open.runner.is_alive();
     for (job, run) in engine.waiting(Now { wall: now, uptime: uptime() }) {
-        if !open_runs.get(&run.run).is_some_and(is_running) {
-            listed.insert(run.run);
+        let is_worker = run.trigger == Trigger::Always;
+        // A worker never gives up, and one that is paused waits only for the end of its pause.
+        let run = WaitingRun { until: run.until.filter(|_| !is_worker), ..run };
+        let is_paused = is_worker && engine.pauses().get(&job).is_some_and(|pause| pause.is_active_at(now));
+        if !is_paused && !open_runs.get(&run.run).is_some_and(is_running) && listed.insert(run.run) {
             by_job.entry(job).or_default().waiting.push(run);
         }
     }
@@ -144,18 +146,7 @@ fn retry_wait(open: &OpenRun) -> Option<Wait> {
     Some(Wait::Retry { attempt: exit.attempt + 1, at })
 }
 
-fn pools(engine: &Engine, runs: &HashMap<Name, LiveRuns>) -> Vec<PoolStatus> {
-    let table = engine.table();
-    let mut used: HashMap<&Name, u32> = HashMap::new();
-    for (job, runs) in runs {
-        if let Some(pool) = table.job(job).and_then(|job| job.locking.pool.as_ref()) {
-            *used.entry(pool).or_default() += runs.running.len() as u32;
-        }
-    }
-    let status = |(pool, &size): (&Name, &u32)| PoolStatus {
-        pool: pool.clone(),
-        size,
-        used: used.get(pool).copied().unwrap_or(0),
-    };
-    table.pools.iter().map(status).collect()
+fn pools(engine: &Engine) -> Vec<PoolStatus> {
+    let used = |pool| engine.registry().places_taken(pool) as u32;
+    engine.table().pools.iter().map(|(pool, &size)| PoolStatus { pool: pool.clone(), size, used: used(pool) }).collect()
 }

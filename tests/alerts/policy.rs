@@ -102,7 +102,7 @@ fn each_kind_of_trouble_is_alerted_once() {
 fn retries_stops_pauses_claims_and_short_series_of_skips_are_no_trouble() {
     let retried = EventKind::Exit(Exit { outcome: Outcome::Failure, retry_in_ms: Some(1), ..Exit::default() });
     let (paused, claimed) = (EventKind::skip(Reason::Paused, None), EventKind::skip(Reason::Claimed, None));
-    let series = [retried, exit(Outcome::Stopped), busy(), busy(), start(1), busy(), paused, busy(), claimed, busy()];
+    let series = [retried, exit(Outcome::Stopped), busy(), busy(), start(1), busy(), paused, busy(), claimed, start(1)];
     assert_eq!(alerts(&notifying("a"), series), []);
     assert_eq!(alerts(&notifying("a"), vec![busy(); 5]), [(2, AlertState::New, Trouble::Blocked)]);
 }

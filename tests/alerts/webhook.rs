@@ -283,3 +283,49 @@ fn a_url_in_a_crontab_is_called_as_the_jobs_user() {
     });
     assert_eq!(owner, "65534");
 }
+
+#[test]
+fn a_slow_run_is_alerted_by_the_next_daemon_even_if_the_last_had_nobody_to_tell() {
+    let server = Http::start(200);
+    let job = "[jobs.backup]\nschedule = '@reboot'\ncommand = '{dir}/work'\nwarn_after = '1s'";
+    let sandbox = Sandbox::with_table(job);
+    let mut first = daemon(&sandbox);
+    let start = sandbox.first("start", "backup");
+    first.kill();
+    sandbox.table(&notifying(&server, job));
+    let _second = daemon(&sandbox);
+    assert_eq!(server.alert("backup", "new", "slow")["event"]["run"], start["run"]);
+    sandbox.release();
+    server.alert("backup", "recovered", "slow");
+    assert_eq!(server.alerts().len(), 2);
+}
+
+#[test]
+fn a_waiting_slot_that_an_edit_drops_is_alerted_and_one_that_is_stopped_is_not() {
+    let server = Http::start(200);
+    let job = |name: &str| format!("[jobs.{name}]\nschedule = '@reboot'\ncommand = '{{dir}}/work'\npool = 'one'\n");
+    let table = |names: &[&str]| {
+        notifying(&server, &format!("[pools]\none = 1\n{}", names.iter().map(|name| job(name)).collect::<String>()))
+    };
+    let sandbox = Sandbox::with_table(&table(&["a", "b", "c"]));
+    let _daemon = daemon(&sandbox);
+    sandbox.first("queue", "c");
+    sandbox.run(&["stop", "b"]).expect(0);
+    assert_eq!(sandbox.first("skip", "b")["stopped"], true);
+    sandbox.table(&table(&["a", "b"]));
+    server.alert("c", "new", "skipped");
+    await_empty_outbox(&sandbox);
+    assert_eq!(server.alerts().len(), 1);
+}
+
+#[test]
+fn a_failed_head_of_a_chain_sends_one_alert() {
+    let server = Http::start(200);
+    let jobs = "[jobs.dump]\nschedule = '* * * * * *'\ncommand = 'false'
+        [jobs.compress]\nafter = 'dump'\ncommand = 'true'\n[jobs.upload]\nafter = 'compress'\ncommand = 'true'";
+    let sandbox = Sandbox::with_table(&notifying(&server, jobs));
+    let _daemon = daemon(&sandbox);
+    assert_eq!(server.alert("dump", "new", "failure")["holds_up"], serde_json::json!(["compress", "upload"]));
+    sandbox.nth(5, "skip", "upload");
+    assert_eq!(server.alerts().len(), 1);
+}

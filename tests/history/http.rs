@@ -214,3 +214,33 @@ fn silent_clients_and_a_locked_history_hold_up_neither_jobs_nor_the_health_check
     let count = |what: &str| std::fs::read_dir(format!("/proc/{}/{what}", daemon.pid())).unwrap().count();
     assert!(count("fd") < 64 + 40 && count("task") < 10, "{} descriptors, {} threads", count("fd"), count("task"));
 }
+
+#[test]
+fn metrics_and_the_page_give_waits_pools_chains_and_pauses() {
+    let job = |name| format!("[jobs.{name}]\nschedule = '@reboot'\ncommand = '{{dir}}/work'\npool = 'heavy'\n");
+    let chained = "[jobs.d]\nafter = 'a'\ncommand = 'true'";
+    let sandbox =
+        Sandbox::with_table(&format!("{LISTEN}[pools]\nheavy = 1\n{}{chained}", ["a", "b", "c"].map(job).concat()));
+    let _daemon = sandbox.daemon();
+    let site = Site::of(&sandbox);
+    sandbox.first("start", "a");
+    sandbox.first("queue", "c");
+    sandbox.run(&["pause", "d", "--reason", "disk swap"]).expect(0);
+    for (series, value) in [
+        (r#"waiting{reason="pool"}"#, 2),
+        (r#"waiting{reason="lock"}"#, 0),
+        (r#"pool_size{pool="heavy"}"#, 1),
+        (r#"pool_used{pool="heavy"}"#, 1),
+        (r#"skips_total{job_name="d",reason="upstream"}"#, 0),
+    ] {
+        assert_eq!(site.metric(series), Some(value.into()), "{series}");
+    }
+    let page: Value = serde_json::from_str(&site.get(&format!("/api/timeline?token={}", site.token)).1).unwrap();
+    assert_eq!(page["jobs"][1]["waiting"][0]["reason"], "waiting for pool heavy, behind a");
+    assert_eq!(page["jobs"][3]["schedule_text"], "after a");
+    for text in
+        [page["jobs"][3]["pause_text"].to_string(), sandbox.run(&["status"]).stdout, sandbox.run(&["why", "d"]).stdout]
+    {
+        assert!(text.contains("paused by ") && text.contains("swap"), "{text}");
+    }
+}

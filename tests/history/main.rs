@@ -10,6 +10,7 @@ mod cursors;
 mod database;
 mod http;
 mod limits;
+mod owed;
 mod page;
 mod past;
 mod why;
