@@ -19,7 +19,7 @@ use super::timers::Timers;
 use crate::control::{self, Reply, Report};
 use crate::engine::{Action, Engine, Input, Now};
 use crate::model::{
-    Event, EventKind, Exit, Holder, Job, Outcome, RunId, RunSpec, Status, StopMode, Table, Trigger, Wait,
+    Event, EventKind, Exit, Holder, Job, Outcome, Reason, RunId, RunSpec, Status, StopMode, Table, Trigger, Wait,
 };
 use crate::state::{Follower, StateDir, log};
 use crate::status;
@@ -182,7 +182,12 @@ impl Scheduler {
         if spec.trigger == Trigger::Always || spec.is_owed() && self.engine().is_stopping() {
             return self.take_back(run, Wait::Daemon, None, false);
         }
-        self.log(spec.event(Timestamp::now(), hostname(), mode.skip()));
+        let skip = match mode {
+            StopMode::Pause => EventKind::skip(Reason::Paused, None),
+            StopMode::Immediate | StopMode::Graceful => EventKind::stopped(),
+            StopMode::Replace | StopMode::IfWaiting | StopMode::Leave => EventKind::skip(Reason::Cancelled, None),
+        };
+        self.log(spec.event(Timestamp::now(), hostname(), skip));
         self.end_run(run);
     }
 

@@ -102,6 +102,13 @@ impl Chains {
         }
     }
 
+    /// The clock has been set back to `now`. Later slots must not count as having succeeded for being old.
+    pub fn follow_step_back(&mut self, now: Timestamp) {
+        for link in self.links.values_mut() {
+            link.floor = link.floor.map(|floor| floor.min(now));
+        }
+    }
+
     /// The pending slots that are new since the last call.
     pub fn take_fresh(&mut self) -> Vec<(Name, Timestamp, Pending)> {
         let pending = |(job, slot): (Name, Timestamp)| {

@@ -288,7 +288,7 @@ impl Engine {
 
     /// Stops a run that has been launched, or skips one that has not.
     fn stop(&mut self, run: RunId, mode: StopMode) {
-        if !self.registry.skip_waiting(&mut self.context, run, mode.skip()) {
+        if !self.registry.skip_waiting(&mut self.context, run, EventKind::stopped()) {
             self.stopped.insert(run);
             self.context.actions.extend(self.registry.contains(run).then_some(Action::Stop(run, mode)));
         }

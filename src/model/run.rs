@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::event::{Event, EventKind, Reason, Trigger};
+use super::event::{Event, EventKind, Trigger};
 use super::holder::Holder;
 use super::name::{Name, RunId};
 use super::settings::Supervision;
@@ -42,6 +42,9 @@ pub struct RunSpec {
     /// The uptime until which it waits for a store that cannot be reached.
     #[serde(default)]
     pub store_until: Option<Duration>,
+    /// The pool in which it was launched. It keeps that place under a later daemon, whatever the table says by then.
+    #[serde(default)]
+    pub pool: Option<Name>,
 }
 
 fn first_attempt() -> u32 {
@@ -66,6 +69,7 @@ impl RunSpec {
             is_resumed: false,
             grace_until: None,
             store_until: None,
+            pool: None,
         }
     }
 
@@ -160,15 +164,6 @@ impl StopMode {
             Self::IfWaiting => (Signal::SIGUSR2, 0),
             Self::Pause => (Signal::SIGUSR2, 1),
             Self::Leave => (Signal::SIGUSR2, 2),
-        }
-    }
-
-    /// The event for a run that this ends before it has started.
-    pub fn skip(self) -> EventKind {
-        match self {
-            Self::Immediate => EventKind::stopped(),
-            Self::Pause => EventKind::skip(Reason::Paused, None),
-            _ => EventKind::skip(Reason::Cancelled, None),
         }
     }
 
