@@ -74,7 +74,7 @@ impl Reporter {
             return;
         }
         let series = match blocked.summary() {
-            Some(_) if blocked.is_persistent() && matches!(latest.kind, EventKind::Skip(_)) => {
+            Some(_) if blocked.is_persistent() && !blocked.missed => {
                 format!("skipped {skips} times in a row, for {}", format_age(*since, latest.time))
             }
             Some(summary) => summary,

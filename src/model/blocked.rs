@@ -25,6 +25,9 @@ pub struct Blocked {
     /// A bit for each of the last ten slots, set if it was lost. The lowest is the latest slot.
     #[serde(default)]
     recent: u16,
+    /// Some of the series were missed, not skipped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub missed: bool,
 }
 
 impl Blocked {
@@ -57,7 +60,15 @@ impl Blocked {
             None => (0, event.time, 0),
         };
         let recent = (0..lost.min(RECENT_SLOTS)).fold(recent, |recent, _| shifted(recent) | 1);
-        Some(record.insert(Box::new(Self { skips: skips.saturating_add(lost), since, latest: event.clone(), recent })))
+        let missed =
+            matches!(event.kind, EventKind::Missed { .. }) || skips > 0 && record.as_ref().is_some_and(|it| it.missed);
+        Some(record.insert(Box::new(Self {
+            skips: skips.saturating_add(lost),
+            since,
+            latest: event.clone(),
+            recent,
+            missed,
+        })))
     }
 
     /// A series that has had its own report is forgotten with its end. So is all that a person has seen to by hand.
@@ -85,13 +96,12 @@ impl Blocked {
 
     /// As `3 skips in a row` or `5 of its last 10 slots did not run`. None for a single slot.
     pub fn summary(&self) -> Option<String> {
-        let is_missed = matches!(self.latest.kind, EventKind::Missed { .. });
         match self.skips {
             ..Self::SERIES if self.is_half() => {
                 Some(format!("{} of its last {RECENT_SLOTS} slots did not run", self.recent.count_ones()))
             }
             ..2 => None,
-            skips if is_missed => Some(format!("{skips} slots in a row did not run")),
+            skips if self.missed => Some(format!("{skips} slots in a row did not run")),
             skips => Some(format!("{} in a row", count(skips, "skip"))),
         }
     }

@@ -11,7 +11,7 @@ use super::job::Job;
 use super::name::{Name, RunId};
 use super::pause::Pause;
 use super::problem::Problem;
-use super::wait::WaitingRun;
+use super::waiting_run::WaitingRun;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {

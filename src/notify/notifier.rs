@@ -103,6 +103,10 @@ impl Notifier {
             log.replay(cursor, |event| notifier.add_event(table, &event))?;
         }
         notifier.policy.adopt(table, ledger.open_runs());
+        for event in ledger.owed().chain(ledger.open_runs().values().map(|open| &open.start)) {
+            let job = table.job(&event.job).filter(|job| has_addresses(job));
+            notifier.running.extend(job.map(|job| (event.run, job.clone())));
+        }
         notifier.update(table, problems);
         Ok(notifier)
     }

@@ -83,6 +83,7 @@ pub fn not_started(context: &RunContext, interrupted: Interrupted) -> NotStarted
             return NotStarted::Returned(Wait::Daemon, None);
         }
         Interrupted::Cancelled(Reason::Cancelled) if stays_owed => return NotStarted::Returned(Wait::Daemon, None),
+        Interrupted::Cancelled(Reason::Cancelled) if context.signals.was_stopped() => EventKind::stopped(),
         Interrupted::Cancelled(reason) => EventKind::skip(reason, None),
         Interrupted::StoreDown(error) if spec.store_until.is_some_and(|until| uptime() < until) => {
             return NotStarted::Returned(Wait::Store { error: format!("{error:#}") }, None);

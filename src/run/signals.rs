@@ -91,6 +91,11 @@ impl Signals {
         self.interrupt.is_some()
     }
 
+    /// Whether a person has asked for the end, and not a shutdown or a newer run.
+    pub(super) fn was_stopped(&self) -> bool {
+        (self.stop.is_some() || self.was_interrupted()) && !self.is_replaced && !self.is_shutdown()
+    }
+
     /// Whether no further attempt may start.
     pub fn is_stopping(&self) -> bool {
         self.stop.is_some() || self.shutdown.is_some() || self.interrupt.is_some()

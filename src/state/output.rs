@@ -100,7 +100,16 @@ impl Writer {
             Some(file) => file,
             none => {
                 let file = state.open(&state.output_file(self.run))?;
-                file.write_all_at(&[*FORMAT, self.layout.limit.to_le_bytes(), [0; 8]].concat(), 0)?;
+                // An earlier runner of this run may have written to it. Under the same limit, this goes on from there.
+                let earlier = Reader::open(state, self.run).and_then(|reader| reader.header()).ok().flatten();
+                if let Some((_, written)) = earlier.filter(|(layout, _)| layout.limit == self.layout.limit) {
+                    self.written += written;
+                } else {
+                    if earlier.is_some() {
+                        file.set_len(0)?;
+                    }
+                    file.write_all_at(&[*FORMAT, self.layout.limit.to_le_bytes(), [0; 8]].concat(), 0)?;
+                }
                 none.insert(file)
             }
         };
@@ -184,6 +193,10 @@ mod tests {
                 assert!(unsaved.size() <= limit, "seed {seed}");
                 if random.bool() {
                     writer.save(&state, unsaved.take()).unwrap();
+                    // The next attempt may have another runner.
+                    if random.u8(..4) == 0 {
+                        (writer, unsaved) = (Writer::new(run, limit as u64), Unsaved::new(limit as u64));
+                    }
                 }
             }
             writer.save(&state, unsaved.take()).unwrap();

@@ -114,9 +114,9 @@ function drawMark(button, mark, job) {
   button.mark = mark;
 }
 
-function lossOf({ skips, latest }) {
+function lossOf({ skips, latest, missed }) {
   if (skips && latest.reason === "lock_error") return "lock error";
-  if (skips > 1) return `${skips} ${latest.event === "missed" ? "slots lost" : "skips"} in a row`;
+  if (skips > 1) return `${skips} ${missed ? "slots lost" : "skips"} in a row`;
   return skips ? "last slot did not run" : "often skipped";
 }
 

@@ -308,8 +308,11 @@ fn a_waiting_slot_that_an_edit_drops_is_alerted_and_one_that_is_stopped_is_not()
         notifying(&server, &format!("[pools]\none = 1\n{}", names.iter().map(|name| job(name)).collect::<String>()))
     };
     let sandbox = Sandbox::with_table(&table(&["a", "b", "c"]));
-    let _daemon = daemon(&sandbox);
+    let mut first = daemon(&sandbox);
+    sandbox.first("start", "a");
     sandbox.first("queue", "c");
+    first.kill();
+    let _second = daemon(&sandbox);
     sandbox.run(&["stop", "b"]).expect(0);
     assert_eq!(sandbox.first("skip", "b")["stopped"], true);
     sandbox.table(&table(&["a", "b"]));
@@ -328,4 +331,22 @@ fn a_failed_head_of_a_chain_sends_one_alert() {
     assert_eq!(server.alert("dump", "new", "failure")["holds_up"], serde_json::json!(["compress", "upload"]));
     sandbox.nth(5, "skip", "upload");
     assert_eq!(server.alerts().len(), 1);
+}
+
+#[test]
+fn the_command_in_an_alert_runs_the_interrupted_slot_and_so_ends_the_trouble() {
+    let server = Http::start(200);
+    let job =
+        "[jobs.sync]\nschedule = '* * * * * *'\ntimezone = 'Asia/Tokyo'\ncommand = '{dir}/work'\nshutdown_wait = '0s'";
+    let sandbox = Sandbox::with_table(&notifying(&server, job));
+    let mut first = daemon(&sandbox);
+    let start = sandbox.first("start", "sync");
+    sandbox.run(&["pause", "sync"]).expect(0);
+    first.stop();
+    let _second = daemon(&sandbox);
+    let command = server.alert("sync", "new", "shutdown")["rerun"].as_str().unwrap().to_owned();
+    sandbox.release();
+    Ran::of(sandbox.shell(&command).env("TZ", "America/Lima")).expect(0);
+    let recovery = until("a recovery", || server.alerts().into_iter().find(|alert| alert["state"] == "recovered"));
+    assert_eq!((&recovery["event"]["slot"], &recovery["event"]["trigger"]), (&start["slot"], &"manual".into()));
 }

@@ -156,7 +156,9 @@ fn workers_superseded_slots_and_pauses_are_explained() {
 
 #[test]
 fn ten_thousand_owed_runs_are_counted_and_only_the_first_are_listed() {
-    let mut log = Log::from(days_ago(1));
+    let mut log = Log::from(Timestamp::now());
+    // A ledger that was never saved is made from the end of the log alone.
+    log.sandbox.daemon().stop();
     for number in 0..10_000 {
         log.run("dump", number, json!({"slot": log.time}), &[queue_for_pool(in_an_hour())]);
     }

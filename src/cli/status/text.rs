@@ -57,7 +57,7 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
         if let Some(blocked) = &job.blocked {
             let since = zone.wall_time(blocked.since);
             let series = match (blocked.summary(), &blocked.latest.kind) {
-                (Some(_), EventKind::Skip(_)) if blocked.is_persistent() => {
+                (Some(_), _) if blocked.is_persistent() && !blocked.missed => {
                     format!("skipped {} times in a row since {since}", blocked.skips)
                 }
                 (Some(summary), _) => summary,

@@ -3,7 +3,7 @@
 use super::answer::Cause;
 use super::explainer::Explainer;
 use super::job_info::JobInfo;
-use crate::model::{EventKind, Waiting};
+use crate::model::Waiting;
 use crate::units::format_age;
 
 impl Explainer<'_> {
@@ -19,11 +19,11 @@ impl Explainer<'_> {
             self.advise("`solocron check` shows each error in its place. Fix them and save the file.");
         }
         match status.as_ref().and_then(|status| status.blocked.as_ref()) {
-            Some(blocked) if blocked.skips > 1 && matches!(blocked.latest.kind, EventKind::Skip(_)) => {
+            Some(blocked) if blocked.skips > 1 && !blocked.missed => {
                 let since = self.format_time(blocked.since);
                 sentences.push(format!("It has been skipped {} times in a row, since {since}.", blocked.skips));
             }
-            Some(blocked) => sentences.extend(blocked.summary().map(|summary| format!("As of now, {summary}."))),
+            Some(blocked) => sentences.extend(blocked.summary().map(|summary| format!("Lately, {summary}."))),
             None => {}
         }
         let is_explained = |waiting: &Waiting| self.answer.events.iter().any(|event| event.run == waiting.run.run);
