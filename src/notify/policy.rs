@@ -90,7 +90,9 @@ impl Policy {
         let mut alert = incident.alert(state, event.time, &event.host, detail);
         if state != AlertState::Recovered && event.slot.is_some() {
             alert.holds_up = self.dependents.all_after(&job.name);
-            alert.rerun = table.job(&job_to_run).and_then(|job| event.command_to_run_slot(&job.name));
+            // A run that was replaced has its successor already.
+            let job = table.job(&job_to_run).filter(|_| alert.trouble != Trouble::Replaced);
+            alert.rerun = job.and_then(|job| event.command_to_run_slot(&job.name));
         }
         alert_notifications(job, event, alert, &incident)
     }

@@ -37,6 +37,8 @@ fn add(job: &mut JobStatus, in_store: JobInStore) {
         && let (Some(run), Some(pid), Some(since)) = (holder.run, holder.pid, holder.since)
         && holder.job.as_ref() == Some(&job.job)
         && !job.running.iter().any(|own| own.run == run)
+        // A run keeps its lease through a retry's delay.
+        && !job.waiting.iter().any(|own| own.run.run == run)
         // A lease outlasts its run for a moment, or when it could not be released.
         && job.last_exit.as_ref().is_none_or(|exit| exit.run != run || !exit.kind.is_final())
     {
