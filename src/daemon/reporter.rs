@@ -78,6 +78,7 @@ impl Reporter {
                 format!("skipped {skips} times in a row, for {}", format_age(*since, latest.time))
             }
             Some(summary) => summary,
+            None if blocked.missed => "missed its schedule".into(),
             None => "did not run".into(),
         };
         self.notice(Level::Error, Some(&latest.job), format!("{series}: {}", latest.detail(self.console.zone())));

@@ -7,10 +7,10 @@ use super::active::{ActiveRun, Phase};
 use super::context::Stage;
 use super::dispatch::Dispatch;
 use super::interface::Action;
-use crate::model::{Name, RunId, RunSpec, StopMode, Trigger, Wait};
+use crate::model::{Job, Name, RunId, RunSpec, StopMode, Trigger, Wait};
 
 /// The delay before a restart doubles between these, and starts over after a run that has lasted for the longer one.
-const RESTART_DELAY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+const RESTART_DELAY: (Duration, Duration) = (Duration::from_secs(1), Job::WORKER_SETTLES_AFTER);
 /// A worker waits for its lock for ever. This is still far from the end of either clock.
 const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
 

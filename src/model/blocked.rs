@@ -94,14 +94,14 @@ impl Blocked {
         self.recent.count_ones() >= RECENT_SLOTS / 2
     }
 
-    /// As `3 skips in a row` or `5 of its last 10 slots did not run`. None for a single slot.
+    /// As `3 skips in a row` or `5 of its last 10 slots were skipped or missed`. None for a single slot.
     pub fn summary(&self) -> Option<String> {
         match self.skips {
             ..Self::SERIES if self.is_half() => {
-                Some(format!("{} of its last {RECENT_SLOTS} slots did not run", self.recent.count_ones()))
+                Some(format!("{} of its last {RECENT_SLOTS} slots were skipped or missed", self.recent.count_ones()))
             }
             ..2 => None,
-            skips if self.missed => Some(format!("{skips} slots in a row did not run")),
+            skips if self.missed => Some(format!("{skips} slots in a row were skipped or missed")),
             skips => Some(format!("{} in a row", count(skips, "skip"))),
         }
     }

@@ -117,7 +117,7 @@ function drawMark(button, mark, job) {
 function lossOf({ skips, latest, missed }) {
   if (skips && latest.reason === "lock_error") return "lock error";
   if (skips > 1) return `${skips} ${missed ? "slots lost" : "skips"} in a row`;
-  return skips ? "last slot did not run" : "often skipped";
+  return skips ? "last slot lost" : "often skipped";
 }
 
 // A job's state in a few words, and whether it is bad, busy or neither.

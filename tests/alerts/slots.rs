@@ -133,7 +133,7 @@ fn losing_every_other_slot_is_one_alert_until_it_ends() {
     assert_eq!(after_events(MINUTELY, alternating(4)).told(), []);
     let host = after_events(MINUTELY, alternating(15));
     assert_eq!(host.told(), [(New, Trouble::Blocked)]);
-    assert!(host.alerts()[0].detail.starts_with("5 of its last 10 slots did not run"));
+    assert!(host.alerts()[0].detail.starts_with("5 of its last 10 slots were skipped or missed"));
     let healed = after_events(MINUTELY, [alternating(15), ran.into()].concat());
     assert_eq!(healed.told(), [(New, Trouble::Blocked), (Recovered, Trouble::Blocked)]);
 }

@@ -61,8 +61,8 @@ fn assert_recovered(guest: &Guest, paused: bool) {
     eventually("a tick", || !guest.slots("tick").is_empty());
     // This also writes to the index, which the next cut may then damage.
     guest.ok("solocron history -n 1");
-    // A slow host can make a job overrun its next slots, which is no fault.
-    let console = guest.ok("grep -v 'times in a row' /run/console");
+    // A slow host can make a job overrun its next slots, and a cut makes it miss some. Neither is a fault.
+    let console = guest.ok("grep -v -e 'in a row' -e 'skipped or missed' -e 'missed its schedule' /run/console");
     assert!(!console.contains(" error ") && !console.contains(" warning "), "{console}");
 }
 
