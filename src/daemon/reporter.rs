@@ -74,10 +74,11 @@ impl Reporter {
             return;
         }
         let series = match blocked.summary() {
-            Some(_) if blocked.is_persistent() && matches!(latest.kind, EventKind::Skip(_)) => {
+            Some(_) if blocked.is_persistent() && !blocked.missed => {
                 format!("skipped {skips} times in a row, for {}", format_age(*since, latest.time))
             }
             Some(summary) => summary,
+            None if blocked.missed => "missed its schedule".into(),
             None => "did not run".into(),
         };
         self.notice(Level::Error, Some(&latest.job), format!("{series}: {}", latest.detail(self.console.zone())));

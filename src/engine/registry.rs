@@ -46,6 +46,11 @@ impl Registry {
         self.active.get(run).map(|run| &run.spec)
     }
 
+    /// How many of a pool's places are taken.
+    pub fn places_taken(&self, pool: &Name) -> usize {
+        self.active.places_taken(pool)
+    }
+
     pub fn is_running(&self, run: RunId) -> bool {
         self.active.get(run).is_some_and(|run| matches!(run.phase, Phase::Running(_)))
     }
