@@ -33,6 +33,9 @@ pub async fn run(state: StateDir, events: Rc<EventFeed>, reporter: Rc<Reporter>)
                 synced.await
             }
         };
+        if result.is_err() {
+            events.needs_sync.notify_one();
+        }
         reporter.set_fault("the state disk", result.err().map(|error| error.to_string()));
         sleep(MIN_INTERVAL).await;
     }

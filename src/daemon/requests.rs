@@ -179,10 +179,7 @@ impl RequestHandler {
         // These are between two runners.
         let owed =
             engine.ledger().owed().filter(|event| is_chosen(&event.job) && !unregistered.contains_key(&event.run));
-        runs.extend(
-            owed.map(|event| event.run)
-                .filter(|run| !engine.registry().contains(*run) && engine.ledger().open_runs().contains_key(run)),
-        );
+        runs.extend(owed.map(|event| event.run).filter(|run| !engine.registry().contains(*run)));
         drop(engine);
         // The queued runs are last in the list. They are stopped first, or the end of a run would start them.
         for run in runs.iter().rev() {

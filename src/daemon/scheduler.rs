@@ -179,7 +179,7 @@ impl Scheduler {
     pub fn stop(&self, run: RunId, mode: StopMode) {
         let unlaunched = self.runs().unlaunched(run).cloned();
         let Some(spec) = unlaunched else { return self.runs().stop(run, mode) };
-        if spec.trigger == Trigger::Always || spec.is_owed() && self.engine().is_stopping() {
+        if spec.trigger == Trigger::Always || spec.is_owed() && mode == StopMode::Leave {
             return self.take_back(run, Wait::Daemon, None, false);
         }
         let skip = match mode {

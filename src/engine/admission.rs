@@ -120,9 +120,9 @@ impl Admission<'_> {
             Wait::Store { error } => Decision::Skip(EventKind::lock_error(error.clone())),
             Wait::Lock => skip(Reason::QueueTimeout, self.holder(run)),
             Wait::Pool { .. } | Wait::Room { .. } | Wait::Boot => self.skip_while(Reason::QueueTimeout, run, job),
-            // Only time without a daemon can outlast these.
+            // Only time without a daemon, or what is left of the last attempt, can outlast these.
             Wait::Retry { .. } | Wait::Restart { .. } | Wait::Jitter { .. } | Wait::Daemon | Wait::Launch => {
-                let error = Some("no daemon was running to start it".to_owned());
+                let error = Some("its time to wait was over before a daemon could take it up".to_owned());
                 Decision::Skip(EventKind::Skip(Skip { error, ..Skip::because(Reason::QueueTimeout) }))
             }
         }

@@ -97,8 +97,10 @@ impl Chains {
                 Some(Upstream { job: event.job.clone(), paused: paused && state == SlotState::Skipped })
             }
         };
+        // Nothing after this job can have run for a slot that it has only now started for the first time.
+        let is_first_attempt = matches!(&event.kind, EventKind::Exit(exit) if exit.attempt == 1);
         for job in link.downstream.clone() {
-            self.pass_on(job, slot, Pending { due: event.time, upstream: upstream.clone() });
+            self.pass_on(job, slot, Pending { due: event.time, upstream: upstream.clone() }, is_first_attempt);
         }
     }
 
@@ -129,14 +131,15 @@ impl Chains {
     }
 
     /// Tells a job that one of those before it has been settled for a slot.
-    fn pass_on(&mut self, job: Name, slot: Timestamp, news: Pending) {
+    fn pass_on(&mut self, job: Name, slot: Timestamp, news: Pending, is_first_attempt: bool) {
         let link = &self.links[&job];
         let is_pending = |to_run: bool| link.pending.get(&slot).is_some_and(|it| !to_run || it.upstream.is_none());
         let is_due = if news.upstream.is_some() {
             link.state(slot).is_none() && !is_pending(false)
         } else {
             let has_succeeded = |job: &Name| self.links[job].state(slot) == Some(SlotState::Succeeded);
-            matches!(link.state(slot), None | Some(SlotState::Skipped))
+            let state = if is_first_attempt { link.slots.get(&slot).copied() } else { link.state(slot) };
+            matches!(state, None | Some(SlotState::Skipped))
                 && !is_pending(true)
                 && link.upstream.iter().all(has_succeeded)
         };

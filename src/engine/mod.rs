@@ -44,6 +44,8 @@ pub struct Engine {
     workers: Workers,
     /// The runs that someone has asked to stop. No further attempt of theirs is owed.
     stopped: HashSet<RunId>,
+    /// The runs that were asked for before [`Input::Start`].
+    early_requests: Vec<RunSpec>,
     random: fastrand::Rng,
 }
 
@@ -60,7 +62,7 @@ impl Engine {
             actions: Vec::new(),
         };
         let (agenda, registry, workers) = (Agenda::new(ledger), Registry::default(), Workers::default());
-        Self { context, agenda, registry, workers, stopped: HashSet::new(), random }
+        Self { context, agenda, registry, workers, stopped: HashSet::new(), early_requests: Vec::new(), random }
     }
 
     pub fn step(&mut self, now: Now, input: Input) -> Vec<Action> {
@@ -87,6 +89,8 @@ impl Engine {
                 registry.reconsider(context, ledger, |spec| paused.contains(&spec.job), in_runner);
                 registry.decide_at(context, ledger, &Place::Pause);
             }
+            // Until then the registry lacks the runs of the last daemon.
+            Input::Run(spec) if context.stage == Stage::Recovering => self.early_requests.push(spec),
             Input::Run(spec) => registry.admit(context, ledger, spec),
             Input::FleetRan(job, slot) if is_running => {
                 let due = self.agenda.catch_up_with_fleet(&self.context, &job, slot);
@@ -185,11 +189,6 @@ impl Engine {
         in_log.chain(unstarted.into_iter().map(|(_, job, run)| (job, run))).collect()
     }
 
-    /// Whether the engine has taken [`Input::Shutdown`].
-    pub fn is_stopping(&self) -> bool {
-        self.context.stage == Stage::Stopping
-    }
-
     pub fn ledger(&self) -> &Ledger {
         &self.agenda.ledger
     }
@@ -234,6 +233,9 @@ impl Engine {
         let chained = self.agenda.ledger.chains.take_fresh();
         self.dispatch().chained(chained, true);
         self.dispatch().due(slots, true);
+        for spec in std::mem::take(&mut self.early_requests) {
+            self.registry.admit(&mut self.context, &self.agenda.ledger, spec);
+        }
         self.follow_workers();
     }
 
@@ -265,12 +267,9 @@ impl Engine {
     }
 
     fn take_back(&mut self, run: RunId, cause: (Wait, Option<Holder>), queued: bool) {
-        match self
-            .registry
-            .spec(run)
-            .filter(|spec| spec.trigger != Trigger::Always && self.stopped.contains(&run))
-            .cloned()
-        {
+        match self.registry.spec(run).filter(|_| self.stopped.contains(&run)).cloned() {
+            // A worker is never skipped, and is started anew.
+            Some(spec) if spec.trigger == Trigger::Always => self.end(run),
             Some(spec) => {
                 self.context.log(&spec, EventKind::stopped());
                 self.end(run);
@@ -288,7 +287,10 @@ impl Engine {
 
     /// Stops a run that has been launched, or skips one that has not.
     fn stop(&mut self, run: RunId, mode: StopMode) {
-        if !self.registry.skip_waiting(&mut self.context, run, EventKind::stopped()) {
+        if let Some(owed) = self.agenda.ledger.owed_run(run).filter(|_| !self.registry.contains(run)) {
+            // It is between two runners, or has been left for the next daemon.
+            self.context.log(&RunSpec::of(owed, Duration::ZERO), EventKind::stopped());
+        } else if !self.registry.skip_waiting(&mut self.context, run, EventKind::stopped()) {
             self.stopped.insert(run);
             self.context.actions.extend(self.registry.contains(run).then_some(Action::Stop(run, mode)));
         }
@@ -306,8 +308,16 @@ impl Engine {
         }
         let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
         registry.active.follow_jobs(context, ledger, &registry.active.ids(|_| true));
-        let in_runner =
-            |context: &Context, spec: &RunSpec| context.table.job(&spec.job).is_none().then_some(StopMode::IfWaiting);
+        let in_runner = |context: &Context, spec: &RunSpec| match context.table.job(&spec.job) {
+            None => Some(StopMode::IfWaiting),
+            // Its runner has the job as it was. The run comes back, and is decided on anew.
+            Some(job)
+                if spec.trigger != Trigger::Manual && !previous.job(&spec.job).is_some_and(|was| was.same_as(job)) =>
+            {
+                Some(StopMode::Leave)
+            }
+            Some(_) => None,
+        };
         registry.reconsider(context, ledger, |_| true, in_runner);
         if context.stage == Stage::Running {
             // A file that could not be read at start-up may have been fixed.

@@ -85,7 +85,7 @@ pub fn try_lock(path: &Path, umask: u32) -> io::Result<Flock> {
 }
 
 /// Waits for the flock on one of solocron's own files, which others hold only while they work on it.
-pub fn lock_in_state_folder(file: &File, timeout: Duration) -> io::Result<()> {
+pub fn lock_in_state_folder(file: &File, timeout: Duration, max_interval: Duration) -> io::Result<()> {
     let (start, mut delay) = (uptime(), Duration::from_micros(200));
     loop {
         match file.try_lock() {
@@ -95,7 +95,7 @@ pub fn lock_in_state_folder(file: &File, timeout: Duration) -> io::Result<()> {
             }
             tried => return Ok(tried?),
         }
-        delay = (delay * 2).min(Duration::from_millis(20));
+        delay = (delay * 3 / 2).min(max_interval);
         if uptime() - start > Duration::from_millis(50) {
             // If the holder waits for a frozen disk, this makes this thread wait for it too. That is seen as a stall,
             // which the runner can work around, where a thread that keeps trying only seems slow.

@@ -237,6 +237,8 @@ impl LocalLock {
         if !spec.recurs && claim.is_some_and(|claim| record.claims.contains(&claim)) {
             return Ok(LockResult::Claimed(None));
         }
+        // A try that has been abandoned must not take the lock from the one that is made in its place.
+        handoff.note_taken(None)?;
         let mut kernel_lock = None;
         if exclusive {
             let tried = self.try_exclusive(lock, record, handoff, access);

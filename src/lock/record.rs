@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,10 +15,14 @@ use serde::{Deserialize, Serialize};
 use super::file::lock_in_state_folder;
 use crate::model::{Holder, Marker, RunId};
 use crate::state::StateDir;
+use crate::sys::file::read_limited;
 use crate::sys::proc::{self, ProcessId, if_visible};
 
 const SIZE: usize = 2048;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
+/// A record is locked only for a moment, unless its holder waits for the disk. Sleeping for this long between tries
+/// shows as a stall, and the runner then goes on without the record.
+const MAX_LOCK_INTERVAL: Duration = Duration::from_millis(250);
 /// How many started slots a record remembers. They keep a restarted daemon from starting a slot that an earlier
 /// daemon's runner has started and not logged yet. Older slots are in the daemon's ledger.
 const MAX_CLAIMS: usize = 16;
@@ -74,7 +78,8 @@ impl Record {
 
     /// Reads a record without locking or creating it.
     pub fn peek(path: &Path) -> io::Result<Option<Self>> {
-        Ok(if_visible(std::fs::read(path))?.and_then(|bytes| serde_json::from_slice(bytes.trim_ascii_end()).ok()))
+        let read = || read_limited(options().open(path)?, SIZE as u64);
+        Ok(if_visible(read())?.and_then(|bytes| serde_json::from_slice(bytes.trim_ascii_end()).ok()))
     }
 }
 
@@ -133,7 +138,7 @@ pub struct RecordFile(Option<File>);
 impl RecordFile {
     /// Creates nothing, so it does not wait for a frozen disk.
     pub fn open(state: &StateDir, path: &Path) -> io::Result<Self> {
-        Ok(Self(if_visible(state.verify().and_then(|()| File::options().read(true).write(true).open(path)))?))
+        Ok(Self(if_visible(state.verify().and_then(|()| options().write(true).open(path)))?))
     }
 
     /// Creates a record that is missing, and marks it as new.
@@ -150,7 +155,7 @@ impl RecordFile {
     /// Reads the record, lets `change` decide on it and writes it back, with no other runner in between.
     pub fn update<T>(&self, change: impl FnOnce(&mut Record) -> T) -> io::Result<T> {
         let Some(file) = &self.0 else { return Ok(change(&mut Record::default())) };
-        lock_in_state_folder(file, LOCK_TIMEOUT)?;
+        lock_in_state_folder(file, LOCK_TIMEOUT, MAX_LOCK_INTERVAL)?;
         let mut before = [b' '; SIZE];
         let _ = file.read_at(&mut before, 0);
         let mut record = serde_json::from_slice(before.trim_ascii_end()).unwrap_or_default();
@@ -178,4 +183,11 @@ pub fn remove_unused_record(path: &Path) -> bool {
     file.try_lock().is_ok()
         && serde_json::from_reader(io::BufReader::new(&file)).ok().is_none_or(is_free)
         && std::fs::remove_file(path).is_ok()
+}
+
+/// Noting the time of an access is a write, which a disk that hangs would hold up.
+fn options() -> std::fs::OpenOptions {
+    let mut options = File::options();
+    options.read(true).custom_flags(libc::O_NOATIME);
+    options
 }

@@ -102,7 +102,7 @@ impl Turn {
     /// None if the file cannot be had, and then each runner scans for itself.
     fn take(state: &StateDir) -> Option<Self> {
         let file = state.open(&state.join(FILE)).ok()?;
-        lock_in_state_folder(&file, TURN_TIMEOUT).ok().map(|()| Self(file))
+        lock_in_state_folder(&file, TURN_TIMEOUT, Duration::from_millis(20)).ok().map(|()| Self(file))
     }
 
     fn read(&self) -> Option<Saved> {

@@ -25,8 +25,9 @@ impl LiveRun {
     /// The input that adds the run to an engine's registry.
     pub fn adoption(&self) -> Input {
         let Self { marker, job, process } = self;
+        let trigger = if job.is_worker() { Trigger::Always } else { Trigger::Schedule };
         Input::Adopt {
-            spec: RunSpec::on_request(marker.run, job.name.clone(), Trigger::Schedule, process.started, None),
+            spec: RunSpec::on_request(marker.run, job.name.clone(), trigger, process.started, None),
             lock: marker.exclusive.then(|| job.lock.clone()),
             fingerprints: job.fingerprints(),
             holder: Holder { job: Some(job.name.clone()), run: Some(marker.run), ..holder_of(process) },

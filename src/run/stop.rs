@@ -11,7 +11,9 @@ use super::live::{LiveRun, live_runs};
 use super::orphan::OrphanedRun;
 use crate::engine::{Ledger, OpenRun};
 use crate::lock::proc_scan::Scan;
-use crate::model::{Event, EventKind, Name, RunId, RunSpec, StopMode, Supervision, Table, Trigger, unknown_job};
+use crate::model::{
+    Event, EventKind, Name, Outcome, RunId, RunSpec, StopMode, Supervision, Table, Trigger, unknown_job,
+};
 use crate::state::{StateDir, checkpoint, log};
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
@@ -110,6 +112,14 @@ pub fn without_daemon(
     for event in owed.iter().filter(|_| !has_daemon) {
         let skip = EventKind::stopped();
         log::append(state, &RunSpec::of(event, Duration::ZERO).event(Timestamp::now(), hostname(), skip))?;
+    }
+    // Otherwise the next daemon would find these lost, and retry them.
+    let lost = ledger.open_runs().values().filter(|open| open.retry_after.is_none() && !open.runner.is_alive());
+    for OpenRun { start, .. } in
+        lost.filter(|open| !has_daemon && open.start.trigger.has_slots() && is_called_off(&&open.start))
+    {
+        let exit = EventKind::failed(Outcome::Lost, "its runner had died when it was stopped".into());
+        log::append(state, &RunSpec::of(start, Duration::ZERO).event(Timestamp::now(), hostname(), exit))?;
     }
     let runs = signalled.len() + orphans.len() + if has_daemon { 0 } else { owed.len() };
     if let Some(name) = name.filter(|name| runs == 0 && table.job(name).is_none()) {

@@ -93,7 +93,8 @@ fn without_retries_an_interrupted_slot_is_repeated_only_by_hand() {
 
 #[test]
 fn stop_means_stop_with_and_without_a_daemon() {
-    for (has_daemon, mode) in [(true, None), (true, Some("--graceful")), (false, None), (false, Some("--graceful"))] {
+    // With no daemon, `--graceful` is how the machine's shutdown ends runs, and leaves them owed.
+    for (has_daemon, mode) in [(true, None), (true, Some("--graceful")), (false, None)] {
         let (sandbox, mut daemon) = running("retries = 1");
         if !has_daemon {
             daemon.kill();

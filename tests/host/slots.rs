@@ -83,23 +83,6 @@ fn the_next_daemon_follows_a_run_again() {
 }
 
 #[test]
-fn runs_queued_in_a_daemon_that_died_are_missed() {
-    let sandbox =
-        Sandbox::with_table(&every_second("true", "overlap = 'queue'\nqueue_limit = 2\nlock_file = 'job.lock'"));
-    let _outsider = sandbox.spawn(&mut sandbox.shell("exec flock job.lock ./work"));
-    sandbox.entered(1);
-    let mut daemon = sandbox.daemon();
-    sandbox.first("skip", "job");
-    daemon.kill();
-    let queued: Vec<Value> = sandbox.all("queue", "job").iter().map(|event| event["slot"].clone()).collect();
-    let mut daemon = sandbox.daemon();
-    assert_eq!(daemon.stop(), 0);
-    let missed: Vec<Value> = sandbox.all("missed", "job").iter().map(|event| event["first"].clone()).collect();
-    assert!(queued.len() == 2 && queued.iter().all(|slot| missed.contains(slot)), "{queued:?} {missed:?}");
-    assert_each_slot_once(&sandbox);
-}
-
-#[test]
 fn retries_keep_the_lock_and_the_key_and_double_their_delay() {
     let command = "echo $SOLOCRON_ATTEMPT $SOLOCRON_IDEMPOTENCY_KEY; [ $SOLOCRON_ATTEMPT = 3 ] || { [ $SOLOCRON_ATTEMPT = 1 ] && exit 3; exec sleep 600; }";
     let sandbox = Sandbox::with_table(&on_request(command, "retries = 5\nretry_delay = '100ms'\ntimeout = '3s'"));
@@ -118,7 +101,7 @@ fn retries_keep_the_lock_and_the_key_and_double_their_delay() {
 }
 
 #[test]
-fn a_stopping_daemon_lets_runs_finish_turns_the_queue_away_and_stops_the_rest() {
+fn a_stopping_daemon_lets_runs_finish_leaves_the_queue_owed_and_stops_the_rest() {
     let sandbox = Sandbox::with_table(&format!(
         "{}[jobs.endless]\nschedule = '@reboot'\ncommand = 'sleep 600'\nshutdown_wait = '100ms'",
         every_second("{dir}/work", "overlap = 'queue'\nshutdown_wait = 'forever'")
@@ -131,7 +114,8 @@ fn a_stopping_daemon_lets_runs_finish_turns_the_queue_away_and_stops_the_rest() 
     sandbox.release();
     assert_eq!(daemon.wait(), 0);
     assert_eq!((&sandbox.first("exit", "job")["outcome"], sandbox.lines("entered").len()), (&"success".into(), 1));
-    assert!(sandbox.all("skip", "job").iter().any(|skip| skip["reason"] == "shutdown"));
+    assert!(sandbox.all("skip", "job").iter().all(|skip| skip["reason"] != "shutdown"));
+    assert_eq!(sandbox.run(&["status", "job", "--json"]).stdout.matches(r#""for":"daemon""#).count(), 1);
     eventually("no process to be left", || sandbox.processes().is_empty());
 }
 

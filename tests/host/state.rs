@@ -206,7 +206,7 @@ fn after_a_crash_and_a_reboot_slots_up_to_the_boot_may_have_run() {
     assert_eq!(time(&before["last"]).as_second() + 1, time(&after["first"]).as_second());
     let answer = why(&sandbox, slot);
     assert!(answer["cause"] == "uncertain" && answer["explanation"].to_string().contains("may have run"), "{answer}");
-    assert!(!answer["advice"].to_string().contains("solocron run"), "{answer}");
+    assert!(answer["advice"][0].as_str().unwrap().starts_with("Check whether its work was done"), "{answer}");
     daemon.await_output("may have run");
     eventually("the alert", || sandbox.read("alert").contains("may have run"));
 }
