@@ -185,7 +185,9 @@ impl Scheduler {
         let skip = match mode {
             StopMode::Pause => EventKind::skip(Reason::Paused, None),
             StopMode::Immediate | StopMode::Graceful => EventKind::stopped(),
-            StopMode::Replace | StopMode::IfWaiting | StopMode::Leave => EventKind::skip(Reason::Cancelled, None),
+            StopMode::Replace | StopMode::Hurried | StopMode::IfWaiting | StopMode::Leave => {
+                EventKind::skip(Reason::Cancelled, None)
+            }
         };
         self.log(spec.event(Timestamp::now(), hostname(), skip));
         self.end_run(run);
@@ -245,7 +247,7 @@ impl Scheduler {
     /// Logs one of the daemon's own events, and sends it to the command that asked for the run, if one did.
     fn log(&self, event: Event) {
         let (log, line) = (self.log.clone(), event.clone());
-        let append = move || log.lock().expect("appending does not panic").append_or_explain(&line);
+        let append = move || log.lock().expect("appending does not panic").append_when_possible(&line);
         let append = Box::pin(self.disk.submit(append));
         let caller = self.runs().caller(event.run);
         if matches!(event.kind, EventKind::Skip(_) | EventKind::Exit(_)) {

@@ -107,10 +107,10 @@ impl Shutdown {
                 () = sleep_until(unstarted_deadline), if Instant::now() < unstarted_deadline => {}
                 signal = self.next_stop_signal(signals) => {
                     signal?;
-                    if mode == StopMode::Immediate {
+                    if mode == StopMode::Hurried {
                         break;
                     }
-                    mode = StopMode::Immediate;
+                    mode = StopMode::Hurried;
                     asked.clear();
                 }
             }

@@ -23,7 +23,7 @@ use super::scheduler::Scheduler;
 use super::watchdog::Watchdog;
 use crate::control::{self, Attach, Frame, Reply, Report};
 use crate::engine::{Input, OpenRun};
-use crate::model::{Event, EventKind, Job, RunId, RunSpec, Trigger};
+use crate::model::{Event, EventKind, Holder, Job, RunId, RunSpec, Trigger};
 use crate::state::Follower;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
@@ -82,6 +82,32 @@ impl Supervisor {
         while uptime() < deadline && self.scheduler.engine().ledger().open_runs().iter().any(is_expected) {
             sleep(Duration::from_millis(10)).await;
         }
+        let open_runs = self.scheduler.engine().ledger().open_runs().clone();
+        for (_, open) in open_runs.iter().filter(|run| is_expected(*run) && run.1.start.trigger != Trigger::Manual) {
+            self.keep_place_in_pool(open);
+        }
+    }
+
+    /// Counts a run against its pool until its runner attaches or has gone. No lock guards a pool.
+    fn keep_place_in_pool(&self, open: &OpenRun) {
+        let (OpenRun { start, pid, runner, .. }, scheduler) = (open.clone(), self.scheduler.clone());
+        let Some(job) = scheduler.table().job(&start.job).filter(|job| job.locking.pool.is_some()).cloned() else {
+            return;
+        };
+        let (run, spec) = (start.run, RunSpec::of(&start, uptime()));
+        let (host, since) = (Some(start.host), Some(start.time));
+        let holder = Holder { host, pid: Some(pid), since, job: Some(start.job), run: Some(run), ..Holder::default() };
+        // It is closed when the runner attaches.
+        let placeholder = scheduler.runs().set_runner(run, runner, job.settings.clone());
+        scheduler.input(Input::Adopt { spec, lock: None, fingerprints: job.fingerprints(), holder });
+        spawn_local(async move {
+            while placeholder.has_changed().is_ok() {
+                if !runner.is_alive() || !scheduler.engine().ledger().open_runs().contains_key(&run) {
+                    return scheduler.end_run(run);
+                }
+                sleep(ATTACH_TIMEOUT).await;
+            }
+        });
     }
 
     fn register(&self, runner: ProcessId, spec: RunSpec, job: Option<Arc<Job>>, ticket: Option<Ticket>) -> Followed {
@@ -198,8 +224,16 @@ impl Supervisor {
                     .as_ref()
                     .is_some_and(|exit| matches!(&exit.kind, EventKind::Exit(exit) if exit.attempt >= spec.attempt))
             });
+        let was_waiting = self.scheduler.engine().registry().is_waiting_in_runner(spec.run)
+            && self.scheduler.engine().ledger().owed_run(spec.run).is_some();
         match logged_end {
             Some(None) if is_between_attempts => {}
+            Some(None) if was_waiting => {
+                // Should it have started its command at the last moment, the next runner finds its lock and its claim.
+                self.scheduler.end_run(spec.run);
+                self.ledger.may_have_orphans.notify_one();
+                return self.scheduler.input(Input::Retry(spec.run));
+            }
             Some(None) => self.scheduler.log_lost(&spec, cause_of_death(status, was_frozen.get())),
             // A runner that crashes logs that itself.
             Some(Some(event)) if event.kind.is_lost() => self.reporter.console.event(&event),

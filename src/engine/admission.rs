@@ -136,7 +136,8 @@ impl Admission<'_> {
     fn for_delays(&self, run: &mut Waiter, job: &Job) -> Option<Decision> {
         let (context, now) = (self.context, self.context.now.uptime);
         let is_first_look = run.standing == Standing::New && run.returns == 0;
-        if run.spec.trigger == Trigger::CatchUp && (is_first_look || run.wait == Wait::Boot) {
+        let has_boot_ahead = run.spec.is_resumed && run.spec.attempt == 1 && context.is_booting;
+        if run.spec.trigger == Trigger::CatchUp && (is_first_look || has_boot_ahead || run.wait == Wait::Boot) {
             let (jitter, boot_ends) = (job.jitter_on(&context.host), run.spec.due + BOOT_TIMEOUT);
             let until = run.spec.due + BOOT_TIMEOUT + jitter + job.locking.queue_timeout;
             if context.is_booting && now < boot_ends {

@@ -100,7 +100,7 @@ impl Agenda {
         }
         self.replan(table);
         self.ledger.chains.follow(table);
-        self.ledger.chains.refresh_all();
+        self.ledger.chains.refresh(|_| true);
         // The ledger is saved after the missed slots are logged, and before anything starts. A crash in between then
         // loses no slot, and runs no `@reboot` twice.
         let (mut ordered, slots): (Vec<_>, Vec<_>) =

@@ -62,9 +62,11 @@ impl Chains {
 
     /// Follows a new table, and keeps what is known of the jobs that are still in a chain.
     pub fn follow(&mut self, table: &Table) {
-        for link in self.links.values_mut() {
-            link.upstream.clear();
-            link.downstream.clear();
+        // A file that cannot be read at start-up removes no job.
+        let may_return = |job: &Name| table.incomplete && table.job(job).is_none();
+        for (job, link) in &mut self.links {
+            link.upstream.retain(|_| may_return(job));
+            link.downstream.retain(may_return);
         }
         for job in table.jobs.iter().filter(|job| job.timing.enabled && !job.timing.after.is_empty()) {
             self.links.entry(job.name.clone()).or_default().upstream.clone_from(&job.timing.after);
@@ -123,11 +125,11 @@ impl Chains {
         fresh.into_iter().filter_map(pending).collect()
     }
 
-    /// Makes every pending slot count as new, for a daemon that has just started.
-    pub fn refresh_all(&mut self) {
+    /// Makes every pending slot of the chosen jobs count as new.
+    pub fn refresh(&mut self, is_chosen: impl Fn(&Name) -> bool) {
         let slots =
             |(job, link): (&Name, &Link)| link.pending.keys().map(|slot| (job.clone(), *slot)).collect::<Vec<_>>();
-        self.fresh = self.links.iter().flat_map(slots).collect();
+        self.fresh.extend(self.links.iter().filter(|(job, _)| is_chosen(job)).flat_map(slots));
     }
 
     /// Tells a job that one of those before it has been settled for a slot.

@@ -64,7 +64,9 @@ impl Dispatch<'_> {
             let mut spec = RunSpec { is_resumed: is_recovering, ..self.spec_for(name, Trigger::After, slot) };
             let job = table.job(&spec.job);
             let age = Duration::try_from(self.context.now.wall.duration_since(due)).unwrap_or_default();
-            if upstream.is_some() {
+            if job.is_none() && table.incomplete {
+                // It stays pending until its file can be read.
+            } else if upstream.is_some() {
                 self.context.log(&spec, EventKind::Skip(Skip { upstream, ..Skip::because(Reason::Upstream) }));
             } else if is_recovering && job.is_some_and(|job| age >= job.locking.queue_timeout) {
                 let uncertain = due <= self.ledger.uncertain_until;
@@ -86,9 +88,7 @@ impl Dispatch<'_> {
 
     /// The same for the runs of jobs that the `previous` table lacked.
     pub fn resume_returned(&mut self, previous: &Table) {
-        if previous.incomplete {
-            self.resume_chosen(|event| previous.job(&event.job).is_none());
-        }
+        self.resume_chosen(|event| previous.job(&event.job).is_none());
     }
 
     /// Takes up the run that an event leaves owed.

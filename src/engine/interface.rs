@@ -45,7 +45,7 @@ pub enum Input {
         holder: Option<Holder>,
         queued: bool,
     },
-    /// The ledger has this run as owing another attempt, and nothing is left of its last one.
+    /// The ledger has this run as owed, and it has no runner or other process left.
     Retry(RunId),
     /// A runner has its lock. This is how to name the run to those who find the lock busy.
     Holding(RunId, Holder),

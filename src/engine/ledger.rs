@@ -298,7 +298,7 @@ impl Ledger {
         self.queued.values().chain(self.open.values().filter_map(|open| open.retry_after.as_deref()))
     }
 
-    pub(super) fn owed_run(&self, run: RunId) -> Option<&Event> {
+    pub fn owed_run(&self, run: RunId) -> Option<&Event> {
         self.queued.get(&run).or_else(|| self.open.get(&run)?.retry_after.as_deref())
     }
 

@@ -106,9 +106,12 @@ impl Engine {
             Input::Blocked { run, wait, holder, queued } => self.take_back(run, (wait, holder), queued),
             Input::Ended(run) => self.end(run),
             Input::Adopt { spec, lock, fingerprints, holder } => {
-                let run = spec.run;
+                let (run, is_worker) = (spec.run, spec.trigger == Trigger::Always);
                 registry.adopt(spec, lock, fingerprints, holder);
                 registry.active.follow_jobs(context, ledger, &[run]);
+                if is_worker && is_running {
+                    self.follow_workers();
+                }
             }
             Input::Stop(run, mode) => self.stop(run, mode),
             Input::Shutdown => {
@@ -321,7 +324,12 @@ impl Engine {
         registry.reconsider(context, ledger, |_| true, in_runner);
         if context.stage == Stage::Running {
             // A file that could not be read at start-up may have been fixed.
-            self.dispatch().resume_returned(&previous);
+            if previous.incomplete {
+                self.dispatch().resume_returned(&previous);
+                self.agenda.ledger.chains.refresh(|job| previous.job(job).is_none());
+                let chained = self.agenda.ledger.chains.take_fresh();
+                self.dispatch().chained(chained, true);
+            }
             self.follow_workers();
         }
     }

@@ -55,6 +55,11 @@ impl Registry {
         self.active.get(run).is_some_and(|run| matches!(run.phase, Phase::Running(_)))
     }
 
+    /// Whether the run has been launched, and has said that it waits.
+    pub fn is_waiting_in_runner(&self, run: RunId) -> bool {
+        self.active.get(run).is_some_and(|run| matches!(run.phase, Phase::Waiting(..)))
+    }
+
     /// Whether some runner has yet to say if its run starts.
     pub fn is_launching(&self) -> bool {
         self.active.iter().any(|run| !matches!(run.phase, Phase::Running(_)))

@@ -49,7 +49,7 @@ pub enum Place {
 pub struct WaitList {
     entries: HashMap<RunId, Entry>,
     by_place: HashMap<Place, BTreeMap<i64, RunId>>,
-    by_job: HashMap<Name, Vec<RunId>>,
+    by_job: HashMap<Name, BTreeSet<RunId>>,
     timers: BTreeSet<(Duration, i64, RunId)>,
 }
 
@@ -64,7 +64,7 @@ impl WaitList {
     pub fn insert(&mut self, waiter: Waiter, place: Place, timer: Option<Duration>) {
         let run = waiter.spec.run;
         self.by_place.entry(place.clone()).or_default().insert(waiter.order, run);
-        self.by_job.entry(waiter.spec.job.clone()).or_default().push(run);
+        self.by_job.entry(waiter.spec.job.clone()).or_default().insert(run);
         self.timers.extend(timer.map(|at| (at, waiter.order, run)));
         self.entries.insert(run, Entry { waiter, place, timer });
     }
@@ -75,7 +75,7 @@ impl WaitList {
             self.by_place.remove(&place);
         }
         if let Some(runs) = self.by_job.get_mut(&waiter.spec.job) {
-            runs.retain(|other| *other != run);
+            runs.remove(&run);
             if runs.is_empty() {
                 self.by_job.remove(&waiter.spec.job);
             }

@@ -143,6 +143,8 @@ pub enum StopMode {
     Replace,
     /// End it once its `shutdown_wait` has passed.
     Graceful,
+    /// The same without the wait. It is still a shutdown, so a retry stays owed.
+    Hurried,
     /// Give up if it is still waiting for its lock.
     IfWaiting,
     /// The same, because its job has been paused.
@@ -152,8 +154,8 @@ pub enum StopMode {
 }
 
 impl StopMode {
-    pub const ALL: [Self; 6] =
-        [Self::Immediate, Self::Replace, Self::Graceful, Self::IfWaiting, Self::Pause, Self::Leave];
+    pub const ALL: [Self; 7] =
+        [Self::Immediate, Self::Replace, Self::Graceful, Self::Hurried, Self::IfWaiting, Self::Pause, Self::Leave];
 
     /// The signal, and the value that is sent with it. kill(1) sends the value 0.
     pub const fn signal(self) -> (Signal, usize) {
@@ -161,6 +163,7 @@ impl StopMode {
             Self::Immediate => (Signal::SIGTERM, 0),
             Self::Replace => (Signal::SIGTERM, 1),
             Self::Graceful => (Signal::SIGUSR1, 0),
+            Self::Hurried => (Signal::SIGTERM, 2),
             Self::IfWaiting => (Signal::SIGUSR2, 0),
             Self::Pause => (Signal::SIGUSR2, 1),
             Self::Leave => (Signal::SIGUSR2, 2),
@@ -172,6 +175,7 @@ impl StopMode {
         match self {
             Self::Immediate | Self::Replace => Some((Duration::ZERO, supervision.kill_delay())),
             Self::Graceful => Some((supervision.shutdown_wait?, supervision.kill_delay_at_shutdown())),
+            Self::Hurried => Some((Duration::ZERO, supervision.kill_delay_at_shutdown())),
             Self::IfWaiting | Self::Pause | Self::Leave => None,
         }
     }

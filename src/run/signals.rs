@@ -17,6 +17,8 @@ pub struct Signals {
     stop: Option<Signal>,
     /// The uptime at which a shutdown began.
     shutdown: Option<Duration>,
+    /// The shutdown does not wait for `shutdown_wait`.
+    is_hurried: bool,
     is_replaced: bool,
     /// Why a run that waits for its lock is no longer wanted, if that does not concern a run that has started.
     withdrawn: Option<Reason>,
@@ -39,6 +41,7 @@ impl Signals {
             shares_terminal,
             stop: None,
             shutdown: None,
+            is_hurried: false,
             is_replaced: false,
             withdrawn: None,
             is_to_leave: false,
@@ -63,7 +66,10 @@ impl Signals {
                 Signal::SIGCHLD | Signal::SIGCONT => {}
                 // `pkill -USR1 -f script`, meant for the command, matches `solocron lock` too.
                 Signal::SIGUSR1 | Signal::SIGUSR2 if self.shares_terminal => {}
-                _ if is(StopMode::Graceful) => self.shutdown = self.shutdown.or_else(|| Some(uptime())),
+                _ if is(StopMode::Graceful) || is(StopMode::Hurried) => {
+                    self.shutdown.get_or_insert_with(uptime);
+                    self.is_hurried |= is(StopMode::Hurried);
+                }
                 _ if is(StopMode::IfWaiting) => self.withdrawn = Some(Reason::Cancelled),
                 _ if is(StopMode::Leave) => self.is_to_leave = true,
                 _ if is(StopMode::Pause) => self.withdrawn = Some(Reason::Paused),
@@ -79,6 +85,7 @@ impl Signals {
         match self.stop {
             Some(signal) if self.shares_terminal => Some((Duration::ZERO, signal)),
             Some(_) => Some((Duration::ZERO, Signal::SIGTERM)),
+            None if self.is_hurried => Some((Duration::ZERO, Signal::SIGTERM)),
             None => Some((self.shutdown? + job.supervision.shutdown_wait?, Signal::SIGTERM)),
         }
     }

@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::os::unix::fs::{DirEntryExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -20,11 +21,14 @@ use super::dir::{StateDir, sync_folder};
 use super::position::inode;
 use super::unlogged;
 use crate::model::{Event, EventKind, Notice};
+use crate::sys::is_shortage;
 
 /// The kernel writes a file back within about 30 s, so one that has not changed for this long needs no sync.
 const WRITEBACK_SECONDS: i64 = 3600;
 /// How often work on the files starts again because one was renamed or removed, before that counts as an error.
 const MAX_LISTINGS: usize = 1000;
+/// Long enough for the waiting thread to count as stalled.
+const SHORTAGE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A log's files by name, which is oldest first.
 pub type Files = BTreeMap<String, Metadata>;
@@ -96,6 +100,18 @@ impl<E: Entry> Writer<E> {
     /// Returns the error as text, if it fails.
     pub fn append_or_explain(&mut self, entry: &E) -> Option<String> {
         self.append(entry).err().map(|error| format!("{error:#}"))
+    }
+
+    /// The same, but it waits while no descriptor is free, as it would for a disk that has stalled.
+    pub fn append_when_possible(&mut self, entry: &E) -> Option<String> {
+        loop {
+            match self.append(entry) {
+                Err(error) if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_shortage) => {
+                    std::thread::sleep(SHORTAGE_RETRY_INTERVAL);
+                }
+                result => return result.err().map(|error| format!("{error:#}")),
+            }
+        }
     }
 
     fn write_line(&mut self, entry: &E) -> io::Result<()> {

@@ -249,7 +249,7 @@ fn the_store_in_the_environment_serves_the_hosts_jobs_and_no_secret_reaches_anot
     let daemon = machine.daemon_from(
         "env OPEN=yes IN_TABLE=hunter2 IN_KEYS=hunter2 SOLOCRON_LOCK_STORE=redis+unix://{dir}/none?pass=hunter2 SOLOCRON_FLEET=f solocron daemon --system",
     );
-    assert_eq!(machine.sandbox.first("skip", "alice.shared")["reason"], "lock_error");
+    assert_eq!(machine.sandbox.first("queue", "alice.shared")["wait"]["for"], "store");
     machine.sandbox.first("exit", "alice.own");
     assert!(
         machine.out("env").contains("OPEN=yes") && !machine.out("env").contains("hunter2"),

@@ -222,3 +222,20 @@ fn a_worker_is_restarted_ever_more_slowly_until_it_lasts_a_minute() {
     assert_eq!(bench.input(Input::Table(crate::table(""))), "stop");
     assert_eq!([bench.input(Input::Ended(bench.latest())), bench.pass(100)], ["", ""]);
 }
+
+#[test]
+fn a_chain_goes_on_once_the_file_of_its_next_job_can_be_read() {
+    let (head, whole) = (nightly("dump", ""), nightly("dump", "") + "[jobs.upload]\nafter = 'dump'\ncommand = 'u'");
+    let mut bench = Bench::new(&whole, BEFORE_THREE);
+    bench.pass(1);
+    let dump = bench.start("dump");
+    let mut next =
+        Bench::stopped("", serde_json::from_value(serde_json::json!(bench.engine.ledger())).unwrap(), bench.now);
+    let mut incomplete = std::sync::Arc::into_inner(crate::table(&head)).unwrap();
+    incomplete.incomplete = true;
+    next.input(Input::Table(incomplete.into()));
+    next.input(Input::Start { boot: 1 });
+    assert_eq!(next.log(&dump, EventKind::Exit(Exit { attempt: 1, ..Exit::default() })), "");
+    assert_eq!(next.input(Input::Table(crate::table(&whole))), "launch");
+    assert_eq!(next.run_of("upload").slot, dump.slot);
+}

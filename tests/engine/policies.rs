@@ -47,7 +47,7 @@ impl Bench {
                 Some(if spec.trigger == Trigger::CatchUp { "catch-up".into() } else { "launch".to_owned() })
             }
             Action::Stop(_, StopMode::Immediate | StopMode::Replace) => Some("stop".into()),
-            Action::Stop(_, StopMode::Graceful) => Some("shutdown".into()),
+            Action::Stop(_, StopMode::Graceful | StopMode::Hurried) => Some("shutdown".into()),
             Action::Stop(_, StopMode::IfWaiting | StopMode::Pause | StopMode::Leave) => Some("withdraw".into()),
             Action::Log(event) => {
                 self.engine.ledger_mut().apply(&event);

@@ -64,6 +64,39 @@ fn an_attempt_that_a_shutdown_cuts_short_is_retried_by_the_next_daemon() {
 }
 
 #[test]
+fn a_second_signal_to_the_daemon_leaves_the_retry_owed() {
+    let sandbox = Sandbox::with_table("");
+    let mut daemon = sandbox.daemon();
+    let keys = "schedule = '{once}'\nshutdown_wait = 'forever'\nretry_delay = '100ms'\nretries = 1";
+    sandbox.due_once(&on_request(&format!("{WITNESS}; exec {{dir}}/work"), keys));
+    sandbox.first("start", "job");
+    sandbox.entered(1);
+    daemon.signal(Signal::SIGTERM);
+    daemon.await_output("a second signal ends them now");
+    assert_eq!(daemon.stop(), 0);
+    sandbox.release();
+    let _daemon = sandbox.daemon();
+    assert_second_attempt_succeeds(&sandbox);
+}
+
+#[test]
+fn a_run_whose_runner_is_killed_while_it_waits_goes_on_waiting() {
+    let sandbox = Sandbox::with_table("");
+    let daemon = sandbox.daemon();
+    let _holder = sandbox.start(&["lock", "job", "--", "./work"]);
+    sandbox.entered(1);
+    sandbox.due_once(&on_request(WITNESS, "schedule = '{once}'\noverlap = 'queue'"));
+    let queued = sandbox.first("queue", "job");
+    eventually("the wait to be shown", || sandbox.run(&["status", "job"]).stdout.contains("waiting for its lock"));
+    let is_runner = |pid: &i32| std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"solocron-run\n");
+    let below = solocron::sys::proc::Process::descendants(daemon.pid(), &[]);
+    kill("the runner", below.iter().map(|process| process.id.pid).find(is_runner).unwrap());
+    sandbox.release();
+    let exit = until("its exit", || sandbox.all("exit", "job").into_iter().find(|exit| exit["run"] == queued["run"]));
+    assert_eq!((&exit["outcome"], sandbox.attempts().len()), (&"success".into(), 1));
+}
+
+#[test]
 fn interruptions_use_up_the_retries() {
     let (sandbox, mut daemon) = running("retries = 1");
     assert_eq!(daemon.stop(), 0);

@@ -56,7 +56,8 @@ fn await_ticks(sandbox: &Sandbox, count: usize) {
 fn stop_run(sandbox: &Sandbox, job: &str) {
     let mut stop = sandbox.start(&["stop", job]);
     assert_eq!(stop.wait(), 0);
-    assert!(stop.output().contains("stopped 1 run"));
+    // A slot that is giving the holder a moment to finish is stopped with it.
+    assert!(["stopped 1 run", "stopped 2 runs"].iter().any(|text| stop.output().contains(text)), "{}", stop.output());
 }
 
 #[track_caller]

@@ -184,3 +184,22 @@ fn repeating_the_head_of_a_chain_repeats_no_job_that_has_succeeded() {
     assert_nothing_is_owed(&sandbox, "compress");
     assert_eq!(sandbox.attempts().len(), 3);
 }
+
+#[test]
+fn a_runner_that_is_slow_to_attach_to_a_new_daemon_keeps_its_place_in_the_pool() {
+    let sandbox = sandbox_with_seats();
+    let mut daemon = sandbox.daemon();
+    let jobs = ["a", "b", "c"].map(|name| seated(name, "schedule = '{once}'")).concat();
+    sandbox.due_once(&format!("{POOL}{jobs}"));
+    await_begun(&sandbox, 2);
+    let runners = ["a", "b"].map(|job| sandbox.runner(job));
+    sandbox.first("queue", "c");
+    daemon.kill();
+    runners.iter().for_each(|runner| signal(*runner, Signal::SIGSTOP));
+    let _daemon = sandbox.daemon();
+    assert!(sandbox.run(&["status", "c"]).stdout.contains("waiting for pool heavy"));
+    runners.iter().for_each(|runner| signal(*runner, Signal::SIGCONT));
+    sandbox.release();
+    sandbox.first("exit", "c");
+    assert_eq!(sandbox.read("overfull"), "");
+}

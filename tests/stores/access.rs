@@ -9,7 +9,7 @@ on_each_store!(a_store_that_is_down_or_refuses_gives_a_lock_error_and_no_passwor
 fn a_store_that_is_down_or_refuses_gives_a_lock_error_and_no_password(kind: Kind) {
     let (mut server, shared) = (Server::start(kind), Sandbox::new());
     let table = format!(
-        "{JOB}\nschedule = '@reboot'\n[jobs.anyway]\non_store_down = 'run'\ncommand = 'echo fence=$SOLOCRON_FENCE.'"
+        "{JOB}\nschedule = '@reboot'\nqueue_timeout = '1s'\n[jobs.anyway]\non_store_down = 'run'\ncommand = 'echo fence=$SOLOCRON_FENCE.'"
     );
     let host = Host::new("web-1", server.url().replace("%2Fx", "%2Fwrong"), &shared, &table);
     let daemon = host.daemon();
@@ -41,9 +41,9 @@ fn under_on_store_down_run_a_job_outlives_its_store(kind: Kind) {
     assert_eq!(run.wait(), 0);
 }
 
-on_each_store!(a_run_that_waits_for_its_store_can_be_called_off: redis Redis);
+on_each_store!(a_run_that_waits_for_its_store_holds_up_no_shutdown: redis Redis);
 
-fn a_run_that_waits_for_its_store_can_be_called_off(kind: Kind) {
+fn a_run_that_waits_for_its_store_holds_up_no_shutdown(kind: Kind) {
     let server = Server::start(kind);
     let host = Host::new(
         "web-1",
@@ -54,7 +54,7 @@ fn a_run_that_waits_for_its_store_can_be_called_off(kind: Kind) {
     let mut daemon = host.daemon();
     daemon.await_output("has just started");
     assert_eq!(daemon.stop(), 0);
-    assert_eq!(host.first("skip", "report")["reason"], "shutdown");
+    assert!(host.first("queue", "report")["until"].is_string() && host.all("start", "report").is_empty());
 }
 
 on_each_store!(a_run_outlives_the_rotation_of_its_password: redis Redis);
