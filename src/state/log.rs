@@ -21,7 +21,6 @@ use super::dir::{StateDir, sync_folder};
 use super::position::inode;
 use super::unlogged;
 use crate::model::{Event, EventKind, Notice};
-use crate::sys::is_shortage;
 
 /// The kernel writes a file back within about 30 s, so one that has not changed for this long needs no sync.
 const WRITEBACK_SECONDS: i64 = 3600;
@@ -106,7 +105,7 @@ impl<E: Entry> Writer<E> {
     pub fn append_when_possible(&mut self, entry: &E) -> Option<String> {
         loop {
             match self.append(entry) {
-                Err(error) if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_shortage) => {
+                Err(error) if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_out_of_descriptors) => {
                     std::thread::sleep(SHORTAGE_RETRY_INTERVAL);
                 }
                 result => return result.err().map(|error| format!("{error:#}")),
@@ -141,6 +140,10 @@ impl<E: Entry> Writer<E> {
         };
         Ok(&mut self.appender.insert(appender).0)
     }
+}
+
+fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 /// Makes all that any process has appended to the two logs durable. It waits for the disk, unless nothing has been

@@ -62,7 +62,7 @@ impl<R: Record> Original<R> {
     /// The write that makes it `record`. None if that is what it is already, or if it was not read.
     fn change_to(original: Option<Self>, record: &R, now: Timestamp) -> Result<Option<Change>> {
         let Some(Self { name, bytes, .. }) = original.filter(|was| was.record != *record) else { return Ok(None) };
-        Ok(Some(Change { name, old: bytes, new: record.encode()?, keep_until: record.keep_until(now) }))
+        Ok(Some(Change { name, old: Some(bytes), new: record.encode()?, keep_until: record.keep_until(now) }))
     }
 }
 
@@ -83,7 +83,8 @@ impl Store {
             .collect();
         let names: Vec<String> = name_pairs.iter().flatten().flatten().cloned().collect();
         let sent_at = uptime();
-        let ReadResult { now, values, restarted_at, is_volatile, eviction_warning } = connection.read(&names).await?;
+        let ReadResult { now, values, restarted_at, is_volatile, eviction_warning, .. } =
+            connection.read(&names).await?;
         let clock_offset = now.duration_since(Timestamp::now());
         let mut values = values.into_iter();
         let mut snapshots = Vec::new();
@@ -140,6 +141,6 @@ impl Snapshot {
         if changes.is_empty() {
             return Ok(true);
         }
-        connection.compare_and_swap(&changes, *now + deadline.saturating_sub(uptime())).await
+        Ok(connection.compare_and_swap(&[changes], *now + deadline.saturating_sub(uptime())).await?[0])
     }
 }

@@ -47,11 +47,16 @@ impl Connection {
         on_backend!(&mut self.0, read(names))
     }
 
-    /// Makes all the changes and returns true, or makes none. They are made if every old value is still there and the
-    /// store's clock is before `deadline`. The deadline keeps a write that was held up in a frozen store from taking
-    /// effect after its sender has given up.
-    pub(crate) async fn compare_and_swap(&mut self, changes: &[Change], deadline: Timestamp) -> Result<bool> {
-        on_backend!(&mut self.0, compare_and_swap(changes, deadline))
+    /// For each group, makes all of its changes or none, and says which. They are made if every old value is still there
+    /// and the store's clock is before `deadline`. The deadline keeps a write that was held up in a frozen store from
+    /// taking effect after its sender has given up. No two groups may share a name.
+    pub(crate) async fn compare_and_swap(&mut self, groups: &[Vec<Change>], deadline: Timestamp) -> Result<Vec<bool>> {
+        on_backend!(&mut self.0, compare_and_swap(groups, deadline))
+    }
+
+    /// The names, of all fleets, whose values are to be kept until exactly this second.
+    pub(crate) async fn kept_until(&mut self, second: i64) -> Result<Vec<String>> {
+        on_backend!(&mut self.0, kept_until(second))
     }
 
     /// Takes a native lock, renews it, or takes it over from an earlier session of the same run. Returns None on

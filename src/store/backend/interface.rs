@@ -11,18 +11,21 @@ pub struct ReadResult {
     pub now: Timestamp,
     /// One for each name asked, empty where there is none.
     pub values: Vec<Vec<u8>>,
-    /// When the server last started, for a kind of server that may lose writes in a restart.
+    /// When the server last started, for a kind of server that may lose writes in a restart, if it says.
     pub restarted_at: Option<Timestamp>,
+    /// For such a server, what changes when it restarts or another takes its place, if it says.
+    pub server_id: Option<String>,
     /// The server keeps no log of its writes, so a crash loses more than the last moment's.
     pub is_volatile: bool,
     /// Set if the server is configured so that it may drop a record at any time.
     pub eviction_warning: Option<String>,
 }
 
-/// One value's part in a compare-and-swap. An empty `old` stands for a value that does not exist.
+/// One value's part in a compare-and-swap.
 pub struct Change {
     pub name: String,
-    pub old: Vec<u8>,
+    /// Empty for a value that does not exist. With None, whatever is there is replaced.
+    pub old: Option<Vec<u8>>,
     pub new: Vec<u8>,
     /// The second after which the value may be deleted.
     pub keep_until: i64,

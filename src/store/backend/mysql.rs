@@ -1,6 +1,7 @@
 //! The MySQL and MariaDB back end. The native lock is `GET_LOCK`.
 
 use anyhow::{Result, ensure};
+use futures_util::TryStreamExt;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError};
 use sqlx::{AssertSqlSafe, ConnectOptions, FromRow, MySqlConnection, Row as _, raw_sql};
@@ -36,10 +37,11 @@ impl Dialect for MySqlConnection {
         let mut settings = Vec::new();
         let mut conditions = vec![in_time.to_owned()];
         for (n, change) in changes.iter().enumerate() {
-            let [name, old, new] = [change.name.as_bytes(), &change.old, &change.new].map(Self::literal);
+            let [name, new] = [change.name.as_bytes(), &change.new].map(Self::literal);
             tables.push(format!("solocron_locks r{n}"));
             settings.push(format!("r{n}.value = {new}, r{n}.keep_until = {}", change.keep_until));
-            conditions.push(format!("r{n}.name = {name} AND r{n}.value = {old}"));
+            conditions.push(format!("r{n}.name = {name}"));
+            conditions.extend(change.old.as_ref().map(|old| format!("r{n}.value = {}", Self::literal(old))));
         }
         format!("UPDATE {} SET {} WHERE {}", tables.join(", "), settings.join(", "), conditions.join(" AND "))
     }
@@ -63,6 +65,10 @@ impl Dialect for MySqlConnection {
 
     async fn execute(&mut self, sql: String) -> sqlx::Result<u64> {
         Ok(raw_sql(AssertSqlSafe(sql)).execute(self).await?.rows_affected())
+    }
+
+    async fn execute_each(&mut self, sql: String) -> sqlx::Result<Vec<u64>> {
+        raw_sql(AssertSqlSafe(sql)).execute_many(self).map_ok(|done| done.rows_affected()).try_collect().await
     }
 
     async fn prepare_native(&mut self, lock: NativeLock<'_>) -> Result<()> {

@@ -2,6 +2,7 @@
 //! session lock on the same key, and unlike a session lock it works through PgBouncer.
 
 use anyhow::Result;
+use futures_util::TryStreamExt;
 use sqlx::error::DatabaseError;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, FromRow, PgConnection, Row as _, raw_sql};
@@ -30,14 +31,16 @@ impl Dialect for PgConnection {
 
     fn update(changes: &[Change], in_time: &str) -> String {
         let row = |change: &Change| {
-            let [name, old, new] = [change.name.as_bytes(), &change.old, &change.new].map(Self::literal);
+            let [name, new] = [change.name.as_bytes(), &change.new].map(Self::literal);
+            let old = change.old.as_ref().map_or("NULL::bytea".into(), Self::literal);
             format!("({name}, {old}, {new}, {})", change.keep_until)
         };
         // FOR UPDATE checks a row again after waiting for it, so the count is of rows that are unchanged and now
         // locked.
         format!(
             "WITH change (name, value, new_value, keep_until) AS (VALUES {}), \
-             same AS (SELECT name FROM solocron_locks r JOIN change USING (name, value) ORDER BY name FOR UPDATE OF r) \
+             same AS (SELECT name FROM solocron_locks r JOIN change USING (name) \
+             WHERE change.value IS NULL OR change.value = r.value ORDER BY name FOR UPDATE OF r) \
              UPDATE solocron_locks r SET value = change.new_value, keep_until = change.keep_until FROM change \
              WHERE r.name = change.name AND (SELECT count(*) FROM same) = {} AND {in_time}",
             changes.iter().map(row).collect::<Vec<_>>().join(", "),
@@ -64,6 +67,10 @@ impl Dialect for PgConnection {
 
     async fn execute(&mut self, sql: String) -> sqlx::Result<u64> {
         Ok(raw_sql(AssertSqlSafe(sql)).execute(self).await?.rows_affected())
+    }
+
+    async fn execute_each(&mut self, sql: String) -> sqlx::Result<Vec<u64>> {
+        raw_sql(AssertSqlSafe(sql)).execute_many(self).map_ok(|done| done.rows_affected()).try_collect().await
     }
 
     async fn prepare_native(&mut self, lock: NativeLock<'_>) -> Result<()> {

@@ -1,9 +1,11 @@
 //! The Redis back end. The records are the fields of one hash with no TTL, which the `volatile-*` policies never evict.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use jiff::Timestamp;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, ClientTlsConfig, InfoDict, IntoConnectionInfo, TlsCertificates, cmd};
+use redis::{
+    AsyncConnectionConfig, Client, ClientTlsConfig, InfoDict, IntoConnectionInfo, RedisResult, TlsCertificates, cmd,
+};
 
 use super::interface::{Change, NativeLock, ReadResult};
 use crate::store::address::Address;
@@ -14,12 +16,12 @@ const RECORDS: &str = "solocron:{locks}";
 const KEEP_UNTIL: &str = "solocron:{locks}:keep_until";
 
 /// The compare-and-swap, which also deletes a few expired records. Its arguments are the deadline, and then a name, old
-/// value, new value and score for each change.
+/// value, new value and score for each change. An old value of `*` matches any.
 const COMPARE_AND_SWAP: &str = "
 local now = redis.call('TIME')
 if now[1] * 1000000 + now[2] >= tonumber(ARGV[1]) then return 0 end
 for i = 2, #ARGV, 4 do
-  if (redis.call('HGET', KEYS[1], ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
+  if ARGV[i + 1] ~= '*' and (redis.call('HGET', KEYS[1], ARGV[i]) or '') ~= ARGV[i + 1] then return 0 end
 end
 for i = 2, #ARGV, 4 do
   redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 2])
@@ -65,14 +67,16 @@ impl Redis {
     }
 
     pub async fn read(&mut self, names: &[String]) -> Result<ReadResult> {
+        type Answers = (RedisResult<InfoDict>, RedisResult<(i64, i32)>, RedisResult<Vec<Option<Vec<u8>>>>);
         let mut batch = redis::pipe();
-        batch.cmd("INFO").cmd("TIME").cmd("HMGET").arg(RECORDS).arg(names);
-        let (info, (second, micros), values): (InfoDict, (i64, i32), Vec<Option<Vec<u8>>>) =
-            batch.query_async(&mut self.0).await?;
+        batch.ignore_errors().cmd("INFO").cmd("TIME").cmd("HMGET").arg(RECORDS).arg(names);
+        let (info, time, values): Answers = batch.query_async(&mut self.0).await?;
+        // Some managed servers leave fields out of INFO, and some do not have it.
+        let (info, (second, micros), values) = (info.unwrap_or_else(|_| InfoDict::new("")), time?, values?);
         let field = |name: &str| info.get::<String>(name).unwrap_or_default();
         ensure!(field("role") != "slave", "it is a replica; give the address of the primary");
-        let uptime: i64 =
-            info.get("uptime_in_seconds").context("its INFO gives no uptime, so a restart would go unseen")?;
+        // The uptime is a difference of whole seconds, so this is the latest that the start can have been.
+        let started = info.get("uptime_in_seconds").map(|uptime: i64| Timestamp::from_second(second - uptime + 1));
         let policy = field("maxmemory_policy");
         let eviction_warning = (policy.starts_with("allkeys") && field("maxmemory") != "0").then(|| {
             format!(
@@ -82,20 +86,27 @@ impl Redis {
         Ok(ReadResult {
             now: Timestamp::new(second, micros * 1000)?,
             values: values.into_iter().map(Option::unwrap_or_default).collect(),
-            // The uptime is a difference of whole seconds, so this is the latest that the start can have been.
-            restarted_at: Some(Timestamp::from_second(second - uptime + 1)?),
+            restarted_at: started.transpose()?,
+            server_id: info.get("run_id"),
             is_volatile: field("aof_enabled") == "0",
             eviction_warning,
         })
     }
 
-    pub async fn compare_and_swap(&mut self, changes: &[Change], deadline: Timestamp) -> Result<bool> {
-        let mut call = cmd("EVAL");
-        call.arg(COMPARE_AND_SWAP).arg(2).arg(RECORDS).arg(KEEP_UNTIL).arg(deadline.as_microsecond());
-        for change in changes {
-            call.arg(&change.name).arg(&change.old).arg(&change.new).arg(change.keep_until);
+    pub async fn compare_and_swap(&mut self, groups: &[Vec<Change>], deadline: Timestamp) -> Result<Vec<bool>> {
+        let mut batch = redis::pipe();
+        for changes in groups {
+            batch.cmd("EVAL").arg(COMPARE_AND_SWAP).arg(2).arg(RECORDS).arg(KEEP_UNTIL).arg(deadline.as_microsecond());
+            for Change { name, old, new, keep_until } in changes {
+                batch.arg(name).arg(old.as_deref().unwrap_or(b"*")).arg(new).arg(keep_until);
+            }
         }
-        Ok(call.query_async(&mut self.0).await?)
+        let results: Vec<RedisResult<bool>> = batch.ignore_errors().query_async(&mut self.0).await?;
+        Ok(results.into_iter().collect::<RedisResult<_>>()?)
+    }
+
+    pub async fn kept_until(&mut self, second: i64) -> Result<Vec<String>> {
+        Ok(cmd("ZRANGEBYSCORE").arg(KEEP_UNTIL).arg(second).arg(second).query_async(&mut self.0).await?)
     }
 
     pub async fn hold_native(&mut self, lock: NativeLock<'_>) -> Result<Option<String>> {

@@ -33,14 +33,16 @@ pub trait Dialect: sqlx::Connection + Sized {
     /// A literal for the bytes that `hex` spells.
     fn bytes(hex: String) -> String;
     fn is_denied(error: &dyn DatabaseError) -> bool;
-    /// One statement that makes every change, or none unless the condition `in_time` holds and every row still has its
-    /// old value.
+    /// One statement that makes every change, or none unless the condition `in_time` holds and every row still has the
+    /// old value that is given for it.
     fn update(changes: &[Change], in_time: &str) -> String;
 
     async fn open(address: &Address) -> Result<Self>;
     async fn fetch_rows(&mut self, sql: String) -> sqlx::Result<Vec<Row>>;
     /// Returns how many rows matched.
     async fn execute(&mut self, sql: String) -> sqlx::Result<u64>;
+    /// The same for each of several statements, which are sent together.
+    async fn execute_each(&mut self, sql: String) -> sqlx::Result<Vec<u64>>;
 
     /// Prepares the session to hold a native lock, and has the server end the session if it is idle for a whole lease.
     async fn prepare_native(&mut self, lock: NativeLock<'_>) -> Result<()>;
@@ -71,7 +73,7 @@ impl<D: Dialect> Sql<D> {
     }
 
     pub async fn read(&mut self, names: &[String]) -> Result<ReadResult> {
-        let list = names.iter().map(D::literal).collect::<Vec<_>>().join(", ");
+        let list = list::<D>(names);
         // The LEFT JOIN yields a row with the clock even if no record is found.
         let select = |table: &str| {
             format!(
@@ -93,54 +95,71 @@ impl<D: Dialect> Sql<D> {
             now: Timestamp::from_microsecond(micros)?,
             values,
             restarted_at: None,
+            server_id: None,
             is_volatile: false,
             eviction_warning: None,
         })
     }
 
-    pub async fn compare_and_swap(&mut self, changes: &[Change], deadline: Timestamp) -> Result<bool> {
-        for change in changes.iter().filter(|change| change.old.is_empty()) {
-            self.add_row(change).await.map_err(Self::with_grant_remedy)?;
-        }
+    pub async fn compare_and_swap(&mut self, groups: &[Vec<Change>], deadline: Timestamp) -> Result<Vec<bool>> {
+        let mut changes: Vec<&Change> = groups.iter().flatten().collect();
+        changes.sort_unstable_by_key(|change| &change.name);
+        self.add_rows(&changes, deadline).await.map_err(Self::with_grant_remedy)?;
         let in_time = format!("{} < {}", D::CLOCK, deadline.as_microsecond());
-        Ok(self.session.execute(D::update(changes, &in_time)).await.map_err(Self::with_grant_remedy)? > 0)
-    }
-
-    /// Adds an empty row for the UPDATE to find. The table grows only here, so this is also where expired rows are
-    /// deleted.
-    async fn add_row(&mut self, change: &Change) -> sqlx::Result<()> {
-        self.create_table_or_delete_expired().await?;
-        let insert = format!(
-            "INSERT INTO solocron_locks (name, value, keep_until) VALUES ({}, '', {}) {}",
-            D::literal(&change.name),
-            change.keep_until,
-            D::KEEP_EXISTING_ROW
+        let updates: Vec<String> = groups.iter().map(|changes| D::update(changes, &in_time)).collect();
+        if let [only] = &updates[..] {
+            return Ok(vec![self.session.execute(only.clone()).await.map_err(Self::with_grant_remedy)? > 0]);
+        }
+        // One transaction costs the server one sync. It locks its rows in order, so that two cannot deadlock.
+        let names = list::<D>(changes.iter().map(|change| &change.name));
+        let transaction = format!(
+            "BEGIN; SELECT 1 FROM solocron_locks WHERE name IN ({names}) ORDER BY name FOR UPDATE; {}; COMMIT",
+            updates.join("; ")
         );
-        self.session.execute(insert).await?;
-        Ok(())
+        let matched = self.session.execute_each(transaction).await.map_err(Self::with_grant_remedy)?;
+        ensure!(matched.len() == updates.len() + 3, "it did not answer each statement of a transaction");
+        Ok(matched[2..2 + updates.len()].iter().map(|rows| *rows > 0).collect())
     }
 
-    async fn create_table_or_delete_expired(&mut self) -> sqlx::Result<()> {
+    pub async fn kept_until(&mut self, second: i64) -> Result<Vec<String>> {
+        let names = self.select_names(&format!("keep_until = {second}")).await.map_err(Self::with_grant_remedy)?;
+        Ok(names.into_iter().flatten().filter_map(|name| String::from_utf8(name).ok()).collect())
+    }
+
+    /// None if the table does not exist.
+    async fn select_names(&mut self, condition: &str) -> sqlx::Result<Option<Vec<Vec<u8>>>> {
+        // Each column is selected twice only so that the result fits `Row`.
+        let select = format!("SELECT keep_until, keep_until, name, name FROM solocron_locks WHERE {condition}");
+        match self.session.fetch_rows(select).await {
+            Err(error) if has_code(&error, D::NO_TABLE_CODE) => Ok(None),
+            rows => Ok(Some(rows?.into_iter().filter_map(|(.., name)| name).collect())),
+        }
+    }
+
+    /// Adds an empty row for each UPDATE that may find none. The table grows only here, so this is also where expired
+    /// rows are deleted.
+    async fn add_rows(&mut self, changes: &[&Change], deadline: Timestamp) -> sqlx::Result<()> {
+        let row = |change: &&Change| format!("({}, '', {})", D::literal(&change.name), deadline.as_second() + 3600);
+        let rows: Vec<String> =
+            changes.iter().filter(|change| change.old.as_ref().is_none_or(Vec::is_empty)).map(row).collect();
+        if rows.is_empty() {
+            return Ok(());
+        }
         let expired = format!("keep_until < ({0} - {0} % 1000000) / 1000000", D::CLOCK);
         // The names are selected first. A DELETE by that condition alone would lock a range of the index, and hold up
         // other runs.
-        // Each column is selected twice only so that the result fits `Row`.
-        let select_expired =
-            format!("SELECT keep_until, keep_until, name, name FROM solocron_locks WHERE {expired} LIMIT 100");
-        let names: Vec<String> = match self.session.fetch_rows(select_expired).await {
+        match self.select_names(&format!("{expired} LIMIT {}", rows.len() + 100)).await? {
             // Of two hosts that do this at once, one may fail. Its next try finds the table.
-            Err(error) if has_code(&error, D::NO_TABLE_CODE) => {
-                self.session.execute(D::CREATE_TABLE.into()).await?;
-                Vec::new()
+            None => drop(self.session.execute(D::CREATE_TABLE.into()).await?),
+            Some(names) if names.is_empty() => {}
+            Some(names) => {
+                let delete = format!("DELETE FROM solocron_locks WHERE name IN ({}) AND {expired}", list::<D>(&names));
+                self.session.execute(delete).await?;
             }
-            rows => rows?.into_iter().filter_map(|(.., name)| name).map(D::literal).collect(),
-        };
-        if !names.is_empty() {
-            self.session
-                .execute(format!("DELETE FROM solocron_locks WHERE name IN ({}) AND {expired}", names.join(", ")))
-                .await?;
         }
-        Ok(())
+        let (rows, keep_existing) = (rows.join(", "), D::KEEP_EXISTING_ROW);
+        let insert = format!("INSERT INTO solocron_locks (name, value, keep_until) VALUES {rows} {keep_existing}");
+        self.session.execute(insert).await.map(drop)
     }
 
     fn with_grant_remedy(error: sqlx::Error) -> anyhow::Error {
@@ -183,6 +202,10 @@ impl<D: Dialect> Sql<D> {
     pub async fn close(self) {
         let _ = self.session.close().await;
     }
+}
+
+fn list<D: Dialect>(names: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    names.into_iter().map(D::literal).collect::<Vec<_>>().join(", ")
 }
 
 fn has_code(error: &sqlx::Error, state: &str) -> bool {
