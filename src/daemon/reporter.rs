@@ -25,6 +25,8 @@ pub struct Reporter {
     disk: Rc<Disk>,
     /// What makes the daemon unhealthy, by subject.
     faults: RefCell<BTreeMap<&'static str, String>>,
+    /// Why a store cannot be used now, by its label. These leave the daemon healthy, but not ready.
+    store_faults: RefCell<BTreeMap<String, String>>,
     /// What is wrong with the table's files as they are now saved.
     problems: watch::Sender<Vec<Problem>>,
     /// The link to the status page, while it is served.
@@ -41,6 +43,7 @@ impl Reporter {
             state: state.clone(),
             disk,
             faults: RefCell::default(),
+            store_faults: RefCell::default(),
             problems: watch::Sender::default(),
             page: RefCell::default(),
             fatal_error: RefCell::default(),
@@ -99,6 +102,16 @@ impl Reporter {
                 }
             }
         }
+    }
+
+    /// Sets or clears the reason why this host cannot use a store, and writes nothing to the console. Neither the label
+    /// nor the cause may hold a password. A store that has left the table must be cleared too.
+    pub fn set_store_fault(&self, label: &str, cause: Option<String>) {
+        let mut faults = self.store_faults.borrow_mut();
+        match cause {
+            Some(cause) => faults.insert(label.to_owned(), cause),
+            None => faults.remove(label),
+        };
     }
 
     /// Replaces the table's problems, and logs those that are new. Returns whether any is.
