@@ -28,6 +28,9 @@ pub struct Args {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+    /// Also exit 78 on a warning, unless it only says that a job would not start on this machine
+    #[arg(long, conflicts_with = "restart")]
+    strict: bool,
     /// Only check that restarting the daemon would lose none of its jobs
     #[arg(long, conflicts_with = "json")]
     restart: bool,
@@ -41,12 +44,24 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         return check_restart(&context);
     }
     let mut loaded = loader::load(&Sources { preview: true, ..context.sources });
+    // Counted before `show` adds those that depend on this machine, so that a table can pass where its secrets are absent.
+    let warnings = table_warnings(&loaded);
     let printed = show(&mut loaded, args.json);
-    let valid = loaded.errors().next().is_none();
+    let fails_on_warnings = args.strict && warnings > 0;
+    if fails_on_warnings {
+        print::to_stderr(format_args!("the table has {}, and --strict allows none", count(warnings, "warning")));
+    }
+    let valid = loaded.errors().next().is_none() && !fails_on_warnings;
     let status = if valid { printed.map(|()| ExitCode::SUCCESS)? } else { ExitCode::from(INVALID_TABLE) };
     // Freeing a large table takes longer than the exit that follows.
     std::mem::forget(loaded);
     Ok(status)
+}
+
+/// That another cron daemon is running here is no fault of the table.
+fn table_warnings(loaded: &Loaded) -> u64 {
+    let warnings = loaded.problems.iter().filter(|problem| !problem.is_error());
+    warnings.filter(|warning| loaded.left_to_cron.as_ref() != Some(warning)).count() as u64
 }
 
 fn check_restart(context: &Context) -> Result<ExitCode> {

@@ -26,6 +26,7 @@ mod orphans;
 mod output;
 mod pacer;
 mod prestart;
+mod readiness;
 mod reload;
 mod reload_handle;
 mod reporter;
@@ -227,6 +228,8 @@ async fn start(
     spawn_local(prestart::run(scheduler.clone(), launcher, pacer));
     spawn_local(reloader.run(retry));
     spawn_local(stores::run(scheduler.clone(), reporter.clone()));
+    // Until this has run the daemon is not ready, so it comes after `stores`, which first marks each store as unanswered.
+    spawn_local(readiness::run(scheduler.tables(), reporter.clone()));
     spawn_local(retention::run(state, scheduler.clone(), ledger.clone(), events, children.clone(), reporter.clone()));
     spawn_local(alerts.clone().run());
     spawn_local(systemd::run(scheduler.table().jobs.len(), reporter.clone()));

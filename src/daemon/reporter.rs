@@ -1,6 +1,6 @@
-//! What the daemon says about itself: its messages, and its health.
+//! What the daemon says about itself: its messages, its health and its readiness.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
@@ -9,13 +9,14 @@ use tokio::sync::{Notify, watch};
 
 use super::console::Console;
 use super::disk::Disk;
-use crate::model::{Blocked, EventKind, Health, Level, Milestone, Name, Notice, Problem, Table};
+use crate::model::{Blocked, EventKind, Health, Level, Milestone, Name, Notice, Problem, Table, Unready, UnreadyCause};
 use crate::state::{StateDir, log};
 use crate::units::format_age;
 
 /// A table can have more problems than fit a control message or belong in a log. `solocron check` lists them all.
 const MAX_PROBLEMS_IN_HEALTH: usize = 200;
 const MAX_PROBLEMS_LOGGED: usize = 100;
+const MAX_DETAILS_PER_CAUSE: usize = 20;
 
 pub struct Reporter {
     pub console: Console,
@@ -27,6 +28,9 @@ pub struct Reporter {
     faults: RefCell<BTreeMap<&'static str, String>>,
     /// Why a store cannot be used now, by its label. These leave the daemon healthy, but not ready.
     store_faults: RefCell<BTreeMap<String, String>>,
+    /// None until the secrets of the table in force have been looked for.
+    missing_secrets: RefCell<Option<Vec<String>>>,
+    has_jobs: Cell<bool>,
     /// What is wrong with the table's files as they are now saved.
     problems: watch::Sender<Vec<Problem>>,
     /// The link to the status page, while it is served.
@@ -44,6 +48,8 @@ impl Reporter {
             disk,
             faults: RefCell::default(),
             store_faults: RefCell::default(),
+            missing_secrets: RefCell::default(),
+            has_jobs: Cell::new(true),
             problems: watch::Sender::default(),
             page: RefCell::default(),
             fatal_error: RefCell::default(),
@@ -114,6 +120,14 @@ impl Reporter {
         };
     }
 
+    pub fn set_missing_secrets(&self, missing: Option<Vec<String>>) {
+        self.missing_secrets.replace(missing);
+    }
+
+    pub fn set_has_jobs(&self, has_jobs: bool) {
+        self.has_jobs.set(has_jobs);
+    }
+
     /// Replaces the table's problems, and logs those that are new. Returns whether any is.
     pub fn set_problems(&self, problems: Vec<Problem>) -> bool {
         let known: BTreeSet<String> = self.problems.borrow().iter().map(Problem::to_string).collect();
@@ -157,7 +171,24 @@ impl Reporter {
             faults: self.faults.borrow().values().cloned().collect(),
             problems,
             page: self.page.borrow().clone(),
+            unready: Some(self.unready()),
         }
+    }
+
+    /// Why the daemon is not ready. It is empty if it is.
+    pub fn unready(&self) -> Vec<Unready> {
+        let (problems, secrets) = (self.problems.borrow(), self.missing_secrets.borrow());
+        let stores = self.store_faults.borrow();
+        let plain = |cause| Unready { cause, details: Vec::new() };
+        let causes = [
+            secrets.is_none().then(|| plain(UnreadyCause::Starting)),
+            with_details(UnreadyCause::Unhealthy, self.faults.borrow().values()),
+            with_details(UnreadyCause::Rejected, problems.iter().filter(|problem| problem.is_error())),
+            (!self.has_jobs.get()).then(|| plain(UnreadyCause::NoJobs)),
+            with_details(UnreadyCause::Secret, secrets.iter().flatten()),
+            with_details(UnreadyCause::Store, stores.iter().map(|(label, cause)| format!("{label}: {cause}"))),
+        ];
+        causes.into_iter().flatten().collect()
     }
 
     /// Ends the daemon with an error. Its runs go on, for the next daemon to follow.
@@ -171,4 +202,14 @@ impl Reporter {
         self.has_fatal_error.notified().await;
         self.fatal_error.take().expect("the error is set before the notification")
     }
+}
+
+/// None if there are no details, since the cause then does not apply.
+fn with_details(cause: UnreadyCause, mut all: impl Iterator<Item = impl ToString>) -> Option<Unready> {
+    let mut details: Vec<String> = all.by_ref().take(MAX_DETAILS_PER_CAUSE).map(|detail| detail.to_string()).collect();
+    match all.count() {
+        0 => {}
+        more => details.push(format!("and {more} more")),
+    }
+    (!details.is_empty()).then_some(Unready { cause, details })
 }

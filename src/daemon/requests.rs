@@ -56,9 +56,9 @@ impl Peer {
         Author::new(uid, run_blocking(move || user::name_of(uid)).await, sudo_user.as_deref(), hostname())
     }
 
-    /// Other users get neither the table's problems, which quote root's files, nor the status page's token.
+    /// Other users get nothing that quotes root's files, nor the status page's token.
     fn visible_health(&self, health: Health) -> Health {
-        if self.restricted_to.is_some() { Health { problems: Vec::new(), page: None, ..health } } else { health }
+        if self.restricted_to.is_some() { health.for_other_users() } else { health }
     }
 }
 

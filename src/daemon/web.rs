@@ -15,7 +15,7 @@ use super::event_feed::EventFeed;
 use super::ledger_sync::LedgerSync;
 use super::reporter::Reporter;
 use super::scheduler::Scheduler;
-use crate::model::{Health, Job, Level, Status, Table};
+use crate::model::{Health, Job, Level, Status, Table, Unready};
 use crate::state::StateDir;
 use crate::status;
 use crate::sys::thread::run_blocking;
@@ -54,6 +54,10 @@ impl DaemonView for Handles {
 
     fn is_healthy(&self) -> bool {
         self.reporter.is_healthy()
+    }
+
+    fn unready(&self) -> Vec<Unready> {
+        self.reporter.unready()
     }
 
     fn health(&self) -> Health {

@@ -11,6 +11,7 @@ use super::job::Job;
 use super::name::{Name, RunId};
 use super::pause::Pause;
 use super::problem::Problem;
+use super::text::printable;
 use super::waiting_run::WaitingRun;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -51,6 +52,9 @@ pub struct Health {
     /// The link to the status page.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub page: Option<String>,
+    /// Why the daemon is not ready. None if that is unknown: there is no daemon, or it is one that does not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unready: Option<Vec<Unready>>,
 }
 
 impl Health {
@@ -58,6 +62,73 @@ impl Health {
     /// it would lose the last good table.
     pub fn is_healthy(&self) -> bool {
         self.pid.is_some() && self.faults.is_empty()
+    }
+
+    pub fn for_other_users(self) -> Self {
+        let unready = self.unready.map(|causes| causes.into_iter().map(Unready::without_details).collect());
+        Self { problems: Vec::new(), page: None, unready, ..self }
+    }
+
+    /// Why this host is not ready. It is empty only if a daemon has said so.
+    pub fn into_unready(self) -> Vec<Unready> {
+        let cause = if self.pid.is_some() { UnreadyCause::OldDaemon } else { UnreadyCause::NoDaemon };
+        self.unready.unwrap_or_else(|| vec![Unready { cause, details: Vec::new() }])
+    }
+}
+
+/// One reason why a rollout to this host should not go on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unready {
+    pub cause: UnreadyCause,
+    /// These name files, variables and stores, so they are only for the daemon's own user and root.
+    pub details: Vec<String>,
+}
+
+impl Unready {
+    /// A line for each detail, or one line if there are none.
+    pub fn lines(&self) -> Vec<String> {
+        let summary = self.cause.summary();
+        if self.details.is_empty() {
+            return vec![format!("not ready: {summary}")];
+        }
+        self.details.iter().map(|detail| format!("not ready: {summary}: {}", printable(detail))).collect()
+    }
+
+    pub fn without_details(self) -> Self {
+        Self { details: Vec::new(), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UnreadyCause {
+    NoDaemon,
+    OldDaemon,
+    Starting,
+    Unhealthy,
+    Rejected,
+    NoJobs,
+    Secret,
+    Store,
+    /// A cause that only a later release knows.
+    #[serde(other)]
+    Other,
+}
+
+impl UnreadyCause {
+    /// Anyone may see this.
+    fn summary(self) -> &'static str {
+        match self {
+            Self::NoDaemon => "no daemon answers",
+            Self::OldDaemon => "the daemon is of a release with no readiness check; restart it",
+            Self::Starting => "the table and its secrets have not been checked yet",
+            Self::Unhealthy => "the daemon is unhealthy",
+            Self::Rejected => "a file is rejected",
+            Self::NoJobs => "no job is loaded",
+            Self::Secret => "a secret is missing",
+            Self::Store => "a store cannot be used",
+            Self::Other => "the daemon gives a cause that this release does not know",
+        }
     }
 }
 

@@ -33,7 +33,7 @@ pub fn load_toml(sources: &Sources, base: Settings, loaded: &mut Loaded) {
     };
     loaded.rejected = loaded.problems.iter().any(Problem::is_error);
     if let Some(main) = &sources.config {
-        load_included_files(loaded, main, &includes, trust);
+        load_included_files(loaded, main, &includes, trust, sources);
     }
 }
 
@@ -64,7 +64,7 @@ fn load_main_file(
     Vec::new()
 }
 
-fn load_included_files(loaded: &mut Loaded, main: &Path, includes: &[IncludePattern], trust: Trust) {
+fn load_included_files(loaded: &mut Loaded, main: &Path, includes: &[IncludePattern], trust: Trust, sources: &Sources) {
     let mut seen = HashSet::from([main.to_owned()]);
     for IncludePattern { pattern, line } in includes {
         let paths = match expand(loaded, pattern) {
@@ -75,6 +75,11 @@ fn load_included_files(loaded: &mut Loaded, main: &Path, includes: &[IncludePatt
                 continue;
             }
         };
+        // Only someone who is reviewing the table is warned. To a daemon, an empty folder for more files is normal.
+        if paths.is_empty() && sources.preview {
+            let text = format!("the `include` pattern {} matches no file; correct it, or remove it", pattern.display());
+            loaded.problems.push(Problem::warning(main, text).on_line(*line));
+        }
         for path in paths {
             if seen.insert(path.clone()) {
                 load_included_file(loaded, &path, trust);

@@ -11,14 +11,18 @@ use crate::model::{Notify, Secret, Settings, Table};
 use crate::sys::fd;
 use crate::sys::file::{read_limited, read_text};
 
-/// The variables that settings name as `{ env = … }`.
-pub fn named_in(settings: &Settings) -> impl Iterator<Item = &String> {
-    let urls = settings.alerts.notify.iter().filter_map(|notify| match notify {
+/// The URLs of the store, the ping and the webhooks.
+pub fn urls_in(settings: &Settings) -> impl Iterator<Item = &Secret> {
+    let webhooks = settings.alerts.notify.iter().filter_map(|notify| match notify {
         Notify::Webhook { url, .. } => Some(url),
         Notify::Mail(_) | Notify::Command(_) => None,
     });
-    let secrets =
-        settings.process.env.values().chain(&settings.store.lock_store).chain(&settings.alerts.ping).chain(urls);
+    settings.store.lock_store.iter().chain(&settings.alerts.ping).chain(webhooks)
+}
+
+/// The variables that settings name as `{ env = … }`.
+pub fn named_in(settings: &Settings) -> impl Iterator<Item = &String> {
+    let secrets = settings.process.env.values().chain(urls_in(settings));
     secrets.filter_map(|secret| if let Secret::Env(name) = secret { Some(name) } else { None })
 }
 

@@ -1,7 +1,7 @@
 //! The HTTP server: the health check, metrics, and the status page with the data that it draws. All of it is read-only.
 //!
-//! Any local user can reach a loopback port, so every path but `/health` and `/metrics` needs the token. That is sent
-//! in the link and in a header, never in a cookie, which a browser would send to every other port of the host too.
+//! Any local user can reach a loopback port, so every path but `/health`, `/ready` and `/metrics` needs the token. That
+//! is sent in the link and in a header, never in a cookie, which a browser would send to every other port of the host too.
 
 mod metrics;
 mod page_data;

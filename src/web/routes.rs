@@ -62,6 +62,7 @@ async fn route(site: &Site, path: &str, query: &Query, has_token: bool) -> Resul
     Ok(match path {
         "/health" if site.is_healthy() => text(StatusCode::OK, "ok\n"),
         "/health" => text(StatusCode::SERVICE_UNAVAILABLE, "unhealthy; `solocron status` tells why\n"),
+        "/ready" => readiness(site, has_token),
         "/metrics" => reply(StatusCode::OK, METRICS, site.metrics().await?),
         // Every path below needs the token.
         _ if !has_token => {
@@ -83,6 +84,17 @@ async fn route(site: &Site, path: &str, query: &Query, has_token: bool) -> Resul
         },
         _ => text(StatusCode::NOT_FOUND, "there is no such page\n"),
     })
+}
+
+/// Without the token it names each kind of cause, but no file, variable or store.
+fn readiness(site: &Site, has_token: bool) -> Response<String> {
+    let causes = site.unready();
+    if causes.is_empty() {
+        return text(StatusCode::OK, "ready\n");
+    }
+    let visible = causes.into_iter().map(|cause| if has_token { cause } else { cause.without_details() });
+    let lines: Vec<String> = visible.flat_map(|cause| cause.lines()).collect();
+    text(StatusCode::SERVICE_UNAVAILABLE, &(lines.join("\n") + "\n"))
 }
 
 fn text(status: StatusCode, body: &str) -> Response<String> {

@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use super::metrics::{self, Counters};
 use super::page_data::{self, JOBS_PER_PAGE, TimelineQuery};
 use crate::history::{self, Class, History, Selection};
-use crate::model::{Event, Health, Job, Name, RunId, Status, Table};
+use crate::model::{Event, Health, Job, Name, RunId, Status, Table, Unready};
 use crate::state::StateDir;
 use crate::status;
 use crate::sys::thread::run_blocking;
@@ -25,6 +25,8 @@ const JOBS_PER_QUERY: usize = 2000;
 pub trait DaemonView {
     fn table(&self) -> Arc<Table>;
     fn is_healthy(&self) -> bool;
+    /// Why the daemon is not ready. It is empty if it is.
+    fn unready(&self) -> Vec<Unready>;
     fn health(&self) -> Health;
     /// Reads the events that have just been logged, unless the disk has stalled.
     fn refresh(&self) -> Pin<Box<dyn Future<Output = bool> + '_>>;
@@ -65,6 +67,10 @@ impl Site {
 
     pub(super) fn is_healthy(&self) -> bool {
         self.daemon.is_healthy()
+    }
+
+    pub(super) fn unready(&self) -> Vec<Unready> {
+        self.daemon.unready()
     }
 
     pub(super) async fn metrics(&self) -> Result<String> {

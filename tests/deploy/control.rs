@@ -227,3 +227,18 @@ fn no_signal_goes_to_a_pid_that_was_only_read_from_disk() {
     assert_eq!(host.first("exit", "crashed")["outcome"], "lost");
     assert!(bystander.child.try_wait().unwrap().is_none());
 }
+
+#[test]
+fn a_user_learns_that_the_host_is_not_ready_but_no_name_and_cannot_make_it_unready() {
+    let table = "[jobs.job]\nuser = 'bob'\ncommand = 'true'\nenv_file = '{dir}/private.env'";
+    let Some(host) = Host::with_table(table) else { return };
+    host.ok("root", "install -m 600 /dev/null {dir}/private.env");
+    host.ok("root", "mkdir -p /var/spool/cron/crontabs && touch /etc/cron.deny");
+    let _daemon = host.daemon_from(&mut host.command("root", "exec solocron daemon --system"));
+    host.ok("alice", r#"printf '# solocron: env_file = "/missing"\n@daily true\n' | solocron crontab -"#);
+    assert_eq!(host.sh("alice", "solocron status --json").json().len(), 1);
+    eventually("the cause", || host.sh("root", "solocron status --ready").stdout.contains("private.env as user bob"));
+    assert_eq!(host.sh("alice", "solocron status --ready").expect(1).stdout, "not ready: a secret is missing\n");
+    host.ok("root", "chown bob {dir}/private.env");
+    eventually("readiness", || host.sh("alice", "solocron status --ready").code == 0);
+}

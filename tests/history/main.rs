@@ -13,4 +13,5 @@ mod limits;
 mod owed;
 mod page;
 mod past;
+mod ready;
 mod why;

@@ -7,12 +7,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use serde_json::json;
 
 use super::context::{Context, TableArgs};
 use super::print;
-use super::screen::Screen;
+use super::screen::{ERROR, Screen};
 use crate::model::text::printable;
-use crate::model::{Health, Name};
+use crate::model::{Health, Name, Unready, UnreadyCause};
 use crate::state::StateDir;
 
 #[derive(clap::Args)]
@@ -22,7 +23,10 @@ pub struct Args {
     /// Exit 0 if the daemon is running and able to do its work, else 1
     #[arg(long, conflicts_with = "job")]
     health: bool,
-    /// Print one JSON object a line: a line for each job, or with --health one for the daemon
+    /// Exit 0 if the daemon is healthy and has its jobs, secrets and stores, else 1 with each cause
+    #[arg(long, conflicts_with_all = ["job", "health"])]
+    ready: bool,
+    /// Print one JSON object a line: a line for each job, or with --health or --ready one for the daemon
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -31,9 +35,12 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let (context, mut screen) = (Context::new(state, &args.table)?, Screen::new());
+    if args.ready {
+        return Ok(readiness(&context, &mut screen, args.json));
+    }
     if args.health {
         // A health check's output ends up in logs, where the page's token has no place.
-        let health = Health { page: None, ..context.health()?.unwrap_or_default() };
+        let health = Health { page: None, unready: None, ..context.health()?.unwrap_or_default() };
         // The exit status is the answer, even if the output cannot be written.
         let _ = if args.json {
             print::json(&mut screen.out, &health)
@@ -52,4 +59,20 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     screen.out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn readiness(context: &Context, screen: &mut Screen, json: bool) -> ExitCode {
+    let causes = match context.health() {
+        Ok(health) => health.unwrap_or_default().into_unready(),
+        Err(error) => vec![Unready { cause: UnreadyCause::NoDaemon, details: vec![format!("{error:#}")] }],
+    };
+    // The exit status is the answer, even if the output cannot be written.
+    let _ = if json {
+        print::json(&mut screen.out, &json!({ "ready": causes.is_empty(), "causes": causes }))
+    } else if causes.is_empty() {
+        writeln!(screen.out, "ready")
+    } else {
+        causes.iter().flat_map(Unready::lines).try_for_each(|line| screen.line(&line, ("not ready", ERROR), 2))
+    };
+    if causes.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
