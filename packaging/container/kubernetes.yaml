@@ -1,14 +1,27 @@
-# kubectl create configmap solocron --from-file=packaging/container/solocron.toml
-# kubectl apply -f packaging/container/kubernetes.yaml
+# Once, with a PostgreSQL, MySQL or Redis URL:
 #
-# Unlike a Deployment, a StatefulSet starts the new pod only when the old one has stopped. More replicas need a lock_store.
+#   kubectl create secret generic solocron --from-literal=store-url="$DATABASE_URL"
+#
+# For each deploy, in this folder:
+#
+#   solocron check --strict --config solocron.toml &&
+#     kubectl create configmap solocron --from-file=solocron.toml --dry-run=client -o yaml | kubectl apply -f - &&
+#     kubectl apply -f kubernetes.yaml &&
+#     kubectl rollout status deployment/solocron
+#
+# If the rollout fails, run `kubectl rollout undo deployment/solocron`: a pod that is not ready still takes slots.
+# The check is not an init container, where a warning would also keep an evicted pod from coming back.
+# There is no persistent volume, since the store has all that must outlast a pod.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
   name: solocron
 spec:
-  replicas: 1
-  serviceName: solocron
+  replicas: 2
+  # An old pod is stopped only when a new one is ready. Meanwhile the store keeps the two from running the same slot.
+  strategy:
+    rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
+  progressDeadlineSeconds: 180
   selector:
     matchLabels: { app: solocron }
   template:
@@ -20,19 +33,19 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
-        fsGroup: 65532
-        # By default every mount would give the group access to the private files in the state folder.
-        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: solocron
           image: registry.example.org/solocron # your own build of the Dockerfile
           env:
-            - { name: SOLOCRON_STATE_DIR, value: /state/solocron }
-          # Not a liveness probe: a restart would stop the running jobs, and fix neither a full disk nor a store outage.
+            - { name: SOLOCRON_FLEET, value: production }
+            - name: SOLOCRON_LOCK_STORE
+              valueFrom:
+                secretKeyRef: { name: solocron, key: store-url }
+          # Not a liveness or startup probe: those restart the container, which would fix no store outage.
           readinessProbe:
             exec:
-              command: [solocron, status, --health]
-            periodSeconds: 30
+              command: [solocron, status, --ready]
+            periodSeconds: 10
             timeoutSeconds: 10
           securityContext:
             readOnlyRootFilesystem: true
@@ -41,14 +54,6 @@ spec:
           volumeMounts:
             # Do not use subPath: such a mount never receives ConfigMap updates.
             - { name: table, mountPath: /etc/solocron }
-            - { name: state, mountPath: /state }
       volumes:
         - name: table
           configMap: { name: solocron }
-  volumeClaimTemplates:
-    - metadata:
-        name: state
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests: { storage: 1Gi }

@@ -90,3 +90,18 @@ fn the_container_examples_grace_periods_let_a_run_finish() {
         assert!(seconds.parse::<u64>().unwrap() > needed.as_secs(), "{file}");
     }
 }
+
+#[test]
+fn the_container_examples_table_passes_the_strict_check_and_their_probes_pass() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("packaging/container");
+    let read = |file: &str| std::fs::read_to_string(folder.join(file)).unwrap();
+    let sandbox = Sandbox::with_table(&read("solocron.toml"));
+    sandbox.run(&["check", "--strict"]).expect(0);
+    let _daemon = sandbox.daemon();
+    for (file, start) in [("compose.yaml", "test: [CMD, solocron, "), ("kubernetes.yaml", "command: [solocron, ")] {
+        let text = read(file);
+        let probe = text.lines().find_map(|line| line.trim().strip_prefix(start)?.strip_suffix(']')).unwrap();
+        let args: Vec<&str> = probe.split(", ").collect();
+        eventually("the probe to pass", || sandbox.run(&args).stdout == "ready\n");
+    }
+}
