@@ -14,14 +14,13 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use servers::{Kind, Server};
 use solocron::model::{Command, Holder, Job, Origin, RunId, RunSpec, Secret, Settings, Trigger};
-use solocron::store::{Decision, Request, Store};
+use solocron::store::{Decision, Request, Session, Store};
 use solocron::sys::random_generator;
 
 const ROUNDS: u32 = 1000;
 const TARGET: Duration = Duration::from_millis(10);
 
 fn main() -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     println!("{:<10} {:<11} {:>9} {:>9} {:>9}", "store", "connection", "median", "99%", "most");
     let mut slow = Vec::new();
     for kind in [Kind::Redis, Kind::MariaDb, Kind::MySql, Kind::Postgres, Kind::PgBouncer] {
@@ -29,7 +28,7 @@ fn main() -> Result<()> {
             continue;
         }
         let server = Server::with(kind, if kind == Kind::Redis { &["--appendonly", "yes"] } else { &[] });
-        for (connection, mut times) in ["open", "new"].into_iter().zip(runtime.block_on(measure(&server))?) {
+        for (connection, mut times) in ["open", "new"].into_iter().zip(measure(&server)?) {
             times.sort();
             let at = |percent: usize| times[(times.len() - 1) * percent / 100];
             println!(
@@ -47,7 +46,7 @@ fn main() -> Result<()> {
 }
 
 /// The times on an open connection, and those that include connecting.
-async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
+fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
     let lease = Duration::from_secs(5);
     let mut settings = Settings::default();
     settings.store.lock_store = Some(Secret::Text(server.url()));
@@ -59,28 +58,30 @@ async fn measure(server: &Server) -> Result<[Vec<Duration>; 2]> {
     let store = Store::of(&job)?.context("the job has a store")?;
     let holder =
         Holder { host: Some("web-1".into()), pid: Some(4711), since: Some(Timestamp::now()), ..Holder::default() };
-    // A new Redis grants nothing for a lease.
-    tokio::time::sleep(lease + Duration::from_secs(1)).await;
+    // A new store grants nothing for a lease.
+    let mut session = Session::new(store.clone())?;
+    session.update(Default::default(), |_| ())?;
+    std::thread::sleep(lease + Duration::from_secs(1));
 
-    let (mut connection, mut random) = (store.connect().await?, random_generator());
+    let mut random = random_generator();
     let mut times = [Vec::new(), Vec::new()];
     for round in 0..3 * ROUNDS {
         let slot = Timestamp::from_second(1_700_000_000 + i64::from(round) * 60)?;
         let spec =
             RunSpec::on_request(RunId::random(&mut random), job.name.clone(), Trigger::Schedule, Duration::ZERO, None);
         let spec = RunSpec { slot: Some(slot), ..spec };
-        let (request, phase) = (Request::new(&job, &spec, &holder), round / ROUNDS);
+        let (request, phase) = (Request::new(&job, &spec, holder.clone()), round / ROUNDS);
         let began = Instant::now();
         if phase == 2 {
-            connection = store.connect().await?;
+            session = Session::new(store.clone())?;
         }
-        let decision = store.acquire_without_renewal(&mut connection, &request).await?;
+        let decision = session.update(request.keys(), |records| records.acquire(&request))?;
         if phase > 0 {
             times[phase as usize - 1].push(began.elapsed());
         }
         ensure!(matches!(decision, Decision::Granted { .. }), "the store answered {decision:?}");
         let exit = spec.event(Timestamp::now(), "web-1", solocron::model::EventKind::Exit(Default::default()));
-        store.release(&mut connection, &request, &exit).await?;
+        session.update(request.keys(), |records| records.report(&request, &exit))?;
     }
     Ok(times)
 }

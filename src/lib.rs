@@ -9,6 +9,7 @@ pub mod crontab;
 pub mod daemon;
 pub mod doctor;
 pub mod engine;
+pub mod fleet;
 pub mod history;
 pub mod loader;
 pub mod lock;

@@ -127,15 +127,15 @@ impl Context {
     }
 
     /// The same, for a command that acts on jobs without a daemon, and so needs the store that the daemon would use.
-    pub fn jobs_with_store(&self, name: Option<&Name>) -> Result<Vec<Arc<Job>>> {
-        select(&self.load_with_store()?, name)
+    pub fn jobs_with_store(&self, name: Option<&Name>) -> Result<(Table, Vec<Arc<Job>>)> {
+        let loaded = self.load_with_store()?;
+        let jobs = select(&loaded, name)?;
+        Ok((loaded.table, jobs))
     }
 
     /// One such job, and the table that it is in.
     pub fn job_in_table_with_store(&self, name: &Name) -> Result<(Table, Arc<Job>)> {
-        let loaded = self.load_with_store()?;
-        let job = select(&loaded, Some(name))?.remove(0);
-        Ok((loaded.table, job))
+        self.jobs_with_store(Some(name)).map(|(table, mut jobs)| (table, jobs.remove(0)))
     }
 
     fn load_with_store(&self) -> Result<Loaded> {

@@ -139,6 +139,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(Cli { state_dir, command }: Cli) -> Result<ExitCode> {
     let state = StateDir::locate(state_dir.as_deref())?;
+    crate::store::share_connections(&state);
     let printed = |text: &str| Ok(io::stdout().write_all(text.as_bytes()).map(|()| ExitCode::SUCCESS)?);
     match command {
         Command::Daemon(args) => daemon::run(state, args),

@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use super::context::{Context, JobOrAll, TableArgs};
 use super::print;
 use crate::control::Request;
+use crate::fleet;
 use crate::model::{Author, Level, Milestone, Name, Notice, Pause};
 use crate::state::{StateDir, log};
-use crate::store;
 use crate::sys::{hostname, user};
 use crate::units::parse_duration;
 
@@ -78,8 +78,8 @@ fn set(
 }
 
 fn set_without_daemon(context: &Context, job: Option<&Name>, pause: Option<&Pause>, author: &Author) -> Result<String> {
-    let jobs = context.jobs_with_store(job)?;
-    store::set_pause(&context.state, &jobs, pause)?;
+    let (table, jobs) = context.jobs_with_store(job)?;
+    fleet::pause::set(&context.state, &table, &jobs, job.is_none(), pause)?;
     let summary = Pause::summary(pause, &jobs, &print::zone());
     let notice = Notice::new(Timestamp::now(), Level::Info, None, Pause::log_message(pause, &summary, author));
     // The change is in force, whether or not it can be logged.

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::context::{Context, JobOrAll, TableArgs};
 use super::print;
 use crate::control::{Frame, Reply, Request};
+use crate::fleet;
 use crate::model::StopMode;
 use crate::run::stop;
 use crate::state::StateDir;
@@ -17,16 +18,19 @@ use crate::units::count;
 pub struct Args {
     #[command(flatten)]
     target: JobOrAll,
-    /// Give each run its `shutdown_wait` first, as a stopping daemon does
+    /// Give each run on this host its `shutdown_wait` first, as a stopping daemon does; implies --local
     #[arg(long)]
     graceful: bool,
+    /// Leave the runs on the fleet's other hosts alone
+    #[arg(long)]
+    local: bool,
     #[command(flatten)]
     table: TableArgs,
 }
 
-pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table }: Args) -> Result<ExitCode> {
+pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, local, table }: Args) -> Result<ExitCode> {
     let context = Context::new(state, &table)?;
-    let mut runs = 0;
+    let (mut runs, local) = (0, local || graceful);
     // A daemon that is stopped or hangs must not keep a run from being ended.
     let is_silent = context.has_silent_daemon()?;
     let daemon = if is_silent {
@@ -37,7 +41,7 @@ pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table
     };
     match daemon {
         Some(daemon) => {
-            daemon.ask(&Request::Stop { job, graceful }, |frame| {
+            daemon.ask(&Request::Stop { job, graceful, local }, |frame| {
                 if let Frame::Message(Reply::Stopping(_)) = frame {
                     runs += 1;
                 }
@@ -45,9 +49,12 @@ pub fn run(state: StateDir, Args { target: JobOrAll { job, .. }, graceful, table
         }
         None => {
             let mode = if graceful { StopMode::Graceful } else { StopMode::Immediate };
-            let stopped = stop::without_daemon(&context.state, &context.load().table, job.as_ref(), mode, is_silent)?;
+            let table = context.load().table;
+            let stopped = stop::without_daemon(&context.state, &table, job.as_ref(), mode, is_silent)?;
             stopped.stuck.iter().for_each(print::to_stderr);
-            runs = stopped.runs;
+            let is_chosen = |name| !local && job.as_ref().is_none_or(|job| job == name);
+            let jobs: Vec<_> = table.jobs.iter().filter(|job| is_chosen(&job.name)).cloned().collect();
+            runs = stopped.runs.len() + fleet::stop::elsewhere(&jobs, &stopped.runs)?.len();
         }
     }
     let summary =

@@ -26,7 +26,7 @@ pub struct Args {
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let context = Context::new(state, &args.table)?;
-    let job = context.jobs_with_store(Some(&args.job))?.remove(0);
+    let job = context.job_in_table_with_store(&args.job)?.1;
     let mut screen = Screen::new();
     let has_passed = verify(&context.state, &job, |check| {
         let verdict @ (word, _) = if check.passed { ("ok", SUCCESS) } else { ("FAILED", ERROR) };

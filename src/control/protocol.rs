@@ -11,6 +11,7 @@ use crate::model::{
     RunSpec, Sources, Wait,
 };
 use crate::state::StateDir;
+use crate::store::Grant;
 use crate::sys::proc::ProcessId;
 
 pub const VERSION: u32 = 1;
@@ -19,12 +20,21 @@ pub const VERSION: u32 = 1;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RunnerCommand {
     /// `is_early` is set for a runner that is started ahead of its slot.
-    Prepare {
-        state: StateDir,
-        job: Arc<Job>,
-        is_early: bool,
-    },
-    Go(RunSpec),
+    Prepare { state: StateDir, job: Arc<Job>, is_early: bool },
+    /// `store` is set for a job that has one.
+    Go { spec: Box<RunSpec>, store: Option<FromStore> },
+    /// The daemon has renewed the run's lease, so that it counts from this uptime.
+    Renewed(Duration),
+    /// The daemon has heard of the run's end, and will release its lease.
+    Released,
+}
+
+/// What the daemon has had from a run's store.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromStore {
+    Granted(Box<Grant>),
+    /// This error, and the job has `on_store_down = "run"`.
+    Unavailable(String),
 }
 
 /// The answer to `Prepare`. Until a runner is told to go it has claimed nothing, so another can be tried in its place.
@@ -109,6 +119,8 @@ pub struct Attach {
     #[serde(rename = "kin")]
     pub fingerprints: Vec<u64>,
     pub holder: Holder,
+    #[serde(default)]
+    pub grant: Option<Box<Grant>>,
 }
 
 /// The first and only message on a connection to the daemon. With no job named, it is about all of the caller's jobs.
@@ -136,6 +148,9 @@ pub enum Request {
     Stop {
         job: Option<Name>,
         graceful: bool,
+        /// Only this host's runs.
+        #[serde(default)]
+        local: bool,
     },
     Pause {
         job: Option<Name>,

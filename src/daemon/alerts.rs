@@ -1,6 +1,7 @@
 //! Feeds the [`Notifier`] with events, and runs `solocron deliver` for each notification that is due.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::io::{BufReader, Seek};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,10 +15,11 @@ use tokio::time::{sleep, timeout};
 use super::children::Children;
 use super::disk::Disk;
 use super::event_feed::EventFeed;
+use super::fleet_message::ToFleet;
 use super::reporter::Reporter;
-use crate::engine::Ledger;
-use crate::model::{Level, Table};
-use crate::notify::{Delivery, DeliveryRequest, Failure, Notifier};
+use super::scheduler::Scheduler;
+use crate::model::{Job, Level, Name, Table};
+use crate::notify::{Delivery, DeliveryRequest, Failure, Notification, Notifier, StoreNews};
 use crate::state::{Snapshot, StateDir};
 use crate::sys::clock::uptime;
 use crate::sys::fd;
@@ -35,7 +37,8 @@ pub struct Alerts {
     notifier: Rc<RefCell<Notifier>>,
     tables: watch::Receiver<Arc<Table>>,
     new_events: watch::Receiver<u64>,
-    delivery_ended: watch::Sender<()>,
+    outbox_changed: watch::Sender<()>,
+    scheduler: Rc<Scheduler>,
     events: Rc<EventFeed>,
     children: Rc<Children>,
     disk: Rc<Disk>,
@@ -45,15 +48,21 @@ pub struct Alerts {
 impl Alerts {
     pub fn start(
         state: &StateDir,
-        tables: watch::Receiver<Arc<Table>>,
-        ledger: &Ledger,
+        scheduler: Rc<Scheduler>,
         events: Rc<EventFeed>,
         children: Rc<Children>,
         disk: Rc<Disk>,
         reporter: Rc<Reporter>,
     ) -> Result<Rc<Self>> {
-        let notifier =
-            Notifier::open(state, &tables.borrow(), &reporter.problems().borrow(), &events.follower(), ledger)?;
+        let (tables, engine) = (scheduler.tables(), scheduler.engine());
+        let notifier = Notifier::open(
+            state,
+            &tables.borrow(),
+            &reporter.problems().borrow(),
+            &events.follower(),
+            engine.ledger(),
+        )?;
+        drop(engine);
         let notifier = Rc::new(RefCell::new(notifier));
         let new_events = events.subscribe({
             let (notifier, tables) = (notifier.clone(), tables.clone());
@@ -63,7 +72,8 @@ impl Alerts {
             notifier,
             tables,
             new_events,
-            delivery_ended: watch::Sender::new(()),
+            outbox_changed: watch::Sender::new(()),
+            scheduler,
             events,
             children,
             disk,
@@ -74,7 +84,7 @@ impl Alerts {
 
     /// The task.
     pub async fn run(self: Rc<Self>) {
-        let (mut new_events, mut delivery_ended) = (self.new_events.clone(), self.delivery_ended.subscribe());
+        let (mut new_events, mut outbox_changed) = (self.new_events.clone(), self.outbox_changed.subscribe());
         // Each load of the table replaces its problems.
         let mut reloads = self.reporter.problems();
         loop {
@@ -83,7 +93,7 @@ impl Alerts {
             tokio::select! {
                 _ = new_events.changed() => self.update(),
                 _ = reloads.changed() => self.update(),
-                _ = delivery_ended.changed() => {}
+                _ = outbox_changed.changed() => {}
                 () = sleep(wake.unwrap_or_default().saturating_sub(uptime())), if wake.is_some() => {}
             }
         }
@@ -91,14 +101,14 @@ impl Alerts {
 
     /// Makes a last try at every notification. What is still undelivered is saved for the next daemon.
     pub async fn finish(self: &Rc<Self>) {
-        let mut delivery_ended = self.delivery_ended.subscribe();
+        let mut outbox_changed = self.outbox_changed.subscribe();
         self.update();
         self.notifier.borrow_mut().retry_now();
         self.save();
         let deliver_all = async {
             self.start_deliveries();
             while self.notifier.borrow().is_sending() {
-                let _ = delivery_ended.changed().await;
+                let _ = outbox_changed.changed().await;
                 self.start_deliveries();
             }
         };
@@ -112,6 +122,30 @@ impl Alerts {
                 format!("{} left for the next start", count(left, "notification")),
             );
         }
+    }
+
+    /// Sends an alert that the fleet has left to this daemon.
+    pub fn send(&self, notifications: Vec<Notification>) {
+        self.notifier.borrow_mut().enqueue(notifications);
+        self.outbox_changed.send_replace(());
+    }
+
+    /// See [`Notifier::add_store_news`].
+    pub fn add_store_news(&self, jobs: &[Arc<Job>], news: StoreNews) -> bool {
+        let is_sent = self.notifier.borrow_mut().add_store_news(jobs, news);
+        if is_sent {
+            self.outbox_changed.send_replace(());
+        }
+        is_sent
+    }
+
+    pub fn jobs_with_alerts(&self) -> HashSet<Name> {
+        self.notifier.borrow().jobs_with_alerts()
+    }
+
+    /// A receiver that is notified when a notification has been queued from outside, or a delivery has ended.
+    pub fn outbox_changes(&self) -> watch::Receiver<()> {
+        self.outbox_changed.subscribe()
     }
 
     fn update(&self) {
@@ -134,6 +168,9 @@ impl Alerts {
         for delivery in notifier.take_deliveries() {
             spawn_local(self.clone().deliver(delivery));
         }
+        for start in notifier.take_fleet_timers() {
+            self.scheduler.tell_fleet(|| ToFleet::Timer(start.into()));
+        }
         for notice in notifier.take_notices() {
             self.reporter.console.notice(&notice);
         }
@@ -146,7 +183,7 @@ impl Alerts {
             Err(error) => Err(Failure::temporary(format!("{error:#}"))),
         };
         self.notifier.borrow_mut().finish_delivery(delivery, result);
-        self.delivery_ended.send_replace(());
+        self.outbox_changed.send_replace(());
     }
 
     /// Returns the child's own result, or an error if it gave none.

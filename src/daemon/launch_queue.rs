@@ -6,21 +6,22 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::sleep;
 
+use super::fleet_message::Launch;
 use super::launcher::{Launcher, NoRunner, RunnerProcess};
 use super::ledger_sync::LedgerSync;
 use super::pacer::{Pacer, Ticket, Turn};
 use super::reporter::Reporter;
 use super::scheduler::{Scheduler, ToLaunch};
 use super::supervisor::Supervisor;
+use crate::control::FromStore;
 use crate::engine::Input;
-use crate::model::{Job, Outcome, RunSpec, StopMode, Trigger};
+use crate::model::{EventKind, Holder, Outcome, StopMode, Trigger, Wait};
 use crate::sys::clock::uptime;
 
 const FAULT: &str = "starting runs";
@@ -44,9 +45,9 @@ pub struct LaunchQueue {
 }
 
 pub struct Waiting {
-    job: Arc<Job>,
-    spec: RunSpec,
+    launch: Launch,
     prestarted: Option<RunnerProcess>,
+    from_store: Option<FromStore>,
     /// The uptime at which it began to wait.
     since: Duration,
     /// The engine has been told that it waits.
@@ -61,7 +62,7 @@ impl LaunchQueue {
             let mut needs_checkpoint = false;
             for work in arrived.drain(..).chain(std::iter::from_fn(|| work.try_recv().ok())) {
                 match work {
-                    ToLaunch::Run(job, spec, prestarted) => self.add(job, spec, prestarted),
+                    ToLaunch::Run(launch, prestarted, from_store) => self.add(*launch, prestarted, from_store),
                     ToLaunch::Checkpoint => needs_checkpoint = true,
                 }
             }
@@ -82,9 +83,9 @@ impl LaunchQueue {
         }
     }
 
-    fn add(&self, job: Arc<Job>, spec: RunSpec, prestarted: Option<RunnerProcess>) {
-        let is_manual = spec.trigger == Trigger::Manual;
-        let run = Waiting { job, spec, prestarted, since: uptime(), is_shown: false };
+    fn add(&self, launch: Launch, prestarted: Option<RunnerProcess>, from_store: Option<FromStore>) {
+        let is_manual = launch.spec.trigger == Trigger::Manual;
+        let run = Waiting { launch, prestarted, from_store, since: uptime(), is_shown: false };
         let mut waiting = self.waiting.borrow_mut();
         if is_manual { waiting.push_front(run) } else { waiting.push_back(run) }
     }
@@ -120,18 +121,21 @@ impl LaunchQueue {
 
     /// Whether the run has been neither stopped, paused nor removed while it waited. For the last two, this skips it.
     fn is_wanted(&self, run: &Waiting) -> bool {
-        let is_scheduled = run.spec.trigger != Trigger::Manual;
+        if !self.scheduler.runs().is_pending(&run.launch) {
+            return false;
+        }
+        let is_scheduled = run.launch.spec.trigger != Trigger::Manual;
         // A slot that fell due together with a reload belongs to the old table.
         let is_removed = || {
             uptime() >= run.since + REPORT_INTERVAL
-                && self.scheduler.table().job(&run.spec.job).is_none_or(|job| !job.timing.enabled)
+                && self.scheduler.table().job(&run.launch.spec.job).is_none_or(|job| !job.timing.enabled)
         };
-        if is_scheduled && self.scheduler.engine().is_paused(&run.spec.job) {
-            self.scheduler.stop(run.spec.run, StopMode::Pause);
+        if is_scheduled && self.scheduler.engine().is_paused(&run.launch.spec.job) {
+            self.scheduler.stop(run.launch.spec.run, StopMode::Pause);
         } else if is_scheduled && is_removed() {
-            self.scheduler.stop(run.spec.run, StopMode::IfWaiting);
+            self.scheduler.stop(run.launch.spec.run, StopMode::IfWaiting);
         }
-        self.scheduler.runs().unlaunched(run.spec.run).is_some()
+        self.scheduler.runs().is_pending(&run.launch)
     }
 
     fn launch(self: &Rc<Self>, mut run: Waiting) {
@@ -141,7 +145,7 @@ impl LaunchQueue {
         }
         let queue = self.clone();
         spawn_local(async move {
-            match queue.launcher.start_runner(&run.job, false).await {
+            match queue.launcher.start_runner(&run.launch.job, false).await {
                 Ok(runner) if queue.is_wanted(&run) => queue.hand_over(run, runner, ticket),
                 Ok(_) => {}
                 Err(NoRunner { cause, may_pass: true }) => {
@@ -155,26 +159,25 @@ impl LaunchQueue {
     }
 
     fn hand_over(&self, mut run: Waiting, runner: RunnerProcess, ticket: Ticket) {
-        if let Some(spec) = self.scheduler.engine().registry().spec(run.spec.run).filter(|_| run.is_shown) {
+        if let Some(spec) = self.scheduler.engine().registry().spec(run.launch.spec.run).filter(|_| run.is_shown) {
             // Its wait has been logged meanwhile.
-            run.spec = spec.clone();
+            run.launch.spec = spec.clone();
         }
-        if runner.go(&run.spec).is_err() {
+        if runner.go(&run.launch.spec, run.from_store.clone()).is_err() {
             return self.waiting.borrow_mut().push_front(run);
         }
         self.pacer.note_launch(None);
         if self.waiting.borrow().front().is_none_or(|next| !next.is_shown) {
             self.reporter.set_fault(FAULT, None);
         }
-        self.supervisor.follow(runner, run.job, run.spec, ticket);
+        self.supervisor.follow(runner, run.launch.job, run.launch.spec, ticket);
     }
 
     fn give_up(&self, run: &Waiting, cause: &str) {
         let message = format!("cannot start a runner: {cause}");
         self.reporter.set_fault(FAULT, Some(message.clone()));
-        if self.scheduler.runs().unlaunched(run.spec.run).is_some() {
-            self.scheduler.log_failure(&run.spec, Outcome::SpawnFailed, message);
-            self.scheduler.end_run(run.spec.run);
+        if self.scheduler.runs().is_pending(&run.launch) {
+            self.scheduler.end_unlaunched(&run.launch.spec, EventKind::failed(Outcome::SpawnFailed, message));
         }
     }
 
@@ -189,15 +192,26 @@ impl LaunchQueue {
         let mut waiting = self.waiting.take();
         waiting.retain_mut(|run| {
             run.prestarted = None;
-            let limit =
-                if run.spec.trigger == Trigger::Manual { MANUAL_TIMEOUT } else { run.job.locking.queue_timeout };
+            let limit = if run.launch.spec.trigger == Trigger::Manual {
+                MANUAL_TIMEOUT
+            } else {
+                run.launch.job.locking.queue_timeout
+            };
             if now >= run.since + limit {
                 self.give_up(run, cause);
             } else if now >= run.since + REPORT_INTERVAL && !std::mem::replace(&mut run.is_shown, true) {
                 self.reporter.set_fault(FAULT, Some(format!("runs are waiting to be started: {cause}")));
-                self.scheduler.input(Input::NoRoom(run.spec.run, cause.to_owned()));
+                let wait = Wait::Room { cause: cause.to_owned() };
+                match run.from_store {
+                    _ if !self.scheduler.runs().is_pending(&run.launch) => {}
+                    // Another host may have room.
+                    Some(FromStore::Granted(_)) if run.launch.spec.trigger != Trigger::Manual => {
+                        self.scheduler.take_back(run.launch.spec.run, wait, None, false);
+                    }
+                    _ => self.scheduler.input(Input::Delayed(run.launch.spec.run, wait, Holder::default())),
+                }
             }
-            self.scheduler.runs().unlaunched(run.spec.run).is_some()
+            self.scheduler.runs().is_pending(&run.launch)
         });
         self.waiting.replace(waiting);
     }

@@ -18,7 +18,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::children::Children;
-use crate::control::{self, Frame, Readiness, RunnerCommand};
+use crate::control::{self, Frame, FromStore, Readiness, RunnerCommand};
 use crate::model::{Job, Name, RunSpec};
 use crate::run::ForkServer;
 use crate::state::StateDir;
@@ -68,9 +68,9 @@ impl From<io::Error> for NoRunner {
 
 impl RunnerProcess {
     /// Fails only if the runner has died, without having seen this.
-    pub fn go(&self, spec: &RunSpec) -> io::Result<()> {
+    pub fn go(&self, spec: &RunSpec, store: Option<FromStore>) -> io::Result<()> {
         // The runner has read all that was sent before, so the socket has room.
-        let frame = control::encode(&RunnerCommand::Go(spec.clone()))?;
+        let frame = control::encode(&RunnerCommand::Go { spec: spec.clone().into(), store })?;
         Ok(nix::unistd::write(&self.socket, &frame).map(drop)?)
     }
 }

@@ -17,6 +17,8 @@ mod children;
 mod console;
 mod disk;
 mod event_feed;
+mod fleet;
+mod fleet_message;
 mod launch_queue;
 mod launcher;
 mod ledger_sync;
@@ -37,7 +39,6 @@ mod scheduler;
 mod server;
 mod shutdown;
 mod state_lock;
-mod stores;
 mod supervisor;
 mod systemd;
 mod timers;
@@ -54,6 +55,7 @@ use children::Children;
 use console::Console;
 use disk::Disk;
 use event_feed::EventFeed;
+use fleet::Fleet;
 use launch_queue::LaunchQueue;
 use launcher::Launcher;
 use ledger_sync::LedgerSync;
@@ -97,6 +99,7 @@ pub fn run(state: StateDir, options: Options) -> Result<()> {
     // The daemon ignores USR1. It is listed so that runners start with it blocked, and none is killed by an early one.
     let signals = signal::listen([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     sys::use_one_heap();
+    crate::store::share_connections(&state);
     sys::fd::hide_inherited();
     // This fails early, and with the cause, if /proc is not mounted.
     ProcessId::me()?;
@@ -149,8 +152,9 @@ async fn start(
     let children = Rc::new(Children::new()?);
     let launcher = Rc::new(Launcher::new(&state, children.clone()));
     let pacer = Rc::new(Pacer::new(launcher.clone()));
+    let (to_fleet, for_fleet) = tokio::sync::mpsc::unbounded_channel();
     let (scheduler, to_launch) =
-        Scheduler::start(&state, engine, launcher.clone(), events.clone(), disk.clone(), reporter.clone())?;
+        Scheduler::start(&state, engine, launcher.clone(), events.clone(), disk.clone(), reporter.clone(), to_fleet)?;
     let ledger = LedgerSync::start(&state, scheduler.clone(), events.clone(), disk.clone(), reporter.clone());
     let orphans = Orphans::start(&state, scheduler.clone(), ledger.clone(), reporter.clone());
     let supervisor = Rc::new(Supervisor {
@@ -175,17 +179,12 @@ async fn start(
         );
     }
     // This comes before the feed first reads, so that the events of the recovery below cause alerts.
-    let alerts = Alerts::start(
-        &state,
-        scheduler.tables(),
-        scheduler.engine().ledger(),
-        events.clone(),
-        children.clone(),
-        disk.clone(),
-        reporter.clone(),
-    )?;
+    let alerts =
+        Alerts::start(&state, scheduler.clone(), events.clone(), children.clone(), disk.clone(), reporter.clone())?;
     // With its pauses unreadable the daemon would run what somebody has stopped for a reason.
     scheduler.input(Input::Pauses(pauses::load(&state)?));
+    scheduler.input(Input::FleetPause(pauses::load_fleet(&state)?));
+    let fleet = Fleet::start(&state, scheduler.clone(), alerts.clone(), disk.clone(), reporter.clone(), for_fleet);
 
     let requests = RequestHandler {
         state: state.clone(),
@@ -217,7 +216,9 @@ async fn start(
     }
     orphans.adopt().await;
     boot::follow(scheduler.clone(), children.clone()).await;
+    fleet.wait_for_first_views().await;
     scheduler.input(Input::Start { boot: proc::container_boot_id() });
+    fleet.note_start();
     // This takes up the runs that are owed another attempt.
     events.needs_read.notify_one();
 
@@ -227,12 +228,11 @@ async fn start(
     spawn_local(log_sync::run(state.clone(), events.clone(), reporter.clone()));
     spawn_local(prestart::run(scheduler.clone(), launcher, pacer));
     spawn_local(reloader.run(retry));
-    spawn_local(stores::run(scheduler.clone(), reporter.clone()));
     // Until this has run the daemon is not ready, so it comes after `stores`, which first marks each store as unanswered.
     spawn_local(readiness::run(scheduler.tables(), reporter.clone()));
     spawn_local(retention::run(state, scheduler.clone(), ledger.clone(), events, children.clone(), reporter.clone()));
     spawn_local(alerts.clone().run());
     spawn_local(systemd::run(scheduler.table().jobs.len(), reporter.clone()));
     sys::trim_heap();
-    Ok(Shutdown { scheduler, ledger, disk, alerts, children, reloads, reporter: reporter.clone(), detach_runs })
+    Ok(Shutdown { scheduler, ledger, disk, alerts, fleet, children, reloads, reporter: reporter.clone(), detach_runs })
 }

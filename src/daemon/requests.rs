@@ -28,7 +28,7 @@ use crate::state::StateDir;
 use crate::sys::proc::Process;
 use crate::sys::thread::run_blocking;
 use crate::sys::{hostname, user};
-use crate::{crontab, status, store};
+use crate::{crontab, fleet, status};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -99,14 +99,24 @@ impl RequestHandler {
                 let job = self.select_jobs(peer, Some(&job))?.remove(0);
                 self.manual_runs().list_missed(job, since, socket).await?;
             }
-            Request::Stop { job, graceful } => {
+            Request::Stop { job, graceful, local } => {
                 self.ledger.read_log().await;
-                let runs = self.stop(peer, job, if graceful { StopMode::Graceful } else { StopMode::Immediate })?;
+                let runs =
+                    self.stop(peer, job.clone(), if graceful { StopMode::Graceful } else { StopMode::Immediate })?;
                 send_replies(socket, runs.iter().copied().map(Reply::Stopping)).await?;
+                let here = runs.iter().copied().collect();
+                // A job that has left the table has runs only here.
+                let mut jobs = self.select_jobs(peer, job.as_ref()).unwrap_or_default();
+                jobs.retain(|job| job.has_store() && !local && !graceful);
+                let elsewhere = match jobs.is_empty() {
+                    true => Ok(Vec::new()),
+                    false => run_blocking(move || fleet::stop::elsewhere(&jobs, &here)).await,
+                };
                 for run in runs {
                     self.wait_for_end(run).await?;
                 }
                 self.sync_log().await;
+                send_replies(socket, elsewhere?.into_iter().map(Reply::Stopping)).await?;
             }
             Request::Pause { job, duration, reason, sudo_user } => {
                 let reason = reason.as_deref().map(Pause::parse_reason).transpose().map_err(anyhow::Error::msg)?;
@@ -217,8 +227,10 @@ impl RequestHandler {
         let (state, jobs) = (self.state.clone(), self.select_jobs(peer, name.as_ref())?);
         let summary = Pause::summary(pause.as_ref(), &jobs, self.reporter.console.zone());
         let message = Pause::log_message(pause.as_ref(), &summary, &author);
-        let pauses = run_blocking(move || store::set_pause(&state, &jobs, pause.as_ref())).await?;
-        self.scheduler.input(Input::Pauses(pauses));
+        let (table, is_all) = (self.scheduler.table(), name.is_none() && peer.restricted_to.is_none());
+        let pauses = run_blocking(move || fleet::pause::set(&state, &table, &jobs, is_all, pause.as_ref())).await?;
+        self.scheduler.input(Input::Pauses(pauses.jobs));
+        self.scheduler.input(Input::FleetPause(pauses.fleet));
         self.reporter.milestone(Milestone::PausesChanged, message);
         Ok(summary)
     }

@@ -7,13 +7,17 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
 
+use super::fleet_message::Launch;
 use crate::model::{Event, RunId, RunSpec, Settings, StopMode};
 use crate::run::stop;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 
 #[derive(Default)]
-pub struct Runs(HashMap<RunId, Run>);
+pub struct Runs {
+    runs: HashMap<RunId, Run>,
+    launches: u64,
+}
 
 /// A run has an entry for as long as it has either of the first two fields.
 #[derive(Default)]
@@ -27,8 +31,8 @@ struct Run {
 }
 
 enum SupervisedBy {
-    /// It waits in the launch queue.
-    Nobody(RunSpec),
+    /// It waits for its store or in the launch queue, under the number of its launch.
+    Nobody(Box<RunSpec>, u64),
     Runner(RunnerState),
     /// The runner is dead, and a task of the daemon stands in for it.
     Daemon(mpsc::UnboundedSender<StopMode>),
@@ -44,14 +48,22 @@ pub struct RunnerState {
 }
 
 impl Runs {
-    pub fn set_unlaunched(&mut self, spec: RunSpec) {
+    /// Returns the number of this launch.
+    pub fn set_unlaunched(&mut self, spec: RunSpec) -> u64 {
         let run = spec.run;
-        self.0.entry(run).or_default().supervised_by = Some(SupervisedBy::Nobody(spec));
+        self.launches += 1;
+        self.runs.entry(run).or_default().supervised_by = Some(SupervisedBy::Nobody(spec.into(), self.launches));
+        self.launches
+    }
+
+    /// Whether a launch still waits for its runner, and has been neither stopped nor taken back.
+    pub fn is_pending(&self, launch: &Launch) -> bool {
+        matches!(self.supervised_by(launch.spec.run), Some(SupervisedBy::Nobody(_, number)) if *number == launch.number)
     }
 
     /// The run, if it still waits for a runner.
     pub fn unlaunched(&self, run: RunId) -> Option<&RunSpec> {
-        if let Some(SupervisedBy::Nobody(spec)) = self.supervised_by(run) { Some(spec) } else { None }
+        if let Some(SupervisedBy::Nobody(spec, _)) = self.supervised_by(run) { Some(spec) } else { None }
     }
 
     /// Returns the receiver of [`RunnerState::kill_at`], which is closed when the run has ended.
@@ -63,38 +75,38 @@ impl Runs {
     ) -> watch::Receiver<Option<Duration>> {
         let (kill_at, receiver) = watch::channel(None);
         let runner = RunnerState { id, settings, kill_at, logged_end: None };
-        self.0.entry(run).or_default().supervised_by = Some(SupervisedBy::Runner(runner));
+        self.runs.entry(run).or_default().supervised_by = Some(SupervisedBy::Runner(runner));
         receiver
     }
 
     /// Notes that the daemon stands in for the run's runner. Returns the requests to stop the run.
     pub fn set_orphaned(&mut self, run: RunId) -> mpsc::UnboundedReceiver<StopMode> {
         let (sender, stops) = mpsc::unbounded_channel();
-        self.0.entry(run).or_default().supervised_by = Some(SupervisedBy::Daemon(sender));
+        self.runs.entry(run).or_default().supervised_by = Some(SupervisedBy::Daemon(sender));
         stops
     }
 
     /// Returns the frames for the command that asked for the run.
     pub fn add_caller(&mut self, run: RunId) -> mpsc::Receiver<Vec<u8>> {
         let (sender, frames) = mpsc::channel(2);
-        self.0.entry(run).or_default().caller = Some(sender);
+        self.runs.entry(run).or_default().caller = Some(sender);
         frames
     }
 
     pub fn caller(&self, run: RunId) -> Option<mpsc::Sender<Vec<u8>>> {
-        self.0.get(&run)?.caller.clone()
+        self.runs.get(&run)?.caller.clone()
     }
 
     /// None if the run has not been launched, has ended, or has lost its runner.
     pub fn runner(&mut self, run: RunId) -> Option<&mut RunnerState> {
-        match &mut self.0.get_mut(&run)?.supervised_by {
+        match &mut self.runs.get_mut(&run)?.supervised_by {
             Some(SupervisedBy::Runner(runner)) => Some(runner),
             _ => None,
         }
     }
 
     pub fn is_stuck(&self, run: RunId) -> bool {
-        self.0.get(&run).is_some_and(|run| run.is_stuck && run.supervised_by.is_some())
+        self.runs.get(&run).is_some_and(|run| run.is_stuck && run.supervised_by.is_some())
     }
 
     pub fn set_stuck(&mut self, run: RunId) {
@@ -107,7 +119,7 @@ impl Runs {
     }
 
     pub fn active(&self) -> impl Iterator<Item = RunId> {
-        self.0.iter().filter(|(_, run)| run.supervised_by.is_some()).map(|(id, _)| *id)
+        self.runs.iter().filter(|(_, run)| run.supervised_by.is_some()).map(|(id, _)| *id)
     }
 
     /// Asks whoever supervises a run to stop it. If that has just gone, its end is noticed anyway.
@@ -124,7 +136,7 @@ impl Runs {
             Some(SupervisedBy::Daemon(stops)) => {
                 let _ = stops.send(mode);
             }
-            Some(SupervisedBy::Nobody(_)) | None => {}
+            Some(SupervisedBy::Nobody(..)) | None => {}
         }
     }
 
@@ -138,14 +150,14 @@ impl Runs {
     }
 
     fn supervised_by(&self, run: RunId) -> Option<&SupervisedBy> {
-        self.0.get(&run)?.supervised_by.as_ref()
+        self.runs.get(&run)?.supervised_by.as_ref()
     }
 
     fn change(&mut self, id: RunId, change: impl FnOnce(&mut Run)) {
-        let Some(run) = self.0.get_mut(&id) else { return };
+        let Some(run) = self.runs.get_mut(&id) else { return };
         change(run);
         if run.supervised_by.is_none() && run.caller.is_none() {
-            self.0.remove(&id);
+            self.runs.remove(&id);
         }
     }
 }

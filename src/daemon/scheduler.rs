@@ -1,6 +1,6 @@
 //! Drives the engine: passes it inputs, and carries out its actions.
 
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -12,11 +12,12 @@ use tokio::task::spawn_local;
 
 use super::disk::Disk;
 use super::event_feed::EventFeed;
+use super::fleet_message::{Launch, ToFleet};
 use super::launcher::{Launcher, RunnerProcess};
 use super::reporter::Reporter;
 use super::runs::Runs;
 use super::timers::Timers;
-use crate::control::{self, Reply, Report};
+use crate::control::{self, FromStore, Reply, Report};
 use crate::engine::{Action, Engine, Input, Now};
 use crate::model::{
     Event, EventKind, Exit, Holder, Job, Outcome, Reason, RunId, RunSpec, Status, StopMode, Table, Trigger, Wait,
@@ -38,6 +39,9 @@ pub struct Scheduler {
     reporter: Rc<Reporter>,
     to_launch: mpsc::UnboundedSender<ToLaunch>,
     to_announce: mpsc::UnboundedSender<OwnEvent>,
+    to_fleet: mpsc::UnboundedSender<ToFleet>,
+    /// Whether any table of this daemon has had a job with a store.
+    has_had_store: Cell<bool>,
     /// The table in force.
     table: watch::Sender<Arc<Table>>,
     /// Notified after each step of the engine, and when a run turns out to be stuck.
@@ -46,8 +50,8 @@ pub struct Scheduler {
 
 /// Work for the [`super::launch_queue`].
 pub enum ToLaunch {
-    /// With the runner that was started ahead for it, if one was.
-    Run(Arc<Job>, RunSpec, Option<RunnerProcess>),
+    /// With the runner that was started ahead for it, if one was, and what its store has said, if it has one.
+    Run(Box<Launch>, Option<RunnerProcess>, Option<FromStore>),
     /// The ledger must be saved before anything more is launched.
     Checkpoint,
 }
@@ -68,11 +72,14 @@ impl Scheduler {
         events: Rc<EventFeed>,
         disk: Rc<Disk>,
         reporter: Rc<Reporter>,
+        to_fleet: mpsc::UnboundedSender<ToFleet>,
     ) -> io::Result<(Rc<Self>, mpsc::UnboundedReceiver<ToLaunch>)> {
         let ((to_launch, launches), (to_announce, own_events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let scheduler = Rc::new(Self {
             log: Arc::new(Mutex::new(log::Writer::new(state))),
             table: watch::Sender::new(engine.table().clone()),
+            has_had_store: Cell::new(engine.table().jobs.iter().any(|job| job.has_store())),
+            to_fleet,
             engine: RefCell::new(engine),
             runs: RefCell::default(),
             timers: Timers::new()?,
@@ -147,7 +154,11 @@ impl Scheduler {
             self.launcher.cancel_prestarted();
         }
         if let Input::Table(table) = &input {
+            self.has_had_store.update(|has| has || table.jobs.iter().any(|job| job.has_store()));
             self.table.send_replace(table.clone());
+        }
+        if let Input::Holding(run, holder) = &input {
+            self.tell_fleet(|| ToFleet::Holding(*run, holder.clone()));
         }
         let actions = self.engine_mut().step(Now { wall: Timestamp::now(), uptime: uptime() }, input);
         let mut stops = Vec::new();
@@ -155,9 +166,14 @@ impl Scheduler {
             // The tasks that these channels lead to last as long as the daemon.
             match action {
                 Action::Launch(job, spec) => {
-                    self.runs().set_unlaunched(spec.clone());
-                    let prestarted = self.launcher.take_prestarted(&job);
-                    let _ = self.to_launch.send(ToLaunch::Run(job, spec, prestarted));
+                    let number = self.runs().set_unlaunched(spec.clone());
+                    match job.has_store() {
+                        true => self.tell_fleet(|| ToFleet::Claim(Launch { job, spec, number })),
+                        false => self.launch(Launch { job, spec, number }, None),
+                    }
+                }
+                Action::PassedOver { job, first, uncertain } => {
+                    self.tell_fleet(|| ToFleet::PassedOver { job, first, uncertain });
                 }
                 Action::Checkpoint => drop(self.to_launch.send(ToLaunch::Checkpoint)),
                 Action::Stop(run, mode) => stops.push((run, mode)),
@@ -175,6 +191,19 @@ impl Scheduler {
         self.changed.send_replace(());
     }
 
+    /// Puts a run in the launch queue.
+    pub fn launch(&self, launch: Launch, from_store: Option<FromStore>) {
+        let prestarted = self.launcher.take_prestarted(&launch.job);
+        let _ = self.to_launch.send(ToLaunch::Run(launch.into(), prestarted, from_store));
+    }
+
+    /// The message is made only if there is a store.
+    pub fn tell_fleet(&self, message: impl FnOnce() -> ToFleet) {
+        if self.has_had_store.get() {
+            let _ = self.to_fleet.send(message());
+        }
+    }
+
     /// Asks whoever supervises a run to stop it, or skips it if it has no runner yet.
     pub fn stop(&self, run: RunId, mode: StopMode) {
         let unlaunched = self.runs().unlaunched(run).cloned();
@@ -189,19 +218,26 @@ impl Scheduler {
                 EventKind::skip(Reason::Cancelled, None)
             }
         };
-        self.log(spec.event(Timestamp::now(), hostname(), skip));
-        self.end_run(run);
+        self.end_unlaunched(&spec, skip);
+    }
+
+    /// Logs the end of a run that has no runner, and takes it out of the registry.
+    pub fn end_unlaunched(&self, spec: &RunSpec, end: EventKind) {
+        self.log(spec.event(Timestamp::now(), hostname(), end));
+        self.end_run(spec.run);
     }
 
     /// See [`Input::Blocked`].
     pub fn take_back(&self, run: RunId, wait: Wait, holder: Option<Holder>, queued: bool) {
         self.runs().end(run);
+        self.tell_fleet(|| ToFleet::Returned(run));
         self.input(Input::Blocked { run, wait, holder, queued });
     }
 
     /// Takes a run out of the registry, which frees its lock for the next.
     pub fn end_run(&self, run: RunId) {
         self.runs().end(run);
+        self.tell_fleet(|| ToFleet::Ended(run));
         self.input(Input::Ended(run));
         // It may be owed another attempt.
         self.events.needs_read.notify_one();
@@ -210,11 +246,6 @@ impl Scheduler {
     pub fn mark_stuck(&self, run: RunId) {
         self.runs().set_stuck(run);
         self.changed.send_replace(());
-    }
-
-    /// Logs the end of a run that has no runner to do so.
-    pub fn log_failure(&self, spec: &RunSpec, outcome: Outcome, error: String) {
-        self.log(spec.event(Timestamp::now(), hostname(), EventKind::failed(outcome, error)));
     }
 
     /// Logs that an attempt's runner has died. Another attempt is owed if the job has retries left.
@@ -244,8 +275,13 @@ impl Scheduler {
         spawn_local(async move { appended.await.iter().for_each(|(was_logged, event)| feed.note(event, *was_logged)) });
     }
 
-    /// Logs one of the daemon's own events, and sends it to the command that asked for the run, if one did.
     fn log(&self, event: Event) {
+        self.tell_fleet(|| ToFleet::Event(event.clone().into()));
+        self.log_here(event);
+    }
+
+    /// Logs one of the daemon's own events, and sends it to the command that asked for the run, if one did.
+    pub fn log_here(&self, event: Event) {
         let (log, line) = (self.log.clone(), event.clone());
         let append = move || log.lock().expect("appending does not panic").append_when_possible(&line);
         let append = Box::pin(self.disk.submit(append));

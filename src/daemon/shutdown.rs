@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::alerts::Alerts;
 use super::children::Children;
 use super::disk::Disk;
+use super::fleet::Fleet;
 use super::ledger_sync::LedgerSync;
 use super::reload_handle::ReloadHandle;
 use super::reporter::Reporter;
@@ -35,6 +36,7 @@ pub struct Shutdown {
     pub ledger: Rc<LedgerSync>,
     pub disk: Rc<Disk>,
     pub alerts: Rc<Alerts>,
+    pub fleet: Rc<Fleet>,
     pub children: Rc<Children>,
     pub reloads: ReloadHandle,
     pub reporter: Rc<Reporter>,
@@ -76,7 +78,12 @@ impl Shutdown {
         self.reporter.milestone(Milestone::DaemonStopped, message);
         tokio::select! {
             () = async {
+                // The store gets the runs' ends, which may call for alerts, and then hears that those were sent.
+                let has_answered = self.fleet.flush().await;
                 self.alerts.finish().await;
+                if has_answered {
+                    self.fleet.flush().await;
+                }
                 // All that was given to the disk's thread before this has then been written.
                 self.disk.submit(|| ()).await;
             } => {}

@@ -13,6 +13,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::event_feed::EventFeed;
+use super::fleet_message::{RunnerSocket, ToFleet};
 use super::launcher::{Launcher, RunnerProcess};
 use super::ledger_sync::LedgerSync;
 use super::orphans::Orphans;
@@ -25,6 +26,7 @@ use crate::control::{self, Attach, Frame, Reply, Report};
 use crate::engine::{Input, OpenRun};
 use crate::model::{Event, EventKind, Holder, Job, RunId, RunSpec, Trigger};
 use crate::state::Follower;
+use crate::store::Grant;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::Signal;
@@ -63,15 +65,15 @@ impl Supervisor {
     /// Follows a runner that has just been told to go.
     pub fn follow(self: &Rc<Self>, runner: RunnerProcess, job: Arc<Job>, spec: RunSpec, ticket: Ticket) {
         let (supervisor, followed) = (self.clone(), self.register(runner.id, spec, Some(job), Some(ticket)));
-        spawn_local(async move { supervisor.read_reports(runner.socket, followed).await });
+        spawn_local(async move { supervisor.read_reports(runner.socket, followed, None).await });
     }
 
     /// Follows a runner that an earlier daemon started, and that has connected to this one.
     pub async fn attach(&self, socket: UnixStream, attach: Attach) {
-        let Attach { runner, spec, lock, fingerprints, holder, .. } = attach;
+        let Attach { runner, spec, lock, fingerprints, holder, grant, .. } = attach;
         let followed = self.register(runner, spec.clone(), self.scheduler.table().job(&spec.job).cloned(), None);
         self.scheduler.input(Input::Adopt { spec, lock, fingerprints, holder });
-        self.read_reports(socket, followed).await;
+        self.read_reports(socket, followed, grant).await;
     }
 
     pub async fn wait_for_earlier_runners(&self) {
@@ -129,8 +131,12 @@ impl Supervisor {
     }
 
     /// Reads a runner's reports until it exits, which is after its run has ended if detached processes go on printing.
-    async fn read_reports(&self, socket: UnixStream, mut followed: Followed) {
+    async fn read_reports(&self, socket: UnixStream, mut followed: Followed, grant: Option<Box<Grant>>) {
         let (run, console) = (followed.spec.run, &self.reporter.console);
+        // Dropping the last handle to this half would end the runner's side too, so one is kept to the end.
+        let (socket, to_runner) = socket.into_split();
+        let to_runner = RunnerSocket(Rc::new(to_runner));
+        self.scheduler.tell_fleet(|| ToFleet::Runner(run, to_runner.clone(), grant));
         let (mut socket, mut lines) = (tokio::io::BufReader::with_capacity(1024, socket), OutputLines::default());
         let mut has_detached = false;
         loop {
@@ -181,6 +187,7 @@ impl Supervisor {
         match report {
             Report::Event { event, unlogged } => {
                 self.scheduler.announce(event, unlogged.as_deref());
+                self.scheduler.tell_fleet(|| ToFleet::Event(event.clone().into()));
                 if event.kind.is_final() {
                     self.scheduler.runs().remove_caller(run);
                     self.scheduler.end_run(run);

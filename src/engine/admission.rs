@@ -117,7 +117,7 @@ impl Admission<'_> {
 
     fn give_up(&self, run: &Waiter, job: &Job) -> Decision {
         match &run.wait {
-            Wait::Store { error } => Decision::Skip(EventKind::lock_error(error.clone())),
+            Wait::Store { error } => Decision::Skip(EventKind::store_down(error.clone())),
             Wait::Lock => skip(Reason::QueueTimeout, self.holder(run)),
             Wait::Pool { .. } | Wait::Room { .. } | Wait::Boot => self.skip_while(Reason::QueueTimeout, run, job),
             // Only time without a daemon, or what is left of the last attempt, can outlast these.

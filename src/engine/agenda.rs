@@ -12,7 +12,6 @@ use super::context::Context;
 use super::ledger::{Ledger, Rewound, SlotAccount, THREE_HOURS};
 use crate::model::{Job, Name, Table, Trigger};
 use crate::schedule::{SlotCache, Slots, Timetable};
-use crate::sys::stable_hash;
 
 /// A slot noticed less late than this still runs, and a step back no longer than this repeats nothing.
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
@@ -58,7 +57,7 @@ impl Agenda {
         let is_new_boot = self.ledger.enter_boot(boot, context.now);
         for (name, (since, through)) in std::mem::take(&mut self.ledger.logged_slots) {
             let Some(job) = table.job(&name) else { continue };
-            let slots = SlotAccount { since, through, schedule: schedule_hash(job), rewound: None };
+            let slots = SlotAccount { since, through, schedule: job.schedule_hash(), rewound: None };
             self.ledger.accounts.entry(name).or_default().slots = Some(slots);
         }
         let mut replayed = std::mem::take(&mut self.ledger.replayed);
@@ -84,7 +83,7 @@ impl Agenda {
         }
         // It is not known when such a schedule took effect, so its slots may never have been due.
         let has_changed =
-            |job: &&Arc<Job>| self.ledger.slots(&job.name).is_some_and(|it| it.schedule != schedule_hash(job));
+            |job: &&Arc<Job>| self.ledger.slots(&job.name).is_some_and(|it| it.schedule != job.schedule_hash());
         let rescheduled: BTreeSet<&Name> = table.jobs.iter().filter(has_changed).map(|job| &job.name).collect();
         self.update_accounts(context, table);
         self.follow_step_back(context);
@@ -142,15 +141,22 @@ impl Agenda {
         found
     }
 
-    /// On a host that is new to a job, hands out the latest slot that the fleet has not run.
-    pub fn catch_up_with_fleet(&mut self, context: &Context, name: &Name, last_run: Timestamp) -> Vec<Due> {
+    /// On a host that is new to a job, hands out the latest slot that the fleet has not dealt with, if a host that had
+    /// been down would still run it.
+    pub fn catch_up_with_fleet(&mut self, context: &Context, name: &Name, dealt_with: Timestamp) -> Vec<Due> {
         let (Some(job), Some(account)) = (context.table.job(name), self.ledger.slots(name)) else { return Vec::new() };
-        let Some(max_age) = job.timing.catch_up else { return Vec::new() };
         let now = context.now.wall;
-        match job.timetable().between(last_run.max(now - max_age), context.latest_due(job, now)) {
-            Some(owed) if owed.last <= account.since => vec![self.hand_out(job, Trigger::CatchUp, owed.last)],
-            _ => Vec::new(),
-        }
+        let Some(slot) = job.timetable().last_until(now).filter(|slot| dealt_with < *slot && *slot <= account.since)
+        else {
+            return Vec::new();
+        };
+        let lateness = context.latest_due(job, now).duration_since(slot);
+        let trigger = match job.timing.catch_up {
+            _ if lateness < MINUTE => Trigger::Schedule,
+            Some(max_age) if lateness.unsigned_abs() <= max_age => Trigger::CatchUp,
+            _ => return Vec::new(),
+        };
+        vec![self.hand_out(job, trigger, slot)]
     }
 
     /// Follows the context's new table. The marks must have been advanced under the `previous` one.
@@ -200,7 +206,7 @@ impl Agenda {
         logged.sort_unstable();
         let (last_tick, uncertain_until) = (self.ledger.clock, self.ledger.uncertain_until);
         let account = self.ledger.slots_mut(&job.name);
-        if account.schedule != schedule_hash(job) {
+        if account.schedule != job.schedule_hash() {
             // The schedule was edited while the daemon was down, so it says nothing about the time before.
             account.through = account.through.max(last_tick);
         }
@@ -218,7 +224,7 @@ impl Agenda {
         let may_return = |name: &Name| table.incomplete && previous.position(name).is_none();
         self.ledger.accounts.retain(|name, _| table.position(name).is_some() || may_return(name));
         for job in &table.jobs {
-            let schedule = schedule_hash(job);
+            let schedule = job.schedule_hash();
             let slots = &mut self.ledger.accounts.entry(job.name.clone()).or_default().slots;
             // A job that returns owes the slots of its absence, unless its schedule has changed or cron may have run it.
             if previous.position(&job.name).is_none() {
@@ -330,11 +336,6 @@ fn timetable<'a>(job: &'a Job, account: &SlotAccount) -> Timetable<'a> {
         Some(rewound) if !rewound.far => job.timetable().fixed_after(rewound.high),
         _ => job.timetable(),
     }
-}
-
-fn schedule_hash(job: &Job) -> u32 {
-    let schedules = job.schedules.iter().filter(|_| job.timing.enabled).map(|schedule| schedule.as_str());
-    stable_hash(schedules.chain([job.timing.timezone.name()])) as u32
 }
 
 fn is_due_at_boot(job: &Job) -> bool {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Event, EventKind, Name, Outcome, Reason, Table, Trigger, Upstream};
+use crate::model::{Event, EventKind, Name, Outcome, Reason, Skip, Table, Trigger, Upstream};
 
 /// For each job, how many slots that succeeded are listed, and how many in all.
 const MAX_SUCCESSES: usize = 32;
@@ -27,6 +27,9 @@ pub struct Chains {
 struct Link {
     upstream: Vec<Name>,
     downstream: Vec<Name>,
+    /// Another host may run a slot that this one has skipped.
+    #[serde(default)]
+    has_store: bool,
     slots: BTreeMap<Timestamp, SlotState>,
     /// A slot up to this one that is not listed counts as having succeeded.
     floor: Option<Timestamp>,
@@ -71,7 +74,9 @@ impl Chains {
         for job in table.jobs.iter().filter(|job| job.timing.enabled && !job.timing.after.is_empty()) {
             self.links.entry(job.name.clone()).or_default().upstream.clone_from(&job.timing.after);
             for upstream in &job.timing.after {
-                self.links.entry(upstream.clone()).or_default().downstream.push(job.name.clone());
+                let link = self.links.entry(upstream.clone()).or_default();
+                link.downstream.push(job.name.clone());
+                link.has_store = table.job(upstream).is_some_and(|upstream| upstream.has_store());
             }
         }
         // A pending slot stays until the engine has logged what became of it.
@@ -79,7 +84,22 @@ impl Chains {
             .retain(|_, link| !(link.upstream.is_empty() && link.downstream.is_empty() && link.pending.is_empty()));
     }
 
+    /// For an event of this host.
     pub fn apply(&mut self, event: &Event) {
+        let has_store = self.links.get(&event.job).is_some_and(|link| link.has_store);
+        self.apply_for(event, |_| !has_store || matches!(event.kind, EventKind::Exit(_)));
+    }
+
+    /// For an event that speaks for the whole fleet, and may be one of this host's again.
+    pub fn apply_from_fleet(&mut self, event: &Event, is_concerned: impl Fn(&Name) -> bool) {
+        let state = self.links.get(&event.job).zip(event.slot).and_then(|(link, slot)| link.state(slot));
+        if state != Some(SlotState::Succeeded) {
+            self.apply_for(event, is_concerned);
+        }
+    }
+
+    /// `is_concerned` chooses the later jobs that it is passed on to.
+    fn apply_for(&mut self, event: &Event, is_concerned: impl Fn(&Name) -> bool) {
         let (Some(slot), Some(link)) = (event.slot, self.links.get_mut(&event.job)) else { return };
         let before = link.state(slot);
         let Some(state) = state_after(before, event) else { return };
@@ -96,12 +116,13 @@ impl Chains {
             (SlotState::Failed | SlotState::Skipped, kind) => {
                 let paused = matches!(kind, EventKind::Skip(skip)
                     if skip.reason == Reason::Paused || skip.upstream.as_ref().is_some_and(|it| it.paused));
-                Some(Upstream { job: event.job.clone(), paused: paused && state == SlotState::Skipped })
+                let (job, earlier) = (event.job.clone(), causes_of(kind));
+                Some(Upstream { job, paused: paused && state == SlotState::Skipped, earlier })
             }
         };
         // Nothing after this job can have run for a slot that it has only now started for the first time.
         let is_first_attempt = matches!(&event.kind, EventKind::Exit(exit) if exit.attempt == 1);
-        for job in link.downstream.clone() {
+        for job in link.downstream.clone().into_iter().filter(is_concerned) {
             self.pass_on(job, slot, Pending { due: event.time, upstream: upstream.clone() }, is_first_attempt);
         }
     }
@@ -168,6 +189,17 @@ impl Link {
             self.floor = self.floor.max(Some(forgotten));
         }
     }
+}
+
+/// The jobs that an `upstream` skip came through. Of a long chain, only the nearest and the cause are named.
+fn causes_of(kind: &EventKind) -> Vec<Name> {
+    const MAX_NAMED: usize = 8;
+    let EventKind::Skip(Skip { upstream: Some(upstream), .. }) = kind else { return Vec::new() };
+    let mut causes: Vec<Name> = upstream.causes().cloned().collect();
+    if causes.len() > MAX_NAMED {
+        causes.remove(MAX_NAMED - 1);
+    }
+    causes
 }
 
 /// None for an event that says nothing of the slot.

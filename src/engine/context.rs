@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::interface::{Action, Now};
-use crate::model::{EventKind, Job, Name, Pause, Reason, RunSpec, Skip, Table, Trigger, wall_time_of};
+use crate::model::{EventKind, FleetPause, Job, Name, Pause, Reason, RunSpec, Skip, Table, Trigger, wall_time_of};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
@@ -22,6 +22,7 @@ pub struct Context {
     pub stage: Stage,
     pub is_booting: bool,
     pub pauses: BTreeMap<Name, Pause>,
+    pub fleet_pause: Option<FleetPause>,
     pub table: Arc<Table>,
     pub host: String,
     pub now: Now,
@@ -35,7 +36,13 @@ impl Context {
     }
 
     pub fn pause_of(&self, job: &Name) -> Option<&Pause> {
-        self.pauses.get(job).filter(|pause| pause.is_active_at(self.now.wall))
+        self.pause_at(job, self.now.wall)
+    }
+
+    pub fn pause_at(&self, job: &Name, now: Timestamp) -> Option<&Pause> {
+        let has_no_store = || self.table.job(job).is_some_and(|job| !job.has_store());
+        let of_fleet = self.fleet_pause.as_ref().filter(|_| has_no_store()).and_then(|fleet| fleet.of(job));
+        self.pauses.get(job).into_iter().chain(of_fleet).find(|pause| pause.is_active_at(now))
     }
 
     /// The event for a run that its job's pause forbids, if it does. A manual run is never paused.

@@ -1,6 +1,6 @@
 //! Turns what is due, by the agenda, a chain or the log, into runs for the registry.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -8,11 +8,11 @@ use jiff::Timestamp;
 use super::agenda::Due;
 use super::chains::Pending;
 use super::context::Context;
-use super::interface::Action;
+use super::interface::{Action, OwedSlot};
 use super::ledger::Ledger;
 use super::owed::Owed;
 use super::registry::Registry;
-use crate::model::{Event, EventKind, Job, Name, Overlap, Reason, RunId, RunSpec, Skip, Table, Trigger};
+use crate::model::{Event, EventKind, Job, Name, Overlap, Reason, RunId, RunSpec, Skip, Table, Trigger, Wait};
 use crate::schedule::{SlotCache, Slots};
 
 /// A slot gives the holder of its lock this long to finish, or this share of the job's interval if that is less.
@@ -45,6 +45,9 @@ impl Dispatch<'_> {
                         self.set_patience(&mut spec, job, slot_cache.next(job.timetable(), after));
                     }
                     self.registry.admit(self.context, self.ledger, spec);
+                }
+                Due::Missed { job, slots, uncertain } if table.job(&job).is_some_and(|job| job.has_store()) => {
+                    self.context.actions.push(Action::PassedOver { job, first: slots.first, uncertain });
                 }
                 Due::Missed { job, slots: Slots { count, first, last }, uncertain } => {
                     let uncertain =
@@ -101,6 +104,32 @@ impl Dispatch<'_> {
             // This boot has a run of its own.
             self.context.log(&spec, EventKind::skip(Reason::Cancelled, None));
         } else {
+            self.registry.resume(self.context, self.ledger, spec, wait, not_before);
+        }
+    }
+
+    /// Takes up slots that are owed in the fleet. Each gets a run of its own here, and the store grants one host's.
+    pub fn take_up(&mut self, slots: Vec<OwedSlot>) {
+        let in_registry = self.registry.all().map(|spec| (&spec.job, spec.slot, spec.attempt));
+        let in_log = self.ledger.owed().map(|event| (&event.job, event.slot, event.next_attempt()));
+        let mut own_attempts = HashMap::new();
+        for (job, slot, attempt) in in_registry.chain(in_log) {
+            let highest = own_attempts.entry((job.clone(), slot)).or_default();
+            *highest = attempt.max(*highest);
+        }
+        for OwedSlot { job, trigger, slot, attempt, not_before, until } in slots {
+            let is_enabled = self.context.table.job(&job).is_some_and(|job| job.timing.enabled);
+            let is_coming = self.ledger.accounted_for(&job).is_some_and(|(_, through)| through < slot);
+            let is_own = own_attempts.get(&(job.clone(), Some(slot))).is_some_and(|own| *own >= attempt);
+            if !is_enabled || is_own || is_coming && attempt == 1 && trigger != Trigger::After {
+                continue;
+            }
+            let wait_until = Some(self.context.uptime_of(until, Duration::MAX));
+            let spec = RunSpec { attempt, wait_until, ..self.spec_for(job, trigger, slot) };
+            let (wait, not_before) = match attempt {
+                1 => (Wait::Launch, Duration::ZERO),
+                _ => (Wait::Retry { attempt, at: not_before }, self.context.uptime_of(not_before, Duration::MAX)),
+            };
             self.registry.resume(self.context, self.ledger, spec, wait, not_before);
         }
     }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::model::{Event, Holder, Job, Name, Pause, RunId, RunSpec, StopMode, Table, Wait};
+use crate::model::{
+    Event, EventKind, FleetPause, Holder, Job, Name, Pause, RunId, RunSpec, StopMode, Table, Trigger, Wait,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -29,14 +31,25 @@ pub enum Input {
     Tick,
     Table(Arc<Table>),
     Pauses(BTreeMap<Name, Pause>),
+    /// It holds the jobs with no store. The store itself refuses the others.
+    FleetPause(Option<FleetPause>),
     /// Someone asks for a run now.
     Run(RunSpec),
-    /// The fleet last started this job at this slot, which matters if the job catches up and this host is new.
+    /// The fleet has dealt with this job's slots up to this instant, which matters if this host is new.
     FleetRan(Name, Timestamp),
+    /// Slots that are owed in the fleet, and that this host may not know of.
+    FleetOwes(Vec<OwedSlot>),
+    /// Runs of jobs in chains that the fleet has settled. `since` is when it first had each of its jobs there.
+    FleetSettled {
+        events: Vec<Event>,
+        since: BTreeMap<Name, Timestamp>,
+    },
+    /// The store says that a run which waits here is not needed, as this skip explains.
+    NotNeeded(RunId, EventKind),
     /// A runner found its lock taken by someone outside the registry, and waits.
     Waiting(RunId, Holder),
-    /// A run cannot be given a runner yet, for want of what the cause names.
-    NoRoom(RunId, String),
+    /// A run cannot be given a runner yet: there is no room, or its store has not granted it.
+    Delayed(RunId, Wait, Holder),
     /// A run has not started after all, holds nothing and has no runner. It is to wait here. `queued` says that its
     /// `queue` event has been logged.
     Blocked {
@@ -64,10 +77,27 @@ pub enum Input {
 }
 
 #[derive(Clone, Debug)]
+pub struct OwedSlot {
+    pub job: Name,
+    pub trigger: Trigger,
+    pub slot: Timestamp,
+    pub attempt: u32,
+    pub not_before: Timestamp,
+    pub until: Timestamp,
+}
+
+#[derive(Clone, Debug)]
 pub enum Action {
     Launch(Arc<Job>, RunSpec),
     Stop(RunId, StopMode),
     Log(Event),
+    /// This host has passed over slots of a job with a store, from this one on. They are missed unless another host
+    /// has spoken for them. `uncertain` is as in [`EventKind::Missed`].
+    PassedOver {
+        job: Name,
+        first: Timestamp,
+        uncertain: bool,
+    },
     /// Save the ledger before the next action: the log alone could not rebuild what has just changed in it.
     Checkpoint,
 }

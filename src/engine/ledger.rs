@@ -146,6 +146,16 @@ impl Ledger {
         Blocked::follow(&mut account.blocked, event)
     }
 
+    /// Updates the chains with what the fleet has settled. A job owes nothing for what was settled before it existed:
+    /// in the fleet, as `since` says, or else on this host.
+    pub(super) fn apply_from_fleet(&mut self, events: &[Event], since: &BTreeMap<Name, Timestamp>) {
+        let Self { chains, accounts, .. } = self;
+        let since = |job: &Name| since.get(job).copied().or_else(|| Some(accounts.get(job)?.slots.as_ref()?.since));
+        for event in events {
+            chains.apply_from_fleet(event, |job| since(job).is_some_and(|since| since <= event.time));
+        }
+    }
+
     /// Notes whether an event's run is now owed, running or over.
     fn follow_run(&mut self, event: &Event) {
         let run = event.run;

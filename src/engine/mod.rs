@@ -25,7 +25,7 @@ pub use active::Phase;
 use agenda::Agenda;
 use context::{Context, Stage};
 use dispatch::Dispatch;
-pub use interface::{Action, Input, Now, Wake};
+pub use interface::{Action, Input, Now, OwedSlot, Wake};
 use jiff::Timestamp;
 pub use ledger::{Ledger, OpenRun};
 use owed::Owed;
@@ -34,7 +34,7 @@ use wait_list::Place;
 use workers::Workers;
 
 use crate::model::{
-    EventKind, Holder, Job, Name, Pause, Reason, RunId, RunSpec, StopMode, Table, Trigger, Wait, WaitingRun,
+    EventKind, FleetPause, Holder, Job, Name, Pause, Reason, RunId, RunSpec, StopMode, Table, Trigger, Wait, WaitingRun,
 };
 
 pub struct Engine {
@@ -56,6 +56,7 @@ impl Engine {
             stage: Stage::Recovering,
             is_booting: false,
             pauses: BTreeMap::new(),
+            fleet_pause: None,
             table,
             host: host.to_owned(),
             now,
@@ -83,11 +84,11 @@ impl Engine {
             Input::Table(table) => self.change_table(table),
             Input::Pauses(pauses) => {
                 context.pauses = pauses;
-                let in_runner =
-                    |context: &Context, spec: &RunSpec| context.skip_if_paused(spec).map(|_| StopMode::Pause);
-                let paused: HashSet<Name> = context.pauses.keys().cloned().collect();
-                registry.reconsider(context, ledger, |spec| paused.contains(&spec.job), in_runner);
-                registry.decide_at(context, ledger, &Place::Pause);
+                self.follow_pauses();
+            }
+            Input::FleetPause(pause) => {
+                context.fleet_pause = pause;
+                self.follow_pauses();
             }
             // Until then the registry lacks the runs of the last daemon.
             Input::Run(spec) if context.stage == Stage::Recovering => self.early_requests.push(spec),
@@ -96,12 +97,24 @@ impl Engine {
                 let due = self.agenda.catch_up_with_fleet(&self.context, &job, slot);
                 self.dispatch().due(due, false);
             }
-            Input::Retry(run) if is_running => self.retry(run),
-            Input::LogRead | Input::FleetRan(..) | Input::Retry(_) => {}
-            Input::Waiting(run, holder) => registry.set_phase(context, ledger, run, Phase::Waiting(Wait::Lock, holder)),
-            Input::NoRoom(run, cause) => {
-                registry.set_phase(context, ledger, run, Phase::Waiting(Wait::Room { cause }, Holder::default()));
+            Input::FleetOwes(slots) if is_running => self.dispatch().take_up(slots),
+            Input::FleetSettled { events, since } if is_running => {
+                self.agenda.ledger.apply_from_fleet(&events, &since);
+                let chained = self.agenda.ledger.chains.take_fresh();
+                self.dispatch().chained(chained, true);
             }
+            Input::Retry(run) if is_running => self.retry(run),
+            Input::LogRead
+            | Input::FleetRan(..)
+            | Input::FleetOwes(_)
+            | Input::FleetSettled { .. }
+            | Input::Retry(_) => {}
+            Input::NotNeeded(run, skip) => drop(registry.skip_waiting(context, run, skip)),
+            Input::Waiting(run, holder) => {
+                registry.note_queue_logged(run);
+                registry.set_phase(context, ledger, run, Phase::Waiting(Wait::Lock, holder));
+            }
+            Input::Delayed(run, wait, holder) => registry.set_phase(context, ledger, run, Phase::Waiting(wait, holder)),
             Input::Holding(run, holder) => registry.set_phase(context, ledger, run, Phase::Running(holder)),
             Input::Blocked { run, wait, holder, queued } => self.take_back(run, (wait, holder), queued),
             Input::Ended(run) => self.end(run),
@@ -161,6 +174,15 @@ impl Engine {
         &self.context.pauses
     }
 
+    pub fn fleet_pause(&self) -> Option<&FleetPause> {
+        self.context.fleet_pause.as_ref()
+    }
+
+    /// The pause that holds a job on this host, which may be the fleet's.
+    pub fn pause_at(&self, job: &Name, now: Timestamp) -> Option<&Pause> {
+        self.context.pause_at(job, now)
+    }
+
     pub fn registry(&self) -> &Registry {
         &self.registry
     }
@@ -174,6 +196,7 @@ impl Engine {
             stage: *stage,
             is_booting: *is_booting,
             pauses,
+            fleet_pause: None,
             table: table.clone(),
             host: host.clone(),
             now,
@@ -211,6 +234,8 @@ impl Engine {
         self.context.stage == Stage::Running
             && self.registry.has_room_for(&self.context, job)
             && !self.is_paused(&job.name)
+            // Another host may get its slot.
+            && !job.has_store()
     }
 
     pub fn is_paused(&self, job: &Name) -> bool {
@@ -240,6 +265,15 @@ impl Engine {
             self.registry.admit(&mut self.context, &self.agenda.ledger, spec);
         }
         self.follow_workers();
+    }
+
+    fn follow_pauses(&mut self) {
+        let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
+        let in_runner = |context: &Context, spec: &RunSpec| context.skip_if_paused(spec).map(|_| StopMode::Pause);
+        let paused: HashSet<Name> =
+            registry.waiting().map(|spec| &spec.job).filter(|job| context.pause_of(job).is_some()).cloned().collect();
+        registry.reconsider(context, ledger, |spec| paused.contains(&spec.job), in_runner);
+        registry.decide_at(context, ledger, &Place::Pause);
     }
 
     fn follow_log(&mut self) {

@@ -21,14 +21,12 @@ impl Owed {
     pub fn of(context: &Context, event: &Event) -> Option<Self> {
         let job = context.table.job(&event.job);
         let timeout = job.map_or(Duration::ZERO, |job| job.locking.queue_timeout);
-        let (wait, attempt, due, until) = match &event.kind {
-            EventKind::Queue { wait, until, attempt, .. } => {
-                (wait.clone(), attempt.unwrap_or(1), event.time, (*until)?)
-            }
+        let attempt = event.next_attempt();
+        let (wait, due, until) = match &event.kind {
+            EventKind::Queue { wait, until, .. } => (wait.clone(), event.time, (*until)?),
             EventKind::Exit(exit) => {
-                let (at, attempt) =
-                    (event.time.checked_add(Duration::from_millis(exit.retry_in_ms?)).ok()?, exit.attempt + 1);
-                (Wait::Retry { attempt, at }, attempt, at, at.checked_add(timeout).ok()?)
+                let at = event.time.checked_add(Duration::from_millis(exit.retry_in_ms?)).ok()?;
+                (Wait::Retry { attempt, at }, at, at.checked_add(timeout).ok()?)
             }
             _ => return None,
         };

@@ -33,8 +33,12 @@ impl Registry {
 
     /// Every run, the launched ones first. A worker that waits to be started is left out, since it is no run to stop.
     pub fn all(&self) -> impl Iterator<Item = &RunSpec> {
-        let waiting = self.waiting.iter().map(|(run, _)| &run.spec).filter(|spec| spec.trigger != Trigger::Always);
-        self.launched().map(|(spec, _)| spec).chain(waiting)
+        self.launched().map(|(spec, _)| spec).chain(self.waiting().filter(|spec| spec.trigger != Trigger::Always))
+    }
+
+    /// The runs that have not been launched.
+    pub fn waiting(&self) -> impl Iterator<Item = &RunSpec> {
+        self.waiting.iter().map(|(run, _)| &run.spec)
     }
 
     pub fn contains(&self, run: RunId) -> bool {
@@ -136,16 +140,23 @@ impl Registry {
         }
     }
 
+    /// For a run whose runner has logged its `queue` event.
+    pub(super) fn note_queue_logged(&mut self, run: RunId) {
+        if let Some(active) = self.active.get_mut(run) {
+            active.spec.queued = true;
+        }
+    }
+
     pub(super) fn set_phase(&mut self, context: &mut Context, ledger: &Ledger, run: RunId, phase: Phase) {
         let Some(active) = self.active.get_mut(run) else { return };
         match &phase {
             Phase::Running(_) => active.started = active.started.or(Some(context.now.uptime)),
-            // Its runner has logged that.
-            Phase::Waiting(Wait::Lock, _) => active.spec.queued = true,
             Phase::Waiting(wait, holder) => {
                 let timeout = context.table.job(&active.spec.job).map(|job| job.locking.queue_timeout);
                 if let Some(timeout) = timeout.filter(|_| active.spec.is_owed()) {
                     active.spec.wait_until.get_or_insert(active.spec.due + timeout);
+                    // Having waited, it waits for its store for as long as for anything else.
+                    active.spec.store_until = active.spec.store_until.max(active.spec.wait_until);
                 }
                 log_queue(context, &mut active.spec, wait, holder.clone(), 1);
             }
@@ -178,7 +189,7 @@ impl Registry {
         let ((wait, outside_holder), mut spec) = (cause, active.spec.clone());
         spec.queued |= queued;
         if let Wait::Store { .. } = wait {
-            spec.wait_until = spec.store_until;
+            spec.wait_until = spec.store_until.or(spec.wait_until);
         }
         let standing = if spec.queued || spec.trigger == Trigger::Always { Standing::Queued } else { Standing::New };
         let delay = RETURN_DELAY.0.saturating_mul(1 << active.returns.min(16)).min(RETURN_DELAY.1);

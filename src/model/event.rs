@@ -74,6 +74,9 @@ pub struct Skip {
     /// For the reason `shutdown`: a person stopped the run, and no edit or shutdown dropped it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stopped: bool,
+    /// The cause is that the job's store could not be used.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub store_down: bool,
 }
 
 /// The job in `after` that did not succeed for the slot.
@@ -83,11 +86,21 @@ pub struct Upstream {
     /// The cause is a pause of that job, or of one before it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
+    /// If that job was itself skipped for one before it: those jobs, the nearest first and the cause last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Name>,
+}
+
+impl Upstream {
+    /// The jobs through which the skip came, nearest first. The last is the one whose slot went wrong.
+    pub fn causes(&self) -> impl Iterator<Item = &Name> {
+        std::iter::once(&self.job).chain(&self.earlier)
+    }
 }
 
 impl Skip {
     pub fn because(reason: Reason) -> Self {
-        Self { reason, holder: None, error: None, upstream: None, pause: None, stopped: false }
+        Self { reason, holder: None, error: None, upstream: None, pause: None, stopped: false, store_down: false }
     }
 }
 
@@ -125,6 +138,9 @@ pub struct Exit {
     /// A shutdown cut the run short.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub shutdown: bool,
+    /// It ran under this host's lock alone, as `on_store_down = "run"` allows.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub without_store: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
@@ -198,6 +214,10 @@ impl EventKind {
         Self::Skip(Skip { error: Some(error), ..Skip::because(Reason::LockError) })
     }
 
+    pub fn store_down(error: String) -> Self {
+        Self::Skip(Skip { error: Some(error), store_down: true, ..Skip::because(Reason::LockError) })
+    }
+
     /// The end of a run that has no exit status to give.
     pub fn failed(outcome: Outcome, error: String) -> Self {
         Self::Exit(Exit { outcome, error: Some(error), ..Exit::default() })
@@ -247,6 +267,15 @@ impl Event {
     /// The runner that a `start` names.
     pub fn runner(&self) -> Option<ProcessId> {
         if let EventKind::Start { runner, .. } = self.kind { Some(runner) } else { None }
+    }
+
+    /// The number of the attempt that a `queue` waits for, or that would follow an `exit`.
+    pub fn next_attempt(&self) -> u32 {
+        match &self.kind {
+            EventKind::Queue { attempt: Some(attempt), .. } => *attempt,
+            EventKind::Exit(exit) => exit.attempt + 1,
+            _ => 1,
+        }
     }
 
     /// Whether its run is from `run --slot`.

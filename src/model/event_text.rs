@@ -45,6 +45,24 @@ impl Event {
         Some(if self.trigger == Trigger::Boot { format!("solocron run {job}") } else { run_slot_command(job, slot) })
     }
 
+    /// For an exit whose retry was owed when `last` ended the run: that exit, made final. None if the slot was stopped,
+    /// or has been taken over by another run.
+    pub fn ended_by(&self, last: &Event, zone: &Zone) -> Option<Event> {
+        let cause = match &last.kind {
+            EventKind::Skip(Skip { stopped: true, .. } | Skip { reason: Reason::Claimed | Reason::Superseded, .. }) => {
+                return None;
+            }
+            EventKind::Skip(skip) if last.is_taken_elsewhere(skip) => return None,
+            EventKind::Skip(_) => format!("its retry was skipped: {}", last.detail(zone)),
+            EventKind::Missed { .. } => "its retry may have run before the machine went down".to_owned(),
+            _ => return None,
+        };
+        let EventKind::Exit(exit) = &self.kind else { return None };
+        let error = Some(exit.error.as_ref().map_or(cause.clone(), |error| format!("{error}; {cause}")));
+        let kind = EventKind::Exit(Exit { retry_in_ms: None, error, ..exit.clone() });
+        Some(Event { time: last.time, kind, ..self.clone() })
+    }
+
     fn describe(&self, holder: &Holder) -> String {
         holder.describe(&self.job, self.time)
     }
@@ -81,7 +99,7 @@ impl Event {
             Reason::Upstream => ("upstream", ": "),
             Reason::Superseded => ("not caught up on, since the job has succeeded meanwhile", ": "),
         };
-        if let Some(Upstream { job, paused }) = &skip.upstream {
+        if let Some(Upstream { job, paused, .. }) = &skip.upstream {
             let why = if *paused { ", because of a pause" } else { "" };
             return format!("{cause}{separator}{job} did not succeed for this slot{why}");
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::name::Name;
-use super::settings::Settings;
+use super::settings::{Overlap, Settings};
 use crate::schedule::{Schedule, Timetable};
 use crate::shell::words;
 use crate::sys::proc::ProcessId;
@@ -147,6 +147,28 @@ impl Job {
             fingerprints.push(stable_hash([self.origin.file.to_string_lossy().into_owned(), user, self.program()]));
         }
         fingerprints
+    }
+
+    /// A hash of all that decides what the job does. In a fleet, two names for it are one job.
+    pub fn identity(&self) -> u64 {
+        let process = &self.process;
+        let surroundings = (&process.user, &process.directory, &process.stdin, &process.env, &process.env_files);
+        stable_hash(serde_json::to_string(&(self.argv(), surroundings)))
+    }
+
+    /// A hash of all that decides when it is due.
+    pub fn schedule_hash(&self) -> u32 {
+        let schedules = self.schedules.iter().filter(|_| self.timing.enabled).map(|schedule| schedule.as_str());
+        stable_hash(schedules.chain([self.timing.timezone.name()])) as u32
+    }
+
+    /// Its lock, unless its runs may overlap.
+    pub fn exclusive_lock(&self) -> Option<&Name> {
+        (self.locking.overlap != Overlap::Allow).then_some(&self.lock)
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.store.lock_store.is_some()
     }
 
     /// How long `jitter` delays this job on a host. It is the same for every slot.

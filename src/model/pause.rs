@@ -1,5 +1,6 @@
 //! A pause of a job, with who made it and why.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
+use super::name::Name;
 use super::text::printable;
 use crate::schedule::Zone;
 use crate::units::count;
@@ -26,6 +28,27 @@ pub struct Pause {
     pub by: Option<Box<Author>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+}
+
+/// `pause --all` in a fleet. It holds the jobs with no store too, and those that are added meanwhile.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FleetPause {
+    pub pause: Pause,
+    /// The jobs that have been resumed one by one since.
+    pub resumed: BTreeSet<Name>,
+}
+
+impl FleetPause {
+    /// Each reading of a store's times differs a little.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let is_near = |one: Timestamp, other: Timestamp| one.duration_since(other).as_secs() == 0;
+        let ends = [self, other].map(|fleet| fleet.pause.until.unwrap_or(Timestamp::MAX));
+        is_near(self.pause.since, other.pause.since) && is_near(ends[0], ends[1]) && self.resumed == other.resumed
+    }
+
+    pub fn of(&self, job: &Name) -> Option<&Pause> {
+        (!self.resumed.contains(job)).then_some(&self.pause)
+    }
 }
 
 /// Who paused or resumed a job.

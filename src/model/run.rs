@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::event::{Event, EventKind, Trigger};
+use super::event::{Event, EventKind, Reason, Trigger};
 use super::holder::Holder;
 use super::name::{Name, RunId};
 use super::settings::Supervision;
@@ -45,6 +45,24 @@ pub struct RunSpec {
     /// The pool in which it was launched. It keeps that place under a later daemon, whatever the table says by then.
     #[serde(default)]
     pub pool: Option<Name>,
+    #[serde(default)]
+    pub former: Option<FormerName>,
+}
+
+/// What other hosts of the fleet call a job that has been renamed. Its runs take that lock and claim too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FormerName {
+    pub job: Name,
+    /// None under `overlap = "allow"`.
+    pub lock: Option<Name>,
+}
+
+/// What a run does that finds its lock busy. Each time is an uptime.
+pub enum OnBusy {
+    Skip(Reason),
+    /// It gives the holder a moment to finish, and logs nothing.
+    TryUntil(Duration),
+    WaitUntil(Duration),
 }
 
 fn first_attempt() -> u32 {
@@ -70,6 +88,7 @@ impl RunSpec {
             grace_until: None,
             store_until: None,
             pool: None,
+            former: None,
         }
     }
 
@@ -81,6 +100,15 @@ impl RunSpec {
     /// Whether the run stays due through a restart once it waits. Any other has a caller, or is a worker.
     pub fn is_owed(&self) -> bool {
         self.is_detached || self.trigger.has_slots()
+    }
+
+    pub fn on_busy(&self, now: Duration) -> OnBusy {
+        match (self.wait_until, self.grace_until) {
+            (None, Some(grace)) if now < grace => OnBusy::TryUntil(grace),
+            (None, _) => OnBusy::Skip(Reason::Busy),
+            (Some(deadline), _) if now >= deadline => OnBusy::Skip(Reason::QueueTimeout),
+            (Some(deadline), _) => OnBusy::WaitUntil(deadline),
+        }
     }
 
     /// The `queue` event to log for a wait. Only a run's first wait has one, and a worker's never does. `now` is the wall

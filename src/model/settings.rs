@@ -160,6 +160,7 @@ pub struct StoreSettings {
     pub lease: Duration,
     pub store_key: Option<String>,
     pub on_store_down: OnStoreDown,
+    pub store_output: u64,
 }
 
 impl Default for StoreSettings {
@@ -170,6 +171,7 @@ impl Default for StoreSettings {
             lease: Duration::from_secs(30),
             store_key: None,
             on_store_down: OnStoreDown::Skip,
+            store_output: 0,
         }
     }
 }

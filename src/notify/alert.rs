@@ -30,6 +30,7 @@ pub enum Trouble {
     Slow,
     CrashLoop,
     TableRejected,
+    StoreDown,
 }
 
 impl Trouble {
@@ -64,6 +65,9 @@ pub struct Alert {
     /// The table file at fault, for an alert that is about no job.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<PathBuf>,
+    /// The store that cannot be used, for such an alert.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub store: Option<String>,
     /// When the incident began.
     pub since: Timestamp,
     /// How often there has been trouble since then.
@@ -83,10 +87,11 @@ impl Alert {
     /// For example, `backup failed on web-1`.
     pub fn headline(&self) -> String {
         let file = || self.file.as_ref().map(|file| file.display().to_string()).unwrap_or_default();
-        let subject = self.job.as_ref().map_or_else(file, Name::to_string);
+        let subject = self.job.as_ref().map(Name::to_string).or_else(|| self.store.clone()).unwrap_or_else(file);
         let kind = self.event.as_ref().map(|event| &event.kind);
         let verb = match (self.state, self.trouble) {
             (AlertState::Recovered, Trouble::TableRejected) => "is accepted again",
+            (AlertState::Recovered, Trouble::StoreDown) => "can be used again",
             (AlertState::Recovered, _) => "has recovered",
             (_, Trouble::Failure) if matches!(kind, Some(EventKind::Exit(exit)) if exit.oom_killed) => {
                 "ran out of memory"
@@ -108,6 +113,7 @@ impl Alert {
             (_, Trouble::Slow) => "is slow",
             (_, Trouble::CrashLoop) => "keeps exiting",
             (_, Trouble::TableRejected) => "has errors",
+            (_, Trouble::StoreDown) => "cannot be used",
         };
         let prefix = if self.state == AlertState::Reminder { "reminder: " } else { "" };
         printable(&format!("{prefix}{subject} {verb} on {}", self.host)).into_owned()
@@ -132,6 +138,7 @@ impl Alert {
                 format!("\nSee `solocron logs {job} --run {run}`. `solocron stop {job}` ends it.")
             }
             Some(Event { job, .. }) => format!("\nSee `solocron why {job}`."),
+            None if self.store.is_some() => "\nIts jobs wait for it. See `solocron status`.".into(),
             None => "\nWhat is at fault is not in force. See `solocron check`.".into(),
         };
         format!("{}{detail}{duration_note}{advice}{}{}", self.headline(), self.chain_line(), self.rerun_line())

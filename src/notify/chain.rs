@@ -31,29 +31,21 @@ impl Dependents {
 }
 
 /// For an `upstream` skip, the jobs through which it came, nearest first. The last is the one whose slot went wrong.
-pub fn causes<'a>(event: &'a Event, trackers: &'a BTreeMap<Name, IncidentTracker>) -> Vec<&'a Name> {
-    let upstream_of = |skip: &'a Event| match &skip.kind {
-        EventKind::Skip(Skip { upstream: Some(upstream), .. }) if skip.slot == event.slot => Some(&upstream.job),
-        _ => None,
-    };
-    let next = |job: &&Name| upstream_of(&trackers.get(*job)?.blocked.as_ref().filter(|it| it.skips > 0)?.latest);
-    // The limit is for a cycle, which edits of the table could leave in the trackers.
-    std::iter::successors(upstream_of(event), next).take(trackers.len() + 1).collect()
+pub fn causes(event: &Event) -> Vec<&Name> {
+    match &event.kind {
+        EventKind::Skip(Skip { upstream: Some(upstream), .. }) => upstream.causes().collect(),
+        _ => Vec::new(),
+    }
 }
 
-/// Whether everyone whom `job` notifies has an open alert about one of the `causes` of its skip.
-pub fn is_told(
-    job: &Job,
-    skip: &Event,
-    causes: &[&Name],
-    trackers: &BTreeMap<Name, IncidentTracker>,
-    table: &Table,
-) -> bool {
+/// Whether everyone whom `job` notifies has an open alert about one of the causes of its skip.
+pub fn is_told(job: &Job, skip: &Event, trackers: &BTreeMap<Name, IncidentTracker>, table: &Table) -> bool {
     let is_in_trouble = |name: &Name| {
         let latest = trackers.get(name).and_then(IncidentTracker::latest_trouble);
         latest.is_some_and(|(time, trouble)| Some(time) >= skip.slot && trouble.settles_slot())
     };
-    let told: Vec<_> = causes.iter().filter(|name| is_in_trouble(name)).filter_map(|name| table.job(name)).collect();
-    job.alerts.mail.is_none()
+    let told: Vec<_> = causes(skip).into_iter().filter(|it| is_in_trouble(it)).filter_map(|it| table.job(it)).collect();
+    !told.is_empty()
+        && job.alerts.mail.is_none()
         && job.alerts.notify.iter().all(|address| told.iter().any(|cause| cause.alerts.notify.contains(address)))
 }

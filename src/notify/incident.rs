@@ -14,7 +14,7 @@ use crate::model::Blocked;
 /// The hours before each reminder. The last repeats, and is under a day so that every failure of a daily job is sent.
 const REMINDER_HOURS: [i64; 3] = [1, 4, 22];
 /// Trouble that returns this soon after a recovery is flapping. It is then over only once it has stayed away this long.
-const FLAP_WINDOW: SignedDuration = SignedDuration::from_hours(1);
+pub const FLAP_WINDOW: SignedDuration = SignedDuration::from_hours(1);
 
 /// What the policy remembers of one job or file.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -124,6 +124,7 @@ impl Incident {
             host: host.into(),
             job: None,
             file: None,
+            store: None,
             since,
             count,
             detail,

@@ -4,7 +4,7 @@
 //! events since the save are evaluated again, and at worst a notification is sent twice.
 //! Only [`Notifier::open`] touches the state folder. Saving is left to the caller, which gets a [`Snapshot`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use super::mail;
 use super::notification::{Failure, Message, Notification};
 use super::outbox::{Dropped, Outbox};
 use super::payload::DeliveryRequest;
-use super::policy::Policy;
+use super::policy::{Policy, StoreNews};
 use crate::engine::Ledger;
 use crate::model::{Command, Event, Job, Level, Name, Notice, Notify, Origin, Problem, RunId, Table};
 use crate::state::{Cursor, Follower, Snapshot, StateDir};
@@ -183,15 +183,32 @@ impl Notifier {
         }
         // An edit that removes a job drops its waiting runs, and those events may come before or after `update`.
         let job_before_edit = || self.table.job(&event.job).cloned();
-        // The skips of a job in the middle of a chain show where those of the next one come from.
-        let is_followed = |job: &Arc<Job>| has_addresses(job) || !job.timing.after.is_empty();
         let job = table.job(&event.job).cloned().or(job_at_start).or_else(job_before_edit);
-        let Some(job) = job.filter(is_followed) else { return self.policy.on_unreported_event(event) };
-        if !event.kind.is_final() && has_addresses(&job) {
+        let Some(job) = job.filter(|job| has_addresses(job)) else { return self.policy.on_unreported_event(event) };
+        if !event.kind.is_final() {
             self.running.insert(event.run, job.clone());
         }
         let notifications = self.policy.on_event(table, &job, event);
         self.enqueue(notifications);
+    }
+
+    /// Queues the alert about a store that is due, if one is, and says whether it was.
+    pub fn add_store_news(&mut self, jobs: &[Arc<Job>], news: StoreNews) -> bool {
+        let notifications = self.policy.on_store(&self.table, jobs.iter(), news, hostname(), Timestamp::now());
+        let is_sent = !notifications.is_empty();
+        self.enqueue(notifications);
+        is_sent
+    }
+
+    /// See [`Policy::take_fleet_timers`].
+    pub fn take_fleet_timers(&mut self) -> Vec<Event> {
+        self.policy.take_fleet_timers()
+    }
+
+    /// The jobs that have an alert which is not delivered yet.
+    pub fn jobs_with_alerts(&self) -> HashSet<Name> {
+        let alerts = self.outbox.notifications().filter(|it| matches!(it.message, Message::Alert(_)));
+        alerts.filter_map(|notification| notification.owner.clone()).collect()
     }
 
     /// The deliveries that are due.
@@ -285,7 +302,7 @@ impl Notifier {
         std::mem::take(&mut self.notices)
     }
 
-    fn enqueue(&mut self, notifications: Vec<Notification>) {
+    pub fn enqueue(&mut self, notifications: Vec<Notification>) {
         for notification in notifications {
             self.outbox.add(notification);
             self.save_soon();

@@ -10,29 +10,40 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::address::{Channel, has_addresses};
-use super::alert::{Alert, AlertState, Trouble};
-use super::chain::{self, Dependents};
-use super::incident::{Incident, IncidentTracker};
+use super::alert::{Alert, Trouble};
+use super::chain::Dependents;
+use super::incident::{FLAP_WINDOW, IncidentTracker};
+use super::job_alerts::{JobAlerts, has_recipient, notification};
 use super::notification::{Message, Notification};
 use super::runs::Runs;
-use super::trouble::{Verdict, judge};
 use crate::engine::OpenRun;
-use crate::model::{Event, EventKind, Job, Name, Notify, Outcome, Problem, Reason, RunId, Table, Trigger};
+use crate::model::{Event, EventKind, Exit, Job, Name, Notify, Outcome, Problem, Reason, RunId, Table, Trigger};
 use crate::sys::proc::ProcessId;
-use crate::units::{format_age, format_duration};
 
 /// The jobs and table files that are in trouble or lately were, and the open runs. It is saved in `alerts.json`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
     jobs: BTreeMap<Name, IncidentTracker>,
     files: BTreeMap<PathBuf, IncidentTracker>,
+    /// By label.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    stores: BTreeMap<String, IncidentTracker>,
     #[serde(default)]
     runs: Runs,
+    #[serde(skip)]
+    fleet_timers: Vec<Event>,
     /// Jobs that left the table while their file had an error. Their addresses are still notified of that error.
     #[serde(skip)]
     removed_jobs: Vec<Arc<Job>>,
     #[serde(skip)]
     dependents: Dependents,
+}
+
+/// How a store stands for this host.
+pub struct StoreNews<'a> {
+    pub label: &'a str,
+    pub is_down: bool,
+    pub detail: String,
 }
 
 impl Policy {
@@ -42,7 +53,7 @@ impl Policy {
             return Vec::new();
         }
         let is_retry = self.runs.get(event.run).is_some_and(|run| run.start.is_some());
-        let failure = self.runs.follow(event).and_then(|run| run.into_failure(event, &job.timing.timezone));
+        let failure = self.runs.follow(event).and_then(|run| run.failed?.ended_by(event, &job.timing.timezone));
         let event = failure.as_ref().unwrap_or(event);
         if !event.is_about_job() {
             return Vec::new();
@@ -54,7 +65,9 @@ impl Policy {
         if is_mailed(job, event) {
             notifications.push(notification(job, Channel::Mailto, Message::Output(Box::new(event.clone()))));
         }
-        notifications.extend(self.alerts_for(table, job, event));
+        if self.is_judged_here(job, event) {
+            notifications.extend(self.with_tracker(table, job, |alerts, tracker| alerts.on_event(tracker, event)));
+        }
         self.set_timer(table, event.run);
         notifications
     }
@@ -66,44 +79,32 @@ impl Policy {
         }
     }
 
-    fn alerts_for(&mut self, table: &Table, job: &Arc<Job>, event: &Event) -> Vec<Notification> {
-        let causes = chain::causes(event, &self.jobs);
-        let is_told = !causes.is_empty() && chain::is_told(job, event, &causes, &self.jobs, table);
-        let job_to_run = causes.last().copied().unwrap_or(&job.name).clone();
-        let mut summary = None;
-        let due = self.with_tracker(&job.name, |tracker| match judge(tracker, job, table, event) {
-            Verdict::Trouble(trouble, series) if has_recipient(job, trouble) && !is_told => {
-                summary = series;
-                tracker.on_trouble(trouble, event.time)
-            }
-            Verdict::Success if event.is_slot_run_by_hand() => tracker.recover(event.time),
-            Verdict::Success => tracker.on_success(event.time),
-            Verdict::Trouble(..) | Verdict::Neither => None,
-        });
-        let Some((state, incident)) = due else { return Vec::new() };
-        let mut detail = event.detail(&job.timing.timezone);
-        if let Some(summary) = summary {
-            detail = format!("{summary}; {detail}");
-        } else if matches!(event.kind, EventKind::Missed { .. }) && job.store.lock_store.is_some() {
-            detail += "; other hosts may have stepped in";
-        }
-        let mut alert = incident.alert(state, event.time, &event.host, detail);
-        if state != AlertState::Recovered && event.slot.is_some() {
-            alert.holds_up = self.dependents.all_after(&job.name);
-            // A run that was replaced has its successor already.
-            let job = table.job(&job_to_run).filter(|_| alert.trouble != Trouble::Replaced);
-            alert.rerun = job.and_then(|job| event.command_to_run_slot(&job.name));
-        }
-        alert_notifications(job, event, alert, &incident)
-    }
-
-    fn with_tracker<T>(&mut self, job: &Name, change: impl FnOnce(&mut IncidentTracker) -> T) -> T {
-        let mut tracker = self.jobs.remove(job).unwrap_or_default();
-        let result = change(&mut tracker);
+    /// Changes a job's tracker, and keeps it only if there is something to remember.
+    fn with_tracker(
+        &mut self,
+        table: &Table,
+        job: &Arc<Job>,
+        change: impl FnOnce(JobAlerts, &mut IncidentTracker) -> Vec<Notification>,
+    ) -> Vec<Notification> {
+        let mut tracker = self.jobs.remove(&job.name).unwrap_or_default();
+        let result = change(JobAlerts { job, table, dependents: &self.dependents, others: &self.jobs }, &mut tracker);
         if !tracker.is_empty() {
-            self.jobs.insert(job.clone(), tracker);
+            self.jobs.insert(job.name.clone(), tracker);
         }
         result
+    }
+
+    /// The fleet judges the events of a job with a store. What is left to this host is a run that had no store, and the
+    /// end of the trouble that such a run began.
+    fn is_judged_here(&self, job: &Job, event: &Event) -> bool {
+        let is_own =
+            |exit: &Exit| exit.without_store || exit.outcome == Outcome::Success && self.jobs.contains_key(&job.name);
+        !job.has_store() || matches!(&event.kind, EventKind::Exit(exit) if is_own(exit))
+    }
+
+    /// The starts of the runs with a store whose timers have expired, for the fleet to judge.
+    pub fn take_fleet_timers(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.fleet_timers)
     }
 
     /// When [`Self::on_time`] next has something to do.
@@ -125,22 +126,16 @@ impl Policy {
             let Some(run) = self.runs.get_mut(id).filter(|run| run.runner().is_some_and(&is_alive)) else { continue };
             let Some(start) = run.start.clone() else { continue };
             let Some(job) = table.job(&start.job) else { continue };
-            let mut detail = format!("run={id} has been running for {}", format_age(start.time, now));
-            let due = if start.trigger == Trigger::Always {
-                self.with_tracker(&job.name, |tracker| {
-                    tracker.cut_short = 0;
-                    tracker.recover(now)
-                })
-            } else {
-                run.has_warned = true;
-                detail +=
-                    &format!(", and `warn_after` is {}", format_duration(job.alerts.warn_after.unwrap_or_default()));
-                self.with_tracker(&job.name, |tracker| tracker.on_trouble(Trouble::Slow, now))
-            };
-            if let Some((state, incident)) = due {
-                let alert = incident.alert(state, now, &start.host, detail);
-                notifications.extend(alert_notifications(job, &start, alert, &incident));
+            let is_first = !std::mem::replace(&mut run.has_warned, true);
+            if !job.has_store() {
+                notifications.extend(self.with_tracker(table, job, |it, tracker| it.on_timer(tracker, &start, now)));
+                continue;
             }
+            if is_first && start.trigger == Trigger::Always {
+                // The fleet's trouble may be flapping, and end only after this long.
+                self.runs.set_timer(id, now.checked_add(FLAP_WINDOW).ok());
+            }
+            self.fleet_timers.push(start);
         }
         notifications
     }
@@ -151,7 +146,8 @@ impl Policy {
             let start = run.start.as_ref()?;
             let job = table.job(&start.job)?;
             if start.trigger == Trigger::Always {
-                return self.jobs.get(&job.name)?.recovery_from(start.time + Job::WORKER_SETTLES_AFTER);
+                let settled = start.time + Job::WORKER_SETTLES_AFTER;
+                return if job.has_store() { Some(settled) } else { self.jobs.get(&job.name)?.recovery_from(settled) };
             }
             let limit = job.alerts.warn_after.filter(|_| !run.has_warned && has_recipient(job, Trouble::Slow))?;
             start.time.checked_add(limit).ok()
@@ -175,6 +171,7 @@ impl Policy {
     pub fn forget_trouble(&mut self) {
         self.jobs.clear();
         self.files.clear();
+        self.stores.clear();
     }
 
     /// The notifications about table files that have errors, or no longer have them.
@@ -205,11 +202,29 @@ impl Policy {
                 };
                 let alert = Alert { file: Some(file.clone()), count: 1, ..incident.alert(state, now, host, detail) };
                 let message = Message::Alert(Box::new(alert));
-                notifications.extend(file_notifications(table, &self.removed_jobs, file, &message));
+                let jobs = table.jobs.iter().chain(&self.removed_jobs).filter(|job| *job.origin.file == **file);
+                notifications.extend(to_each_address(table, jobs, &message));
             }
         }
         self.files.retain(|_, tracker| !tracker.is_empty());
         notifications
+    }
+
+    /// The notifications about a store that this host cannot use, or can again. `jobs` are those that have it.
+    pub fn on_store<'a>(
+        &mut self,
+        table: &Table,
+        jobs: impl Iterator<Item = &'a Arc<Job>>,
+        StoreNews { label, is_down, detail }: StoreNews,
+        host: &str,
+        now: Timestamp,
+    ) -> Vec<Notification> {
+        let tracker = self.stores.entry(label.to_owned()).or_default();
+        let due = if is_down { tracker.on_trouble(Trouble::StoreDown, now) } else { tracker.on_success(now) };
+        self.stores.retain(|_, tracker| !tracker.is_empty());
+        let Some((state, incident)) = due else { return Vec::new() };
+        let alert = Alert { store: Some(label.to_owned()), count: 1, ..incident.alert(state, now, host, detail) };
+        to_each_address(table, jobs, &Message::Alert(Box::new(alert)))
     }
 
     /// Forgets the jobs that have left the table. Those whose file has an error are kept in `removed_jobs`.
@@ -242,33 +257,17 @@ fn errors_by_file(problems: &[Problem]) -> BTreeMap<PathBuf, Vec<&Problem>> {
     errors.into_iter().map(|(file, found)| (file.to_string_lossy().into_owned().into(), found)).collect()
 }
 
-fn notification(job: &Arc<Job>, channel: Channel, message: Message) -> Notification {
-    Notification { owner: Some(job.name.clone()), channel, message, job: Some(job.clone()) }
-}
-
-/// `MAILTO` gets only alerts about a command that never started, since otherwise it gets the output.
-fn has_recipient(job: &Job, trouble: Trouble) -> bool {
-    !job.alerts.notify.is_empty() || job.alerts.mail.is_some() && trouble.prevents_start()
-}
-
-/// An alert about an event, for each of the job's addresses.
-fn alert_notifications(job: &Arc<Job>, event: &Event, alert: Alert, incident: &Incident) -> Vec<Notification> {
-    let is_for_mailto = match alert.state {
-        AlertState::Recovered => incident.has_prevented_start(),
-        _ => alert.trouble.prevents_start(),
-    };
-    let mailto = (is_for_mailto && job.alerts.mail.is_some()).then_some(Channel::Mailto);
-    let message = Message::Alert(Box::new(Alert { job: Some(job.name.clone()), event: Some(event.clone()), ..alert }));
-    Channel::all(&job.alerts.notify).chain(mailto).map(|channel| notification(job, channel, message.clone())).collect()
-}
-
-/// A notification for each distinct address among `[defaults]` and the jobs of a file.
-fn file_notifications(table: &Table, removed_jobs: &[Arc<Job>], file: &Path, message: &Message) -> Vec<Notification> {
+/// A notification for each distinct address among `[defaults]` and these jobs.
+fn to_each_address<'a>(
+    table: &Table,
+    jobs: impl Iterator<Item = &'a Arc<Job>>,
+    message: &Message,
+) -> Vec<Notification> {
     let to_defaults = |channel| Notification { owner: None, channel, message: message.clone(), job: None };
     let mut notifications: Vec<Notification> = Channel::all(&table.defaults.alerts.notify).map(to_defaults).collect();
     let identity = |entry: &Notify| serde_json::to_vec(entry).ok();
     let mut seen: HashSet<_> = table.defaults.alerts.notify.iter().map(identity).collect();
-    for job in table.jobs.iter().chain(removed_jobs).filter(|job| *job.origin.file == *file) {
+    for job in jobs {
         let mailto = job.alerts.mail.as_ref().map(|mail| (Channel::Mailto, Notify::Mail(mail.to.clone())));
         let addresses = Channel::all(&job.alerts.notify).zip(job.alerts.notify.iter().cloned()).chain(mailto);
         for (channel, entry) in addresses {

@@ -6,8 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::OpenRun;
-use crate::model::{Event, EventKind, Exit, Reason, RunId, Skip};
-use crate::schedule::Zone;
+use crate::model::{Event, EventKind, RunId};
 use crate::sys::proc::ProcessId;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -38,24 +37,6 @@ impl Run {
 
     pub fn runner(&self) -> Option<ProcessId> {
         self.start.as_ref()?.runner()
-    }
-
-    /// If `last` ends the run while its retry was owed, the exit of its last attempt, made final. None if the slot was
-    /// stopped, or has been taken over by another run.
-    pub fn into_failure(self, last: &Event, zone: &Zone) -> Option<Event> {
-        let cause = match &last.kind {
-            EventKind::Skip(Skip { stopped: true, .. } | Skip { reason: Reason::Claimed | Reason::Superseded, .. }) => {
-                return None;
-            }
-            EventKind::Skip(skip) if last.is_taken_elsewhere(skip) => return None,
-            EventKind::Skip(_) => format!("its retry was skipped: {}", last.detail(zone)),
-            EventKind::Missed { .. } => "its retry may have run before the machine went down".to_owned(),
-            _ => return None,
-        };
-        let failed = self.failed?;
-        let EventKind::Exit(exit) = failed.kind else { return None };
-        let error = Some(exit.error.map_or(cause.clone(), |error| format!("{error}; {cause}")));
-        Some(Event { time: last.time, kind: EventKind::Exit(Exit { retry_in_ms: None, error, ..exit }), ..failed })
     }
 }
 

@@ -14,7 +14,6 @@ pub enum Verdict {
 /// Adds the event to what `tracker` knows of the job, and judges it.
 pub fn judge(tracker: &mut IncidentTracker, job: &Job, table: &Table, event: &Event) -> Verdict {
     let needs_attention = |blocked: &Blocked| blocked.needs_attention(job, table);
-    let was_blocked = tracker.blocked.as_deref().is_some_and(needs_attention);
     let lost = Blocked::follow(&mut tracker.blocked, event).filter(|blocked| needs_attention(blocked)).cloned();
     let is_blocked = tracker.blocked.as_deref().is_some_and(needs_attention);
     let verdict = match (&event.kind, lost) {
@@ -34,8 +33,6 @@ pub fn judge(tracker: &mut IncidentTracker, job: &Job, table: &Table, event: &Ev
             };
             Verdict::Trouble(trouble, blocked.summary())
         }
-        // A series of skips has ended without a start here: another host is running the job.
-        (EventKind::Skip(_), None) if was_blocked && job.store.lock_store.is_some() => Verdict::Success,
         _ => Verdict::Neither,
     };
     match verdict {

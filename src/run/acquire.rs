@@ -9,7 +9,7 @@ use super::locks::{HeldLocks, Locks};
 use super::waiting::{Interrupted, Step};
 use crate::control::Report;
 use crate::lock::{Conflict, LockResult};
-use crate::model::{EventKind, Holder, Outcome, Reason, Trigger, Wait};
+use crate::model::{EventKind, Holder, OnBusy, Outcome, Reason, Trigger, Wait};
 use crate::sys::clock::uptime;
 
 /// A wait is a series of tries, since a PID file or a store has nothing to block on. The interval grows between these.
@@ -41,17 +41,16 @@ pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Result<HeldLocks,
             Err(interrupted) => return Err(not_started(context, interrupted)),
         };
         let now = uptime();
-        let deadline = match (context.spec.wait_until, context.spec.grace_until) {
-            (None, Some(grace)) if now < grace => grace,
-            (None, _) => return skip(Reason::Busy, Some(name_holder(context, conflict))),
-            (Some(deadline), _) if now >= deadline => {
-                return skip(Reason::QueueTimeout, Some(name_holder(context, conflict)));
-            }
-            // While it waits it must not keep its place in the pool.
-            (Some(_), _) if context.job.locking.pool.is_some() && context.link.has_daemon() => {
+        let deadline = match context.spec.on_busy(now) {
+            OnBusy::TryUntil(deadline) => deadline,
+            OnBusy::Skip(reason) => return skip(reason, Some(name_holder(context, conflict))),
+            // While it waits it must keep neither its claim in the store nor its place in the pool.
+            OnBusy::WaitUntil(_)
+                if context.lease.is_some() || context.job.locking.pool.is_some() && context.link.has_daemon() =>
+            {
                 return Err(NotStarted::Returned(Wait::Lock, Some(name_holder(context, conflict).into())));
             }
-            (Some(deadline), _) => {
+            OnBusy::WaitUntil(deadline) => {
                 if !std::mem::replace(&mut has_reported_waiting, true) {
                     let holder = name_holder(context, conflict);
                     log_wait(context, Wait::Lock, holder.clone());
@@ -88,7 +87,8 @@ pub fn not_started(context: &RunContext, interrupted: Interrupted) -> NotStarted
         Interrupted::StoreDown(error) if spec.store_until.is_some_and(|until| uptime() < until) => {
             return NotStarted::Returned(Wait::Store { error: format!("{error:#}") }, None);
         }
-        Interrupted::StoreDown(error) | Interrupted::Failed(error) => EventKind::lock_error(format!("{error:#}")),
+        Interrupted::StoreDown(error) => EventKind::store_down(format!("{error:#}")),
+        Interrupted::Failed(error) => EventKind::lock_error(format!("{error:#}")),
         Interrupted::MayHaveRun => match spec.slot {
             Some(slot) => EventKind::Missed { count: 1, first: slot, last: slot, uncertain: true },
             None => EventKind::failed(Outcome::Lost, "it may have started just before the machine went down".into()),

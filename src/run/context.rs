@@ -12,8 +12,9 @@ use super::pipes::Pipes;
 use super::reports::{Append, Reports};
 use super::signals::Signals;
 use crate::control::{self, Attach, Report};
-use crate::model::{Event, EventKind, Holder, Job, Level, Notice, Overlap, RunSpec, Stream, Trigger};
+use crate::model::{Event, EventKind, Holder, Job, Level, Notice, RunSpec, Stream, Trigger};
 use crate::state::{Starting, StateDir, log};
+use crate::store::SharedLease;
 use crate::sys::clock::{Timer, uptime};
 use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
@@ -36,6 +37,10 @@ pub struct RunContext {
     pub reports: Reports,
     /// Kept until the log says whether the slot starts.
     pub starting: Option<Pending<Option<Starting>>>,
+    /// What the run has in its store, until it has been released. Under a daemon the run has it from the start.
+    pub lease: Option<Arc<SharedLease>>,
+    /// Why the daemon could not use the store, for a job that runs regardless.
+    pub store_error: Option<String>,
 }
 
 impl RunContext {
@@ -53,6 +58,9 @@ impl RunContext {
     /// Has an event logged, and leaves it to the caller to report it.
     pub fn append(&mut self, event: &Event) -> Append {
         let starting = self.starting.take_if(|_| !matches!(event.kind, EventKind::Queue { .. }));
+        if let Some(lease) = &self.lease {
+            lease.add_event(event);
+        }
         let (state, event) = (self.state.clone(), event.clone());
         self.worker.submit(move || {
             let error = log::Writer::new(&state).append_or_explain(&event);
@@ -135,9 +143,10 @@ impl RunContext {
                 version: control::VERSION,
                 runner: self.me,
                 spec: self.spec.clone(),
-                lock: (self.job.locking.overlap != Overlap::Allow).then(|| self.job.lock.clone()),
+                lock: self.job.exclusive_lock().cloned(),
                 fingerprints: self.job.fingerprints(),
                 holder,
+                grant: self.lease.as_ref().map(|lease| lease.grant().into()),
             });
         }
     }
@@ -171,6 +180,9 @@ impl RunContext {
         }
         if let Some(flags) = link {
             self.link.handle_poll(flags);
+        }
+        if let (Some(at), Some(lease)) = (self.link.renewed_at.take(), &self.lease) {
+            lease.note_renewal_by_daemon(at);
         }
         for (stream, flags) in [(Stream::Stdout, stdout), (Stream::Stderr, stderr)] {
             if flags.is_some() {

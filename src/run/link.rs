@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
-use crate::control::{self, Attach, Report, Request};
+use crate::control::{self, Attach, Frame, FromStore, Report, Request, RunnerCommand};
 use crate::model::Stream;
 use crate::state::StateDir;
 use crate::sys::worker::{Pending, Worker};
@@ -19,8 +19,8 @@ const RECONNECT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Whom a run is for.
 pub enum Caller<'a> {
-    /// The daemon, on this socket.
-    Daemon(UnixStream),
+    /// The daemon, on this socket, with what it has had from the job's store.
+    Daemon(UnixStream, Option<FromStore>),
     /// Another thread, on this socket.
     Thread(UnixStream),
     /// `solocron lock`: these words are run on this process's own terminal and stdio, and reports go to the function.
@@ -31,6 +31,11 @@ pub struct Link {
     socket: Option<UnixStream>,
     /// What the socket has not taken yet.
     backlog: VecDeque<u8>,
+    /// The start of a command from the daemon.
+    received: Vec<u8>,
+    /// See [`RunnerCommand::Renewed`] and [`RunnerCommand::Released`].
+    pub renewed_at: Option<Duration>,
+    pub is_released: bool,
     to_daemon: bool,
     print: Option<fn(&Report)>,
     /// How to introduce this run to a new daemon, for as long as it holds its lock.
@@ -44,7 +49,7 @@ pub struct Link {
 impl Link {
     pub fn new(caller: Caller) -> io::Result<Self> {
         let (socket, to_daemon, print) = match caller {
-            Caller::Daemon(socket) => (Some(socket), true, None),
+            Caller::Daemon(socket, _) => (Some(socket), true, None),
             Caller::Thread(socket) => (Some(socket), false, None),
             Caller::Terminal(_, report) => (None, false, Some(report)),
         };
@@ -54,6 +59,9 @@ impl Link {
         Ok(Self {
             socket,
             backlog: VecDeque::new(),
+            received: Vec::new(),
+            renewed_at: None,
+            is_released: false,
             to_daemon,
             print,
             attach: None,
@@ -135,15 +143,41 @@ impl Link {
     fn close(&mut self) {
         self.socket = None;
         self.backlog.clear();
+        self.received.clear();
     }
 
     /// What to wait for. A hang-up is reported without being asked for.
     pub fn poll_fd(&self) -> Option<PollFd<'_>> {
-        let flags = if self.has_backlog() { PollFlags::POLLOUT } else { PollFlags::empty() };
+        let mut flags = PollFlags::empty();
+        flags.set(PollFlags::POLLOUT, self.has_backlog());
+        flags.set(PollFlags::POLLIN, self.to_daemon);
         self.socket.as_ref().map(|socket| PollFd::new(socket.as_fd(), flags))
     }
 
+    fn receive(&mut self) {
+        let Some(socket) = &mut self.socket else { return };
+        // It reads until the socket would block, unless the daemon has closed it.
+        let is_closed = socket.read_to_end(&mut self.received).is_ok();
+        let mut rest = &self.received[..];
+        let mut unread = rest.len();
+        while let Ok(frame) = control::read(&mut rest) {
+            unread = rest.len();
+            match frame {
+                Frame::Message(RunnerCommand::Renewed(at)) => self.renewed_at = Some(at),
+                Frame::Message(RunnerCommand::Released) => self.is_released = true,
+                _ => {}
+            }
+        }
+        self.received.drain(..self.received.len() - unread);
+        if is_closed {
+            self.close();
+        }
+    }
+
     pub fn handle_poll(&mut self, flags: PollFlags) {
+        if flags.contains(PollFlags::POLLIN) {
+            self.receive();
+        }
         if flags.intersects(PollFlags::POLLHUP | PollFlags::POLLERR) { self.close() } else { self.flush() }
     }
 

@@ -1,18 +1,18 @@
 //! Takes all of a job's locks as one: the lock on this host, the checks for other copies, and the lease in the store.
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
 
 use super::context::RunContext;
+use super::store_lease::{ask_store, end_lease};
 use super::waiting::{Interrupted, Step};
 use crate::lock::{Conflict, Handoff, HeldLock, LocalLock, LockRequest, LockResult, external_copy};
-use crate::model::{Background, Event, Holder, Job, Level, Marker, OnStoreDown, Overlap, Trigger};
+use crate::model::{Background, Holder, Job, Level, Marker, OnStoreDown, Overlap, Trigger};
 use crate::state::{StateDir, log, unlogged};
-use crate::store::{AcquireOutcome, Expiry, Lease, RunnerCallbacks, Store};
+use crate::store::{AcquireOutcome, Expiry, Lease, Session, Store};
 use crate::sys::clock::uptime;
 use crate::sys::user::Account;
 use crate::sys::worker::unless_stalled;
@@ -168,9 +168,12 @@ impl Locks {
         if job.store.lock_store.is_none() {
             return Ok(LockResult::Granted(None));
         }
-        Ok(match ask_store(context, request)? {
+        Ok(match ask_store(context, &request.holder)? {
             None => LockResult::Granted(None),
-            Some(AcquireOutcome::Decided(LockResult::Granted(lease))) => LockResult::Granted(Some(lease)),
+            Some(AcquireOutcome::Decided(LockResult::Granted(lease))) => {
+                context.lease = Some(lease.shared.clone());
+                LockResult::Granted(Some(lease))
+            }
             Some(AcquireOutcome::Decided(LockResult::Busy(holder))) => {
                 let now = uptime();
                 let waited = now.saturating_sub(request.spec.due);
@@ -192,29 +195,6 @@ impl Locks {
             Some(AcquireOutcome::ClaimUnknown(error)) => return Err(error.into()),
         })
     }
-}
-
-/// None if the job turns out to have no store.
-fn ask_store(context: &mut RunContext, request: &LockRequest) -> Result<Option<AcquireOutcome>, Interrupted> {
-    let (is_cancelled, (warn, warnings)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
-    let ask = {
-        let (job, request, is_cancelled) = (context.job.clone(), request.clone(), is_cancelled.clone());
-        move || {
-            let callbacks = RunnerCallbacks {
-                warn: &mut |message| drop(warn.send(message)),
-                is_cancelled: &mut || is_cancelled.load(Ordering::Relaxed),
-            };
-            Store::of(&job)?.map(|store| store.acquire(&job, &request.spec, &request.holder, callbacks)).transpose()
-        }
-    };
-    let pass_on = |context: &mut RunContext| {
-        is_cancelled.store(context.signals.cancel_reason().is_some(), Ordering::Relaxed);
-        warnings.try_iter().for_each(|warning| context.notice(Level::Warning, warning));
-    };
-    let mut step = Step::new(&context.job, "cannot use the store").taking_up_to(context.job.store.lease * 2);
-    let answer = step.run_aside(context, ask, pass_on);
-    pass_on(context);
-    Ok(answer??)
 }
 
 /// Has the worker `release` a local lock. If the disk has stalled, the lock is freed now and its record changed later.
@@ -239,7 +219,7 @@ impl HeldLocks {
     }
 
     pub fn fence(&self) -> Option<u64> {
-        self.lease.as_ref().map(|lease| lease.fence)
+        self.lease.as_ref().map(Lease::fence)
     }
 
     pub fn proof(&self) -> u64 {
@@ -270,18 +250,15 @@ impl HeldLocks {
         let (local, own_holder) = (self.local.clone(), holder.clone());
         context.worker.submit(move || local.set_holder(&own_holder));
         if let Some(lease) = &self.lease {
-            lease.set_holder(&holder);
+            lease.shared.set_holder(&holder);
         }
         context.report_holding(holder);
     }
 
     /// The store goes first, so that this host's next run does not find it busy.
-    pub fn release(self, context: &mut RunContext, exit: &Event) {
+    pub fn release(self, context: &mut RunContext) {
         if let Some(lease) = self.lease {
-            // The exit is to be in the log before another host can start.
-            let logged = context.worker.submit(|| ());
-            context.wait_unless_stalled(&logged);
-            lease.release(exit);
+            end_lease(context, lease);
         }
         give_back(context, self.local, HeldLock::release);
     }
@@ -291,7 +268,7 @@ impl HeldLocks {
 /// user has, shares only the lock in the store.
 pub fn is_held_by_caller(state: &StateDir, job: &Job) -> bool {
     let Ok(markers) = std::env::var(Marker::VARIABLE) else { return false };
-    let in_store = || Store::of(job).ok()??.holder_of(&job.lock).ok()??.run;
+    let in_store = || Session::new(Store::of(job).ok()??).ok()?.holder_of(&job.lock).ok()??.run;
     LocalLock::of(state, job, None).is_held_by_caller()
         || in_store().is_some_and(|run| Marker::parse_list(&markers).any(|marker| marker.run == run))
 }

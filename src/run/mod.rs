@@ -29,6 +29,7 @@ mod serve;
 mod signals;
 mod start;
 pub mod stop;
+mod store_lease;
 mod termination;
 mod tree;
 mod waiting;

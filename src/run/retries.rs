@@ -28,6 +28,7 @@ pub fn make_attempts(
     let mut number = first;
     loop {
         let mut exit = Attempt::run(context, command, tree, &locks, number);
+        exit.without_store = context.job.has_store() && locks.fence().is_none();
         let has_failed = matches!(exit.outcome, Outcome::Failure | Outcome::Timeout | Outcome::SpawnFailed);
         let was_interrupted = exit.outcome == Outcome::LockLost || exit.shutdown;
         let goes_on_here = has_failed && !context.signals.is_stopping();
@@ -48,10 +49,9 @@ pub fn make_attempts(
         match wait_for_retry(context, &locks, uptime() + delay) {
             None => number += 1,
             Some(_) if stays_owed(context) => {
-                let event = context.event(failed);
-                locks.release(context, &event);
+                locks.release(context);
                 context.report(Report::Released);
-                return event.kind;
+                return failed;
             }
             Some(outcome) => {
                 let cancelled = Exit {
@@ -95,7 +95,7 @@ fn finish(context: &mut RunContext, locks: HeldLocks, mut exit: Exit) -> EventKi
     // the release, so that the daemon's next run finds the lock free.
     let event = context.event(EventKind::Exit(exit));
     let append = context.append(&event);
-    locks.release(context, &event);
+    locks.release(context);
     let exit = context.report_event(event, append);
     if !exit.is_final() {
         context.report(Report::Released);

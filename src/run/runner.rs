@@ -19,11 +19,14 @@ use super::reports::Reports;
 use super::retries::make_attempts;
 use super::signals::Signals;
 use super::start::{CommandSetup, Host};
+use super::store_lease::release_unless_daemon_does;
 use super::tree::ProcessTree;
 use super::waiting::{Interrupted, Step};
+use crate::control::FromStore;
 use crate::lock::LocalLock;
 use crate::model::{EventKind, Job, Outcome, Overlap, RunSpec};
 use crate::state::{Starting, StateDir, log};
+use crate::store::{self, SharedLease};
 use crate::sys::clock::{Timer, uptime};
 use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
@@ -75,6 +78,7 @@ impl Runner {
     }
 
     fn new(state: StateDir, job: Arc<Job>, signals: Signals, host: Host, is_early: bool) -> Result<Self> {
+        store::share_connections(&state);
         let me = ProcessId::me()?;
         let timer = Timer::on_uptime().context("cannot create the run's timer")?;
         let worker = Worker::start().context("cannot create a thread")?;
@@ -95,14 +99,36 @@ impl Runner {
     }
 
     /// Carries out the run and returns its last event, or None if it has been given back to the daemon.
-    pub fn run(self, spec: RunSpec, caller: Caller) -> Result<Option<EventKind>> {
+    pub fn run(self, spec: RunSpec, mut caller: Caller) -> Result<Option<EventKind>> {
         let Self { state, job, signals, host, me, timer, worker, identity, starting, program } = self;
         log_panics(&state, &spec, me);
         let foreground = if let Caller::Terminal(argv, _) = caller { Some(argv) } else { None };
+        let (lease, store_error) = match &mut caller {
+            Caller::Daemon(_, from_store) => match from_store.take() {
+                Some(FromStore::Granted(grant)) => (Some(Arc::new(SharedLease::new(&job, *grant, true)?)), None),
+                Some(FromStore::Unavailable(error)) => (None, Some(error)),
+                None => (None, None),
+            },
+            Caller::Thread(_) | Caller::Terminal(..) => (None, None),
+        };
         let (pipes, link) = (Pipes::new(spec.run, job.supervision.keep_output), Link::new(caller)?);
         let reports = Reports::default();
-        let mut context =
-            RunContext { state, job, spec, me, program, signals, timer, link, pipes, worker, reports, starting };
+        let mut context = RunContext {
+            state,
+            job,
+            spec,
+            me,
+            program,
+            signals,
+            timer,
+            link,
+            pipes,
+            worker,
+            reports,
+            starting,
+            lease,
+            store_error,
+        };
         let mut tree = ProcessTree::of_this_runner(context.spec.run);
         let found = Step::new(&context.job, "cannot look up its user").finish(&mut context, &identity);
         let result = match found.and_then(|found| Ok(found?)) {
@@ -136,6 +162,7 @@ impl Runner {
                 None
             }
         };
+        release_unless_daemon_does(&mut context);
         deliver_rest(&mut context);
         tree.remove_empty_cgroups();
         Ok(last_event)

@@ -33,9 +33,10 @@ pub fn serve_run(socket: UnixStream, signals: Signals, host: Host) -> Result<()>
     };
     (&socket).write_all(&control::encode(&Readiness::Ready(runner.id()))?)?;
     // The daemon cancels a run by closing the socket.
-    if let Ok(Frame::Message(RunnerCommand::Go(spec))) = control::read(&mut commands) {
-        drop(commands);
-        runner.run(spec, Caller::Daemon(socket))?;
+    // Further commands may follow at once, so this one is read with no buffer.
+    drop(commands);
+    if let Ok(Frame::Message(RunnerCommand::Go { spec, store })) = control::read(&mut &socket) {
+        runner.run(*spec, Caller::Daemon(socket, store))?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Asks runners to stop, and stops the runs that no daemon is following.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -38,7 +38,7 @@ pub struct Signalled {
 }
 
 pub struct Stopped {
-    pub runs: usize,
+    pub runs: HashSet<RunId>,
     /// A message for each process that KILL did not end.
     pub stuck: Vec<String>,
 }
@@ -91,7 +91,7 @@ pub fn without_daemon(
     let (ledger, mut follower) =
         restored.map(|restored| (restored.ledger, Some(restored.follower))).unwrap_or_default();
     let mut signalled = signal_runners(&ledger, mode, |_, job| is_chosen(job));
-    let mut orphans = Vec::new();
+    let (mut orphans, mut runs) = (Vec::new(), HashSet::new());
     for (run, LiveRun { marker, job, .. }) in live_runs(state, table, |_| true).context(CANNOT_LOOK)? {
         let is_lock_command = ledger.open_runs().get(&run).is_some_and(|open| open.start.trigger == Trigger::Lock);
         if !is_chosen(&job.name) || is_lock_command || signalled.contains_key(&run) {
@@ -102,6 +102,7 @@ pub fn without_daemon(
         } else {
             let mut orphan = OrphanedRun::new(state, run, Some(job.clone()));
             orphan.stop(mode);
+            runs.insert(run);
             orphans.push((job.name.clone(), orphan));
         }
     }
@@ -121,8 +122,8 @@ pub fn without_daemon(
         let exit = EventKind::failed(Outcome::Lost, "its runner had died when it was stopped".into());
         log::append(state, &RunSpec::of(start, Duration::ZERO).event(Timestamp::now(), hostname(), exit))?;
     }
-    let runs = signalled.len() + orphans.len() + if has_daemon { 0 } else { owed.len() };
-    if let Some(name) = name.filter(|name| runs == 0 && table.job(name).is_none()) {
+    runs.extend(signalled.keys().copied().chain(owed.iter().filter(|_| !has_daemon).map(|event| event.run)));
+    if let Some(name) = name.filter(|name| runs.is_empty() && table.job(name).is_none()) {
         return Err(unknown_job(name, table.jobs.iter().map(|job| &job.name)));
     }
 

@@ -87,6 +87,11 @@ impl StateDir {
         }
     }
 
+    /// Whether the folder exists and is this user's. Files that root made in another's would lock that user out.
+    pub fn is_own(&self) -> bool {
+        fs::metadata(&self.root).is_ok_and(|folder| folder.uid() == sys::user::uid())
+    }
+
     /// Opens a private file inside for reading and writing, making it and its folder as needed.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         self.verify()?;

@@ -1,4 +1,4 @@
-//! The jobs that are paused, in `pauses.json`.
+//! The jobs that are paused, in `pauses.json`, and a copy of the fleet's pause for when its store is away.
 
 use std::collections::BTreeMap;
 
@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::dir::StateDir;
 use super::snapshot::Snapshot;
-use crate::model::{Name, Pause};
+use crate::model::{FleetPause, Name, Pause};
 
 const FILE: &str = "pauses.json";
+const FLEET_FILE: &str = "fleet-pause.json";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -49,4 +50,24 @@ pub fn change<'a>(
 /// This does no I/O.
 pub fn prepare(state: &StateDir, pauses: &BTreeMap<Name, Pause>) -> Snapshot {
     Snapshot::of(state, FILE, &Stored { version: VERSION, pauses: pauses.clone() })
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredFleetPause {
+    version: u32,
+    #[serde(flatten)]
+    pause: FleetPause,
+}
+
+pub fn load_fleet(state: &StateDir) -> Result<Option<FleetPause>> {
+    let stored = state.load(FLEET_FILE).map_err(|error| anyhow!("{error:#}; the file can be removed"))?;
+    Ok(stored.map(|stored: StoredFleetPause| stored.pause))
+}
+
+/// This does no I/O.
+pub fn prepare_fleet(state: &StateDir, pause: Option<&FleetPause>) -> Snapshot {
+    match pause {
+        Some(pause) => Snapshot::of(state, FLEET_FILE, &StoredFleetPause { version: VERSION, pause: pause.clone() }),
+        None => Snapshot::removal(state, FLEET_FILE),
+    }
 }

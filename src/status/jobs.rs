@@ -28,7 +28,7 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
     let mut jobs = Vec::new();
     for job in table.jobs.iter().filter(|job| wanted(job)) {
         let of_runs = status_of_runs(job.name.clone(), runs.remove(&job.name).unwrap_or_default(), now);
-        let pause = engine.pauses().get(&job.name).filter(|pause| pause.is_active_at(now)).cloned();
+        let pause = engine.pause_at(&job.name, now).cloned();
         let state = match of_runs.state {
             JobState::Idle if !job.timing.enabled => JobState::Disabled,
             JobState::Idle if pause.is_some() => JobState::Paused,
@@ -109,7 +109,7 @@ fn live_runs(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
         let is_worker = run.trigger == Trigger::Always;
         // A worker never gives up, and one that is paused waits only for the end of its pause.
         let run = WaitingRun { until: run.until.filter(|_| !is_worker), ..run };
-        let is_paused = is_worker && engine.pauses().get(&job).is_some_and(|pause| pause.is_active_at(now));
+        let is_paused = is_worker && engine.pause_at(&job, now).is_some();
         if !is_paused && !open_runs.get(&run.run).is_some_and(is_running) && listed.insert(run.run) {
             by_job.entry(job).or_default().waiting.push(run);
         }

@@ -38,6 +38,7 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     let mut engine = Engine::new(table.clone(), ledger, hostname(), random_generator());
     let now = Now { wall: Timestamp::now(), uptime: uptime() };
     engine.step(now, Input::Pauses(pauses::load(state)?));
+    engine.step(now, Input::FleetPause(pauses::load_fleet(state)?));
     for orphan in run::orphaned_runs(state, &table)?.values() {
         engine.step(now, orphan.adoption());
     }

@@ -1,22 +1,25 @@
-//! Takes a run's lock and claims its slot in the store.
+//! Takes a run's lock and claims its slot in the store, for a runner that no daemon has done that for.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::time::sleep;
 
 use super::backend::Connection;
-use super::client::Store;
-use super::lease::{AcquiredLock, Lease, PreparedLease};
-use super::rules::{Decision, Request};
-use super::runtime::BlockingRuntime;
+use super::client::{Connected, Store};
+use super::lease::{Lease, PreparedLease};
+use super::lease_state::SharedLease;
+use super::permit::Priority;
+use super::rules::{Decision, Grant, Request};
+use super::session::Session;
 use crate::lock::LockResult;
-use crate::model::{Holder, Job, RunSpec, Trigger};
+use crate::model::{Holder, Settings};
 use crate::sys::clock::uptime;
 use crate::units::format_duration;
 
 /// The longest wait for a store that does not answer, unless the lease is shorter.
-const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(20);
+pub const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How many times to try a lock whose holder is no known run. Another solocron takes the native lock just before it
 /// writes its lease, and until then it looks like a script.
 const MAX_TRIES_ON_UNKNOWN_HOLDER: u32 = 4;
@@ -46,86 +49,99 @@ pub enum AcquireOutcome {
 #[derive(Default)]
 struct Progress {
     /// The session that has the native lock.
-    native_session: Option<Connection>,
+    native_session: Option<Connected>,
     /// The uptime from which the lease, and the native lock, count.
     since: Duration,
     eviction_warning: Option<String>,
+    /// Set if the daemon has taken the lease.
+    fence: Option<u64>,
 }
 
 impl Store {
     /// Blocks until the store has answered or has been given up on. An error is a fault of this host.
+    ///
+    /// With a lease that the daemon has `granted`, only the native lock is left to take.
     pub fn acquire(
         &self,
-        job: &Job,
-        spec: &RunSpec,
-        holder: &Holder,
+        job: &Settings,
+        request: Request,
+        granted: Option<Arc<SharedLease>>,
         runner: RunnerCallbacks,
     ) -> Result<AcquireOutcome> {
-        let runtime = BlockingRuntime::new()?;
-        let request = Request::new(job, spec, holder);
-        let lease = PreparedLease::new(job)?;
-        let mut connection = None;
-        let mut progress = Progress::default();
-        let decision = runtime.block_on(async {
+        let (mut session, lease) = (Session::new(self.clone())?, PreparedLease::new()?);
+        let mut progress =
+            Progress { fence: granted.as_ref().map(|shared| shared.grant().fence), ..Progress::default() };
+        let shared = match granted {
+            Some(shared) => shared,
+            None => Arc::new(
+                SharedLease::new(job, Grant::none(request.clone()), false)
+                    .context("cannot prepare to renew the lease")?,
+            ),
+        };
+        let decision = session.runtime.block_on(async {
             tokio::select! {
-                decision = self.decide(&mut connection, &request, &mut progress, runner.warn) => Some(decision),
+                biased;
+                decision = self.decide(&mut session.connection, &request, &mut progress, runner.warn) => Some(decision),
                 () = cancellation(runner.is_cancelled) => None,
             }
         });
-        let Progress { mut native_session, since, eviction_warning } = progress;
-        // For the runs that it schedules, the daemon gives this warning once.
-        if let Some(warning) = eviction_warning
-            && matches!(spec.trigger, Trigger::Manual | Trigger::Lock)
-        {
-            (runner.warn)(warning);
-        }
+        let Progress { mut native_session, since, eviction_warning, fence: given_fence } = progress;
+        eviction_warning.into_iter().for_each(&mut *runner.warn);
         if let Some(Ok(Decision::Granted { fence })) = decision {
-            let lock = AcquiredLock { store: self.clone(), request, fence, since, connection, native_session };
-            return Ok(AcquireOutcome::Decided(LockResult::Granted(lease.start(runtime, lock))));
-        }
-        runtime.block_on(async {
-            Connection::close(&mut connection).await;
-            if native_session.is_some() {
-                self.release_native(&mut native_session, &request).await;
+            let mut state = shared.state();
+            state.native_held_at = request.native_lock().map(|_| since);
+            if given_fence.is_none() {
+                state.grant = self.grant(request, fence, since);
             }
-        });
+            drop(state);
+            return Ok(AcquireOutcome::Decided(LockResult::Granted(lease.start(session, shared, native_session))));
+        }
+        if native_session.is_some() {
+            session.runtime.block_on(self.release_native(&mut native_session, &request));
+        }
         Ok(match decision {
             None => AcquireOutcome::Cancelled,
             Some(Err(error)) => AcquireOutcome::Unavailable(error),
             Some(Ok(Decision::Busy(holder))) => AcquireOutcome::Decided(LockResult::Busy(holder)),
             Some(Ok(Decision::Claimed(holder))) => AcquireOutcome::Decided(LockResult::Claimed(holder)),
             Some(Ok(Decision::Paused)) => AcquireOutcome::Decided(LockResult::Paused),
-            Some(Ok(Decision::ClaimUnknown)) => AcquireOutcome::ClaimUnknown(anyhow!(
-                "{} has started since this slot was due, and cannot say whether it ran; turn on its appendonly",
-                self.label
-            )),
+            Some(Ok(Decision::ClaimUnknown)) => AcquireOutcome::ClaimUnknown(anyhow!(claim_unknown(&self.label))),
             Some(Ok(Decision::ClockSkew(skew))) => bail!("cannot use {}: {skew}", self.label),
+            Some(Ok(Decision::Stopped | Decision::Superseded)) => AcquireOutcome::Decided(LockResult::Claimed(None)),
             Some(Ok(Decision::Granted { .. } | Decision::JustRestarted(_))) => unreachable!("neither gets this far"),
         })
+    }
+
+    /// What this store has just granted, counted from the uptime given.
+    pub fn grant(&self, request: Request, fence: u64, renewed_at: Duration) -> Grant {
+        Grant { request, fence, renewed_at, store: self.label.clone(), epoch: self.epoch(), events: Vec::new() }
     }
 
     /// Tries until there is a decision that waiting a little would not change.
     async fn decide(
         &self,
-        cached: &mut Option<Connection>,
+        cached: &mut Option<Connected>,
         request: &Request,
         progress: &mut Progress,
         warn: &mut dyn FnMut(String),
     ) -> Result<Decision> {
         let mut tries = 1;
-        let mut has_warned = false;
+        let (mut has_warned, given_fence) = (false, progress.fence);
         loop {
             let acquire =
                 async |connection: &mut _, deadline| self.try_acquire(connection, request, progress, deadline).await;
-            match self.retry(cached, ACQUIRE_TIMEOUT.min(request.lease), acquire).await? {
+            let decision = match given_fence {
+                Some(fence) => {
+                    let busy = self.take_native_alone(request, progress).await?;
+                    busy.map_or(Decision::Granted { fence }, Decision::Busy)
+                }
+                None => self.retry(cached, ACQUIRE_TIMEOUT.min(request.lease), acquire).await?,
+            };
+            match decision {
                 Decision::JustRestarted(left) => {
                     if !has_warned {
                         has_warned = true;
-                        warn(format!(
-                            "{} has just started and may have forgotten who holds the lock; waiting {} for them to restore it",
-                            self.label,
-                            format_duration(left)
-                        ));
+                        warn(just_restarted(&self.label, left));
                     }
                     sleep(left.min(Duration::from_secs(1))).await;
                 }
@@ -138,9 +154,14 @@ impl Store {
         }
     }
 
-    /// Takes the lock and claims the slot on an open connection, and never renews the lease. The benchmark times this.
-    pub async fn acquire_without_renewal(&self, connection: &mut Connection, request: &Request) -> Result<Decision> {
-        self.try_acquire(connection, request, &mut Progress::default(), uptime() + ACQUIRE_TIMEOUT).await
+    /// Returns who has the native lock, if someone else does.
+    async fn take_native_alone(&self, request: &Request, progress: &mut Progress) -> Result<Option<Holder>> {
+        let Some(lock) = request.native_lock() else { return Ok(None) };
+        let hold = async |session: &mut Connection, _| Ok((uptime(), session.hold_native(lock).await?));
+        let (store, time_limit) = (self.with_priority(Priority::Exempt), ACQUIRE_TIMEOUT.min(request.lease));
+        let (since, other) = store.retry(&mut progress.native_session, time_limit, hold).await?;
+        progress.since = since;
+        Ok(other.map(|other| Holder { program: Some(other), ..Holder::default() }))
     }
 
     /// Reads the records, and if the rules allow the run, takes the native lock and then writes them.
@@ -152,7 +173,7 @@ impl Store {
         deadline: Duration,
     ) -> Result<Decision> {
         loop {
-            let mut snapshot = self.read(connection, request.keys()).await?;
+            let mut snapshot = self.read(connection, &[&request.keys()], Some(deadline)).await?.remove(0)?;
             progress.since = snapshot.sent_at;
             progress.eviction_warning = snapshot.eviction_warning.take();
             let decision = snapshot.records.acquire(request);
@@ -161,17 +182,33 @@ impl Store {
             }
             if let Some(lock) = request.native_lock() {
                 let hold = async |session: &mut Connection, _| session.hold_native(lock).await;
-                if let Some(other) = self.try_once(&mut progress.native_session, ACQUIRE_TIMEOUT, hold).await? {
+                let store = self.with_priority(Priority::Exempt);
+                if let Some(other) = store.try_once(&mut progress.native_session, ACQUIRE_TIMEOUT, hold).await? {
                     return Ok(Decision::Busy(Holder { program: Some(other), ..Holder::default() }));
                 }
             }
-            let is_saved = snapshot.save(connection, deadline).await?;
+            let is_saved = self.save(connection, vec![snapshot], deadline).await?[0];
             // If the store was slow, too little of the lease is left to start a run on. The next round extends it.
             if is_saved && uptime() - progress.since < request.lease / 3 {
                 return Ok(decision);
             }
         }
     }
+}
+
+/// The message for [`Decision::JustRestarted`].
+pub fn just_restarted(store: &str, left: Duration) -> String {
+    let left = format_duration(left);
+    format!(
+        "{store} is new or has just started, and may have forgotten who holds the lock; waiting {left} for them to restore it"
+    )
+}
+
+/// The message for [`Decision::ClaimUnknown`].
+pub fn claim_unknown(store: &str) -> String {
+    format!(
+        "{store} has lost data since this slot was due, and cannot say whether it ran; turn on a Redis's appendonly, and keep migrations from dropping solocron_locks"
+    )
 }
 
 /// Completes [`CANCEL_GRACE`] after the run has been cancelled.

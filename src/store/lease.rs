@@ -1,8 +1,8 @@
 //! The runner's side of a lease: by when the run must end, and releasing the lock when it has.
 //!
-//! A thread renews the lease, but the runner enforces the deadline itself. So a thread that hangs can only end a run,
-//! never prolong it. The deadline counts from when the last successful renewal was sent, which is before the store
-//! began to count.
+//! The daemon renews the lease, or else a thread of the runner does. The runner enforces the deadline itself, so either of
+//! them that hangs can only end a run, never prolong it. The deadline counts from when the last successful renewal was
+//! sent, which is before the store began to count.
 
 use std::cell::RefCell;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,86 +11,71 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 
-use super::backend::Connection;
-use super::client::Store;
-use super::lease_state::{Expiry, LeaseState, SharedLease};
+use super::client::Connected;
+use super::lease_state::{Expiry, SharedLease};
+use super::output::StoredOutput;
+use super::records::Records;
 use super::renewal::Renewer;
-use super::rules::Request;
-use super::runtime::BlockingRuntime;
-use crate::model::{Event, Holder, Settings};
+use super::rules::Grant;
+use super::session::Session;
+use crate::model::{EventKind, Outcome};
+use crate::state::StateDir;
 
-/// What a run has in the store: its lease on the lock, its claim on the slot, and its native lock.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a daemon that is stopping, which has only seconds, and for a lost lease, which is about to run out anyway.
+const SHORT_RELEASE_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// A lease that is being kept, with the native lock if the run has one.
 pub struct Lease {
-    /// The fencing token: a number that is greater for each later acquisition.
-    pub fence: u64,
-    shared: Arc<SharedLease>,
-    holder: watch::Sender<Holder>,
-    exit: oneshot::Sender<Event>,
-    thread: JoinHandle<()>,
+    pub shared: Arc<SharedLease>,
+    end: oneshot::Sender<()>,
+    thread: JoinHandle<Option<Session>>,
 }
 
-/// A lease's thread and descriptor. They are made before the lock is taken, so that nothing can fail once a slot is
-/// claimed.
+/// A lease's thread. It is made before the lock is taken, so that nothing can fail once a slot is claimed.
 pub(super) struct PreparedLease {
-    shared: Arc<SharedLease>,
     start: oneshot::Sender<RenewalTask>,
-    thread: JoinHandle<()>,
-}
-
-/// What the store has granted, and the connections over which it did.
-pub(super) struct AcquiredLock {
-    pub store: Store,
-    pub request: Request,
-    pub fence: u64,
-    /// The uptime from which the lease and the native lock count.
-    pub since: Duration,
-    pub connection: Option<Connection>,
-    pub native_session: Option<Connection>,
+    thread: JoinHandle<Option<Session>>,
 }
 
 /// What the thread waits for before it starts to renew.
 struct RenewalTask {
-    /// The runtime on which the connections were opened. They work on no other.
-    runtime: BlockingRuntime,
-    renewer: Renewer,
-    native_session: Option<Connection>,
-    exit: oneshot::Receiver<Event>,
+    /// The connections were opened on its runtime, and work on no other.
+    session: Session,
+    shared: Arc<SharedLease>,
+    native_session: Option<Connected>,
+    end: oneshot::Receiver<()>,
 }
 
 impl PreparedLease {
-    pub fn new(job: &Settings) -> Result<Self> {
-        const FAILED: &str = "cannot prepare to renew the lease";
-        let shared = Arc::new(SharedLease::new(job).context(FAILED)?);
+    pub fn new() -> Result<Self> {
         let (start, task) = oneshot::channel();
         let thread = std::thread::Builder::new().spawn(move || {
-            if let Ok(RenewalTask { runtime, renewer, native_session, exit }) = task.blocking_recv() {
-                runtime.block_on(renewer.run(native_session, exit));
-            }
+            let RenewalTask { mut session, shared, native_session, end } = task.blocking_recv().ok()?;
+            let first_connection = RefCell::new(session.connection.take());
+            let renewer = Renewer { store: session.store.clone(), shared, first_connection };
+            session.connection = session.runtime.block_on(renewer.run(native_session, end));
+            Some(session)
         });
-        Ok(Self { shared, start, thread: thread.context(FAILED)? })
+        Ok(Self { start, thread: thread.context("cannot prepare to renew the lease")? })
     }
 
     /// Starts renewing.
-    pub fn start(self, runtime: BlockingRuntime, lock: AcquiredLock) -> Lease {
-        let Self { shared, start, thread } = self;
-        let AcquiredLock { store, request, fence, since, connection, native_session } = lock;
-        *shared.state() = LeaseState {
-            renewed_at: request.is_exclusive().then_some(since),
-            native_held_at: request.native_lock().map(|_| since),
-            ..LeaseState::default()
-        };
-        let (holder_sender, holder) = watch::channel(request.holder.clone());
-        let (exit_sender, exit) = oneshot::channel();
-        let first_connection = RefCell::new(connection);
-        let renewer = Renewer { store, request, fence, shared: shared.clone(), first_connection, holder };
-        let _ = start.send(RenewalTask { runtime, renewer, native_session, exit });
-        Lease { fence, shared, holder: holder_sender, exit: exit_sender, thread }
+    pub fn start(self, session: Session, shared: Arc<SharedLease>, native_session: Option<Connected>) -> Lease {
+        let (end, has_ended) = oneshot::channel();
+        let _ = self.start.send(RenewalTask { session, shared: shared.clone(), native_session, end: has_ended });
+        Lease { shared, end, thread: self.thread }
     }
 }
 
 impl Lease {
+    pub fn fence(&self) -> u64 {
+        self.shared.state().grant.fence
+    }
+
     /// A descriptor that becomes readable when [`Self::expiry`] has changed. Calling that clears it.
     pub fn changed_fd(&self) -> BorrowedFd<'_> {
         self.shared.changed.as_fd()
@@ -112,14 +97,31 @@ impl Lease {
         }
     }
 
-    /// Changes who the store names as the lock's holder.
-    pub fn set_holder(&self, holder: &Holder) {
-        self.holder.send_replace(holder.clone());
+    /// Stops renewing and frees the native lock, which takes a second at most. The lease is still to be released.
+    pub fn stop(self) -> Option<Session> {
+        let _ = self.end.send(());
+        self.thread.join().ok()?
     }
+}
 
-    /// Blocks until the store has the run's outcome and the lock is free, but for a few seconds at most.
-    pub fn release(self, exit: &Event) {
-        let _ = self.exit.send(exit.clone());
-        let _ = self.thread.join();
+impl Session {
+    /// Tells the store what has become of a run, and frees its lock. A run with no final event is given back. It blocks
+    /// for a few seconds at most, and the write does no harm however late it arrives.
+    pub fn release(mut self, state: &StateDir, grant: &Grant) {
+        let last = grant.events.last().map(|event| &event.kind);
+        let is_urgent =
+            matches!(last, Some(EventKind::Exit(exit)) if exit.shutdown || exit.outcome == Outcome::LockLost);
+        let time_limit = grant.request.lease.min(if is_urgent { SHORT_RELEASE_TIMEOUT } else { RELEASE_TIMEOUT });
+        let (store, keys) = (&self.store, [grant.request.keys()]);
+        let output = StoredOutput::encode(state, &grant.request);
+        let release = async |connection: &mut _, deadline| {
+            let rule = |_, records: &mut Records| match last {
+                Some(_) => records.release(grant, output.as_deref()),
+                None => records.give_back(&grant.request),
+            };
+            store.update(connection, &keys, deadline, rule).await
+        };
+        let tries = store.retry(&mut self.connection, time_limit, release);
+        let _ = self.runtime.block_on(async { timeout(time_limit, tries).await });
     }
 }

@@ -1,4 +1,4 @@
-//! The thread of a lease: it renews the lease and the native lock while the run lasts, and then releases both.
+//! The thread of a lease: it renews the native lock while the run lasts, and the lease whenever the daemon does not.
 
 use std::cell::RefCell;
 use std::future::pending;
@@ -7,116 +7,129 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::backend::Connection;
-use super::client::{Store, with_jitter};
+use super::client::{Connected, Store, with_jitter};
 use super::lease_state::SharedLease;
-use super::rules::Request;
-use super::snapshot::RecordKeys;
-use crate::model::{Event, EventKind, Holder, Outcome};
+use super::permit::Priority;
+use super::rules::{Renewal, Request};
+use crate::model::StopMode;
 use crate::sys::clock::uptime;
+use crate::sys::proc::ProcessId;
 
 /// How often the native lock is checked, and so how long its loss can go unnoticed.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 /// How long after the holder changes, as from the runner to its command, the store is updated. A run that is shorter
 /// than this saves that write.
-const HOLDER_UPDATE_DELAY: Duration = Duration::from_millis(100);
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
-/// For a daemon that is stopping, which has only seconds, and for a lost lease, which is about to run out anyway.
-const SHORT_RELEASE_TIMEOUT: Duration = Duration::from_millis(1500);
+pub const HOLDER_UPDATE_DELAY: Duration = Duration::from_millis(100);
 const NATIVE_RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Renewer {
     pub store: Store,
-    pub request: Request,
-    pub fence: u64,
     pub shared: Arc<SharedLease>,
-    /// The connection that took the lock. It also serves the first renewal, or a short run's release. Each later one
-    /// opens its own, since a server may allow fewer connections than there are running jobs.
-    pub first_connection: RefCell<Option<Connection>>,
-    pub holder: watch::Receiver<Holder>,
+    /// The connection that took the lock, if this process did. It also serves the first renewal, or a short run's
+    /// release. Each later one opens its own, since a host has fewer connections than it may have runs.
+    pub first_connection: RefCell<Option<Connected>>,
 }
 
 impl Renewer {
-    /// Renews until the run's `exit` event arrives, and then releases.
-    pub async fn run(self, mut native_session: Option<Connection>, exit: oneshot::Receiver<Event>) {
+    /// Renews until the run has ended, and then frees the native lock. Returns the connection, if one is open.
+    pub async fn run(self, mut native_session: Option<Connected>, end: oneshot::Receiver<()>) -> Option<Connected> {
+        let request = self.shared.grant().request;
         let renew = async {
-            tokio::join!(self.renew_lease(), self.renew_native(&mut native_session));
+            tokio::join!(self.renew_lease(), self.renew_native(&request, &mut native_session));
             pending().await
         };
-        let exit = tokio::select! {
-            exit = exit => exit,
-            never = renew => never,
-        };
-        if let Ok(exit) = exit {
-            self.release(&mut native_session, &exit).await;
+        tokio::select! {
+            _ = end => {}
+            () = renew => {}
+        }
+        // It is freed before the lease. A run that found it held with no lease would think that a script had it.
+        self.store.release_native(&mut native_session, &request).await;
+        self.first_connection.take()
+    }
+
+    /// It continues while the run is being terminated, so that a process which cannot be killed keeps the lock.
+    async fn renew_lease(&self) {
+        while self.shared.state().is_held {
+            let since = self.wait_until_due().await;
+            let grant = self.shared.grant();
+            let renew = async |connection: &mut _, deadline| {
+                let keys = [grant.request.keys_to_renew()];
+                self.store.update(connection, &keys, deadline, |_, records| records.renew(&grant)).await?.remove(0)
+            };
+            let renewed_by_daemon = async {
+                while self.shared.state().grant.renewed_at == since {
+                    sleep(HEARTBEAT_INTERVAL).await;
+                }
+            };
+            let ((renewal, sent_at), mut connection) = tokio::select! {
+                done = self.retry_renewal(&self.store, since, self.first_connection.take(), renew) => done,
+                () = renewed_by_daemon => continue,
+            };
+            self.apply(renewal, sent_at, &grant.request);
+            Connected::close(&mut connection).await;
+        }
+        // The connection stays open just long enough for a short run's release.
+        sleep(HOLDER_UPDATE_DELAY).await;
+        Connected::close(&mut self.first_connection.take()).await;
+    }
+
+    /// A renewal is due six times per lease and when the holder changes, or once the daemon is late with its own. Returns
+    /// the uptime of the previous one.
+    async fn wait_until_due(&self) -> Duration {
+        loop {
+            let (since, has_daemon) = {
+                let state = self.shared.state();
+                (state.grant.renewed_at, state.is_renewed_by_daemon)
+            };
+            let due = since + self.shared.length / if has_daemon { 5 } else { 6 };
+            let holder_changed = async {
+                if has_daemon {
+                    pending::<()>().await;
+                }
+                self.shared.has_news.notified().await;
+                sleep(HOLDER_UPDATE_DELAY).await;
+            };
+            let _ = timeout(due.saturating_sub(uptime()), holder_changed).await;
+            if self.shared.state().grant.renewed_at == since {
+                return since;
+            }
         }
     }
 
-    async fn release(&self, native_session: &mut Option<Connection>, exit: &Event) {
-        let is_urgent =
-            matches!(&exit.kind, EventKind::Exit(exit) if exit.shutdown || exit.outcome == Outcome::LockLost);
-        let time_limit = self.shared.length.min(if is_urgent { SHORT_RELEASE_TIMEOUT } else { RELEASE_TIMEOUT });
-        let mut cached = self.first_connection.take();
-        let release = async |connection: &mut _, _| self.store.release(connection, &self.request, exit).await;
-        let _ = timeout(time_limit, async {
-            // The native lock is freed first. A run that found it held with no lease would think that a script had it.
-            self.store.release_native(native_session, &self.request).await;
-            self.store.retry(&mut cached, time_limit, release).await
-        })
-        .await;
-        Connection::close(&mut cached).await;
-    }
-
-    /// Renews six times per lease, and when the holder changes. It continues while the run is being terminated, so that a
-    /// process which cannot be killed keeps the lock.
-    async fn renew_lease(&self) {
-        let mut holder = self.holder.clone();
-        let mut request = self.request.clone();
-        loop {
-            let Some(since) = self.shared.state().renewed_at else {
-                // There is nothing to renew. The connection stays open just long enough for a short run's release.
-                sleep(HOLDER_UPDATE_DELAY).await;
-                return Connection::close(&mut self.first_connection.take()).await;
-            };
-            let holder_changed = async {
-                let _ = holder.changed().await;
-                sleep(HOLDER_UPDATE_DELAY).await;
-            };
-            let _ = timeout((since + self.shared.length / 6).saturating_sub(uptime()), holder_changed).await;
-            request.holder = holder.borrow_and_update().clone();
-            let renew = async |connection: &mut _, deadline| {
-                let keys = RecordKeys { job: None, ..request.keys() };
-                self.store.update(connection, keys, deadline, |records| records.renew(&request, self.fence)).await
-            };
-            let ((renewal, sent_at), mut connection) =
-                self.retry_renewal(since, self.first_connection.take(), renew).await;
-            match renewal {
-                Ok(()) => self.shared.note_renewal(|state| state.renewed_at = Some(sent_at)),
-                Err(_) if self.shared.may_lapse => self.shared.state().renewed_at = None,
-                Err(new_holder) => {
-                    let who = match (new_holder, &request.holder.job) {
-                        (Some(new_holder), Some(job)) => new_holder.describe(job, Timestamp::now()),
-                        _ => "another run".to_owned(),
-                    };
-                    // The other run has begun, so this one is killed at once.
-                    self.shared.set_lost(Duration::ZERO, format!("the lock was taken by {who}"));
-                    self.shared.state().renewed_at = None;
+    fn apply(&self, renewal: Renewal, sent_at: Duration, request: &Request) {
+        match renewal {
+            Renewal::Renewed { must_stop } => {
+                self.shared.note_renewal(|state| {
+                    state.grant.renewed_at = sent_at.max(state.grant.renewed_at);
+                    state.is_renewed_by_daemon = false;
+                });
+                if let Some(runner) = must_stop.then(ProcessId::me).and_then(Result::ok) {
+                    runner.signal(StopMode::Immediate.signal().0);
                 }
             }
-            Connection::close(&mut connection).await;
+            Renewal::Lost(new_holder) => {
+                if !self.shared.may_lapse {
+                    let who = new_holder.map_or("another run".into(), |it| it.describe(&request.job, Timestamp::now()));
+                    // The other run has begun, so this one is killed at once.
+                    self.shared.set_lost(Duration::ZERO, format!("the lock was taken by {who}"));
+                }
+                self.shared.state().is_held = false;
+            }
         }
     }
 
-    async fn renew_native(&self, session: &mut Option<Connection>) {
-        let Some(lock) = self.request.native_lock() else { return };
+    async fn renew_native(&self, request: &Request, session: &mut Option<Connected>) {
+        let Some(lock) = request.native_lock() else { return };
+        let store = self.store.with_priority(Priority::Exempt);
         loop {
             sleep(HEARTBEAT_INTERVAL.min(self.shared.length / 6)).await;
             let hold = async |session: &mut Connection, _| Ok((uptime(), session.hold_native(lock).await?));
             let since = self.shared.state().native_held_at.unwrap_or_default();
-            let ((sent_at, other_holder), connection) = self.retry_renewal(since, session.take(), hold).await;
+            let ((sent_at, other_holder), connection) = self.retry_renewal(&store, since, session.take(), hold).await;
             *session = connection;
             if let Some(other_holder) = other_holder {
                 return self.shared.set_lost(self.shared.grace, format!("the lock was taken by {other_holder}"));
@@ -133,14 +146,15 @@ impl Renewer {
     /// runs alongside, with short timeouts and on new connections.
     async fn retry_renewal<T>(
         &self,
+        store: &Store,
         since: Duration,
-        cached: Option<Connection>,
+        cached: Option<Connected>,
         renew: impl AsyncFn(&mut Connection, Duration) -> Result<T>,
-    ) -> (T, Option<Connection>) {
+    ) -> (T, Option<Connected>) {
         let length = self.shared.length;
-        let keep_trying = async |mut cached, time_limit, stop_at| {
+        let keep_trying = async |store: &Store, mut cached, time_limit, stop_at| {
             while uptime() < stop_at {
-                match self.store.try_once(&mut cached, time_limit, &renew).await {
+                match store.try_once(&mut cached, time_limit, &renew).await {
                     Ok(answer) => return (answer, cached),
                     Err(error) => self.shared.state().last_error = Some(self.store.labelled_error(&error).to_string()),
                 }
@@ -150,29 +164,22 @@ impl Renewer {
         };
         let short_tries = async {
             sleep((since + length * 2 / 5).saturating_sub(uptime())).await;
-            keep_trying(None, length / 30, self.shared.expiry_from(since).term).await
+            keep_trying(&store.urgent(), None, length / 30, self.shared.expiry_from(since).term).await
         };
         tokio::select! {
-            done = keep_trying(cached, length / 2, Duration::MAX) => done,
+            done = keep_trying(store, cached, length / 2, Duration::MAX) => done,
             done = short_tries => done,
         }
     }
 }
 
 impl Store {
-    /// Ends a run's lease and records its exit. The write does no harm however late it arrives.
-    pub async fn release(&self, connection: &mut Connection, request: &Request, exit: &Event) -> Result<()> {
-        let deadline = uptime() + request.lease;
-        self.update(connection, request.keys(), deadline, |records| records.release(request, exit)).await?;
-        Ok(())
-    }
-
     /// Frees the native lock and closes its session. Should that fail, the server frees it within a lease.
-    pub(super) async fn release_native(&self, session: &mut Option<Connection>, request: &Request) {
+    pub(super) async fn release_native(&self, session: &mut Option<Connected>, request: &Request) {
         if let Some(lock) = request.native_lock() {
             let release = async |session: &mut Connection, _| session.release_native(lock).await;
-            let _ = self.try_once(session, NATIVE_RELEASE_TIMEOUT, release).await;
-            Connection::close(session).await;
+            let _ = self.with_priority(Priority::Exempt).try_once(session, NATIVE_RELEASE_TIMEOUT, release).await;
+            Connected::close(session).await;
         }
     }
 }

@@ -76,7 +76,7 @@ fn after(name: &str, upstream: &str) -> Job {
 }
 
 fn upstream(job: &str, paused: bool) -> EventKind {
-    let upstream = Some(Upstream { job: job.parse().unwrap(), paused });
+    let upstream = Some(Upstream { job: job.parse().unwrap(), paused, earlier: Vec::new() });
     EventKind::Skip(Skip { upstream, ..Skip::because(Reason::Upstream) })
 }
 

@@ -17,6 +17,7 @@ use crate::cli::context::Context;
 use crate::cli::exit_status::BUSY;
 use crate::cli::print;
 use crate::control::{self, Client, Frame, Reply, Report, Request};
+use crate::fleet;
 use crate::history::{retention, slots};
 use crate::model::{EventKind, ManualRun, RunId, RunSpec, Trigger};
 use crate::run::{Caller, Runner, Signals};
@@ -102,6 +103,7 @@ pub fn without_daemon(context: &Context, request: ManualRun, announce: impl FnOn
     // This comes first, since asking a store may start a thread.
     let signals = Signals::listen(false)?;
     let slot = slot.map(|choice| slots::choose(&context.state, &table, &job, &choice)).transpose()?;
+    let former = fleet::former_name(&table, &job);
     drop(table);
     announce();
     sys::fd::hide_inherited();
@@ -112,6 +114,7 @@ pub fn without_daemon(context: &Context, request: ManualRun, announce: impl FnOn
     let printer = std::thread::Builder::new().spawn(move || print_frames(ours, null))?;
     // It is not `is_detached`: this process stays with the run, so no daemon may take up its wait.
     let mut spec = RunSpec::on_request(RunId::random(&mut random_generator()), name, Trigger::Manual, uptime(), wait);
+    spec.former = former;
     if let Some(slot) = slot {
         slot.apply(&mut spec);
     }

@@ -70,7 +70,7 @@ impl<'a> TestRun<'a> {
     pub fn start(&mut self, wait: Option<Duration>) -> io::Result<()> {
         let run = RunId::random(&mut random_generator());
         let spec = RunSpec::on_request(run, self.job.name.clone(), Trigger::Lock, uptime(), wait);
-        self.socket.write_all(&control::encode(&RunnerCommand::Go(spec))?)
+        self.socket.write_all(&control::encode(&RunnerCommand::Go { spec: spec.into(), store: None })?)
     }
 
     /// Waits until the command has printed its line, or the lock is found busy. Any other result is an error.

@@ -62,7 +62,7 @@ impl Explainer<'_> {
 
     /// The reason for an `upstream` skip, as the end of a sentence. It follows the chain back to the job at fault.
     pub(super) fn describe_upstream(&mut self, skip: &Skip, event: &Event) -> Result<String> {
-        let (Some(Upstream { job, paused }), Some(slot)) = (&skip.upstream, event.slot) else {
+        let (Some(Upstream { job, paused, .. }), Some(slot)) = (&skip.upstream, event.slot) else {
             return Ok("a job in its `after` did not succeed for that slot".into());
         };
         let mut path = vec![job.clone()];

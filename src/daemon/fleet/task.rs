@@ -1,0 +1,396 @@
+//! One store's task: it gathers operations, has a thread carry them out, and passes the answers on.
+
+use std::collections::{HashSet, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use jiff::SignedDuration;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_local;
+use tokio::time::sleep;
+
+use super::deliveries::Deliveries;
+use super::handles::Handles;
+use super::jobs::StoreJobs;
+use super::outage::Outage;
+use super::reports::Reports;
+use super::round::{Plan, Round, RoundResult};
+use super::runs::{StoreRuns, skip_for};
+use super::watcher::Watcher;
+use crate::daemon::fleet_message::ToFleet;
+use crate::engine::Input;
+use crate::fleet::{Answer, Member, Operation, Outcome, View, Work, alerts_of};
+use crate::model::{Event, EventKind, Job, OnStoreDown, Reason, Settings, Table, Trigger};
+use crate::notify::Dependents;
+use crate::store::{ACQUIRE_TIMEOUT, GapCause, Renewal, Session, Store, StoreProblem};
+use crate::sys::clock::uptime;
+use crate::sys::thread::run_blocking;
+
+/// How many operations other than claims and renewals go in one round.
+const MAX_OPERATIONS: usize = 200;
+/// The delay after a failure doubles between these.
+const RETRY_DELAY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+/// A connection that has died silently is noticed after this long. The limit grows for a store that is slow.
+const FIRST_TIME_LIMIT: Duration = Duration::from_secs(5);
+
+pub enum ToTask {
+    Message(ToFleet),
+    /// With its jobs that have this store.
+    Table(Arc<Table>, Vec<Arc<Job>>),
+    Started,
+    Stopping,
+    /// Answered once the store has all that is pending, or has failed.
+    TellWhenIdle(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct TaskHandle(mpsc::UnboundedSender<ToTask>);
+
+impl TaskHandle {
+    pub fn send(&self, message: ToTask) {
+        // The task lasts as long as the daemon.
+        let _ = self.0.send(message);
+    }
+}
+
+pub struct StoreTask {
+    handles: Rc<Handles>,
+    key: String,
+    /// Those of any job with this store.
+    settings: Arc<Settings>,
+    member: Member,
+    has_started: bool,
+    is_stopping: bool,
+    jobs: StoreJobs,
+    runs: StoreRuns,
+    reports: Reports,
+    /// What the latest view has called for. It can be dropped, since the next one calls for it again.
+    chores: VecDeque<Operation>,
+    watcher: Watcher,
+    deliveries: Deliveries,
+    outage: Outage,
+    waiting_for_idle: Vec<oneshot::Sender<()>>,
+    /// After a failure: the uptime of the next try, and the delay before it.
+    retry: Option<(Duration, Duration)>,
+    time_limit: Duration,
+}
+
+impl StoreTask {
+    pub fn start(handles: Rc<Handles>, key: String, settings: Arc<Settings>, has_started: bool) -> TaskHandle {
+        let member = Member {
+            id: crate::sys::random_generator().u64(..),
+            state: handles.state.clone(),
+            table: Arc::default(),
+            dependents: Arc::default(),
+            chain_trackers: Arc::default(),
+            up_for: Duration::ZERO,
+        };
+        let label = format!("the store of the fleet {}", settings.store.fleet.as_deref().unwrap_or_default());
+        let task = Self {
+            outage: Outage::new(&handles, label),
+            handles,
+            key,
+            settings,
+            member,
+            has_started,
+            is_stopping: false,
+            jobs: StoreJobs::default(),
+            runs: StoreRuns::default(),
+            reports: Reports::default(),
+            chores: VecDeque::new(),
+            watcher: Watcher::default(),
+            deliveries: Deliveries::default(),
+            waiting_for_idle: Vec::new(),
+            retry: None,
+            time_limit: Duration::ZERO,
+        };
+        let (sender, inbox) = mpsc::unbounded_channel();
+        spawn_local(task.run(inbox));
+        TaskHandle(sender)
+    }
+
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<ToTask>) {
+        let (mut session, mut outbox_changes) = (None, self.handles.alerts.outbox_changes());
+        loop {
+            while let Ok(message) = inbox.try_recv() {
+                self.receive(message);
+            }
+            self.confirm_deliveries();
+            let due = self.next_due();
+            if due.is_none_or(|due| due > uptime()) {
+                // A failure that has come too soon to mean much is tried again first.
+                if self.retry.is_none_or(|(_, delay)| delay > RETRY_DELAY.0) {
+                    self.waiting_for_idle.clear();
+                }
+                if let Some(unused) = session.take_if(|_| due.is_none() && self.runs.is_empty()) {
+                    run_blocking(move || drop::<Session>(unused)).await;
+                    self.outage.clear(&self.handles);
+                }
+                tokio::select! {
+                    Some(message) = inbox.recv() => self.receive(message),
+                    _ = outbox_changes.changed() => {}
+                    () = sleep(due.unwrap_or_default().saturating_sub(uptime())), if due.is_some() => {}
+                }
+                continue;
+            }
+            let (plan, claim_numbers) = self.plan();
+            let (began, own_session) = (uptime(), session.take());
+            let mut round = std::pin::pin!(run_blocking(move || plan.carry_out(own_session)));
+            let round = loop {
+                tokio::select! {
+                    round = &mut round => break round,
+                    Some(message) = inbox.recv() => self.receive(message),
+                }
+            };
+            session = self.conclude(round, &claim_numbers, began);
+        }
+    }
+
+    fn receive(&mut self, message: ToTask) {
+        match message {
+            ToTask::Message(message) => self.receive_message(message),
+            ToTask::Table(table, jobs) => {
+                (self.member.dependents, self.member.table) = (Arc::new(Dependents::of(&table)), table.clone());
+                self.jobs.change(table, jobs);
+                if self.jobs.all.is_empty() {
+                    self.outage.clear(&self.handles);
+                }
+            }
+            ToTask::Started => {
+                (self.has_started, self.watcher.next_view) = (true, Duration::ZERO);
+                // The last daemon may not have been able to say that these wait.
+                let queued: Vec<Event> = self.handles.scheduler.engine().ledger().owed().cloned().collect();
+                queued
+                    .into_iter()
+                    .filter(|it| matches!(it.kind, EventKind::Queue { .. }))
+                    .for_each(|it| self.report(it));
+            }
+            ToTask::Stopping => self.is_stopping = true,
+            ToTask::TellWhenIdle(sender) => {
+                self.retry = None;
+                self.waiting_for_idle.push(sender);
+            }
+        }
+    }
+
+    fn receive_message(&mut self, message: ToFleet) {
+        match message {
+            ToFleet::Claim(launch) => self.runs.add(launch),
+            ToFleet::Runner(run, socket, grant) => {
+                // A runner whose job has left this store keeps its own lease.
+                let adopted = grant.and_then(|grant| Some((self.jobs.get(&grant.request.job)?.clone(), *grant)));
+                self.runs.set_runner(run, socket, adopted);
+            }
+            ToFleet::Event(event) if self.runs.holds(event.run) && !matches!(event.kind, EventKind::Queue { .. }) => {
+                self.note_store_skip(&event);
+                self.runs.add_event(&event);
+            }
+            ToFleet::Event(event) => self.report(*event),
+            ToFleet::Holding(run, holder) => self.runs.set_holder(run, holder),
+            ToFleet::Ended(run) => self.reports.extend(self.runs.end(&self.handles, run)),
+            ToFleet::Returned(run) => self.reports.extend(self.runs.give_back(run)),
+            ToFleet::PassedOver { job, first, uncertain } => {
+                let may_have_run = self.jobs.get(&job).is_some_and(|job| job.store.on_store_down == OnStoreDown::Run);
+                let cause = if uncertain && may_have_run { GapCause::Uncertain } else { GapCause::NoHost };
+                self.reports.extend(self.jobs.account(&job, first - SignedDuration::from_nanos(1), cause));
+            }
+            ToFleet::Timer(start) => {
+                self.reports
+                    .extend(self.jobs.get(&start.job).map(|job| Operation::of(job, Work::Timer(start.clone()))));
+            }
+        }
+    }
+
+    /// Passes on an event of a run that holds nothing in the store, if the fleet needs to know of it.
+    fn report(&mut self, mut event: Event) {
+        let Some(job) = self.jobs.present_or_previous(&event.job).cloned() else { return };
+        let is_news = match &mut event.kind {
+            EventKind::Start { .. } => false,
+            EventKind::Queue { until, .. } => until.is_some() && event.trigger.has_slots(),
+            EventKind::Skip(skip) => {
+                let holder = skip.holder.as_ref().and_then(|holder| holder.run);
+                skip.store_down |= holder.is_some_and(|run| self.runs.is_held_up_by_store(run, self.outage.is_down()));
+                skip.reason != Reason::Claimed && (event.trigger != Trigger::Manual || skip.store_down || skip.stopped)
+            }
+            // Before any other, the run's own runner goes on.
+            EventKind::Exit(_) => event.kind.is_final() || event.kind.is_lost(),
+            EventKind::Missed { .. } => true,
+        };
+        self.note_store_skip(&event);
+        if is_news {
+            self.reports.add(self.jobs.report(&job, event));
+        }
+    }
+
+    fn note_store_skip(&mut self, event: &Event) {
+        if matches!(&event.kind, EventKind::Skip(skip) if skip.store_down) && event.trigger.has_slots() {
+            self.outage.note_skip(&self.handles, &self.jobs.all, event);
+        }
+    }
+
+    fn confirm_deliveries(&mut self) {
+        for (name, delivered) in self.deliveries.take_delivered(&self.handles) {
+            let (job, former) = (self.jobs.present_or_previous(&name).cloned(), self.jobs.former_name(&name));
+            self.reports.add(Operation { name, job, work: Work::Sweep { delivered, former } });
+        }
+    }
+
+    fn is_watching(&self) -> bool {
+        !self.is_stopping && !self.jobs.all.is_empty()
+    }
+
+    /// The uptime at which there is something to do.
+    fn next_due(&self) -> Option<Duration> {
+        let has_chores = self.is_watching() && (!self.chores.is_empty() || self.jobs.has_work(self.has_started));
+        let now = (has_chores || !self.reports.is_empty()).then_some(Duration::ZERO);
+        let view = self.is_watching().then_some(self.watcher.next_view);
+        let due = [now, view, self.runs.next_due()].into_iter().flatten().min()?;
+        Some(self.retry.map_or(due, |(at, _)| at))
+    }
+
+    /// Returns the next round, whose last operations are the claims with these numbers.
+    fn plan(&mut self) -> (Plan, Vec<u64>) {
+        let mut operations = self.reports.take(MAX_OPERATIONS, &self.jobs);
+        // A job's run must be released before its next is claimed.
+        let (claims, is_in_burst) =
+            if self.reports.is_empty() { self.runs.claims(&self.jobs) } else { (Vec::new(), true) };
+        operations.extend(self.runs.renewals(is_in_burst));
+        let is_urgent = !claims.is_empty();
+        if self.is_watching() && !is_urgent {
+            operations.extend(self.chores.drain(..MAX_OPERATIONS.min(self.chores.len())));
+            operations.extend(self.jobs.take_work(self.has_started, MAX_OPERATIONS));
+        }
+        // A view would delay the claims' answers, and so waits for a round without any, within limits.
+        let view_at = self.watcher.next_view + if is_urgent { RETRY_DELAY.1 } else { Duration::ZERO };
+        let wants_view = self.is_watching() && (uptime() >= view_at || self.outage.is_down());
+        let (claim_numbers, claims): (Vec<u64>, Vec<Operation>) = claims.into_iter().unzip();
+        operations.extend(claims);
+        self.member.up_for = self.outage.up_for();
+        self.time_limit = self.time_limit.max(FIRST_TIME_LIMIT.min(self.jobs.shortest_lease() / 2));
+        let plan = Plan {
+            settings: self.settings.clone(),
+            time_limit: self.time_limit,
+            member: self.member.clone(),
+            operations,
+            chains: wants_view.then(|| self.watcher.chains(&self.jobs)),
+            to_probe: if wants_view && !is_urgent { std::mem::take(&mut self.jobs.to_probe) } else { Vec::new() },
+        };
+        (plan, claim_numbers)
+    }
+
+    /// Acts on a round that began at the uptime given, and returns its session.
+    fn conclude(&mut self, round: Round, claim_numbers: &[u64], began: Duration) -> Option<Session> {
+        let Round { session, plan, result } = round;
+        if let Some(session) = &session {
+            self.outage.rename(&self.handles, session.store.label());
+        }
+        match (result, &session) {
+            (Ok(RoundResult { outcomes, view, problems }), Some(session)) => {
+                (self.retry, self.time_limit) = (None, ((uptime() - began) * 4).min(ACQUIRE_TIMEOUT));
+                let first_claim = plan.operations.len() - claim_numbers.len();
+                for (position, (operation, outcome)) in plan.operations.into_iter().zip(outcomes).enumerate() {
+                    let number = position.checked_sub(first_claim).map(|position| claim_numbers[position]);
+                    self.apply(&session.store, operation, outcome, number);
+                }
+                for StoreProblem { job, level, message } in problems {
+                    self.handles.reporter.notice(level, Some(&job.name), message);
+                }
+                if let Some(view) = view {
+                    self.follow(&session.store, view, began);
+                }
+            }
+            (result, _) => {
+                let error = result.err().map(|error| format!("{error:#}")).unwrap_or_default();
+                self.fail(plan, &error, session.as_ref().map_or(Duration::ZERO, |it| it.retry_timeout), began);
+            }
+        }
+        session
+    }
+
+    /// `claim` is the number of the launch, if the operation is a claim.
+    fn apply(&mut self, store: &Store, operation: Operation, outcome: Result<Outcome>, claim: Option<u64>) {
+        let (handles, Operation { name, work, .. }) = (&*self.handles, operation);
+        let Outcome { answer, sent_at, alerts } = match outcome {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                match work {
+                    Work::EnterName(_) => self.jobs.set_former_name(&name, None),
+                    Work::Renew(grant) => self.runs.on_renewal(handles, &grant, Renewal::Lost(None), uptime()),
+                    _ => {}
+                }
+                let error = format!("{error:#}");
+                return self.runs.on_failure(handles, &self.jobs, &error, |number, _, _| Some(number) == claim);
+            }
+        };
+        self.deliveries.add(handles, alerts);
+        match (answer, work) {
+            (Answer::FormerName(former), _) => self.jobs.set_former_name(&name, former),
+            (Answer::Accounted(Some(until)), _) => handles.scheduler.input(Input::FleetRan(name, until)),
+            (Answer::Claimed(decision), _) => {
+                self.runs.on_decision(handles, store, claim.unwrap_or_default(), decision, sent_at);
+            }
+            (Answer::Checked(Some(refusal)), Work::Check(request)) => {
+                handles.scheduler.input(Input::NotNeeded(request.run, skip_for(refusal)));
+            }
+            (Answer::Renewed(renewal), Work::Renew(grant)) => self.runs.on_renewal(handles, &grant, renewal, sent_at),
+            (Answer::Swept(events), _) => {
+                for event in events {
+                    // In this host's log, another host's run must not count as owed.
+                    match event.kind.is_final() {
+                        true => handles.scheduler.log_here(event),
+                        false => handles.reporter.console.event(&event),
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn follow(&mut self, store: &Store, view: View, began: Duration) {
+        let handles = &*self.handles;
+        self.watcher.plan_next_view(&self.jobs, view.unsettled.len());
+        if let Some(skew) = view.fleet.clock_skew() {
+            return self.outage.note_failure(
+                handles,
+                &self.jobs.all,
+                format!("cannot use {}: {skew}", store.label()),
+                began,
+            );
+        }
+        self.outage.note_success(handles, &self.jobs.all, self.runs.is_waiting_for_restart());
+        handles.set_fleet_pause(&self.key, view.fleet.fleet_pause());
+        if !self.has_started {
+            return;
+        }
+        let mut listed = HashSet::new();
+        for (name, records) in &view.unsettled {
+            listed.extend(records.runs.unsent.iter().map(|alert| alert.id));
+            let alerts = self.jobs.present_or_previous(name).map(|job| alerts_of(records, job, self.member.id));
+            self.deliveries.add(handles, alerts.unwrap_or_default());
+        }
+        self.deliveries.forget_unless(|id| listed.contains(id));
+        self.chores = self.watcher.follow(handles, &mut self.member, (&self.jobs, &self.runs), view).into();
+    }
+
+    /// `retry_timeout` is for how long the error is worth trying again.
+    fn fail(&mut self, plan: Plan, error: &str, retry_timeout: Duration, began: Duration) {
+        let has_timed_out = uptime() - began >= plan.time_limit;
+        if has_timed_out {
+            self.time_limit = (self.time_limit * 2).min(ACQUIRE_TIMEOUT).min(self.jobs.shortest_lease());
+        }
+        // A connection that the server has closed while it was idle is no outage.
+        if self.retry.is_some() || has_timed_out {
+            self.outage.note_failure(&self.handles, &self.jobs.all, error.to_owned(), began);
+        }
+        let delay = self.retry.map_or(RETRY_DELAY.0, |(_, delay)| RETRY_DELAY.1.min(delay * 2));
+        self.retry = Some((uptime() + delay.mul_f64(0.5 + fastrand::f64()), delay));
+        self.jobs.to_probe.extend(plan.to_probe);
+        self.reports.put_back(plan.operations);
+        let is_overdue = |_, job: &Job, unanswered| {
+            unanswered >= if has_timed_out { ACQUIRE_TIMEOUT.min(job.store.lease) } else { retry_timeout }
+        };
+        self.runs.on_failure(&self.handles, &self.jobs, error, is_overdue);
+    }
+}

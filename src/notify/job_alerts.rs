@@ -1,0 +1,88 @@
+//! The alerts about one job. Its tracker is this host's, or for a job with a store the fleet's.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::address::Channel;
+use super::alert::{Alert, AlertState, Trouble};
+use super::chain::{self, Dependents};
+use super::incident::{Incident, IncidentTracker};
+use super::notification::{Message, Notification};
+use super::trouble::{Verdict, judge};
+use crate::model::{Event, Job, Name, Table, Trigger};
+use crate::units::{format_age, format_duration};
+
+pub struct JobAlerts<'a> {
+    pub job: &'a Arc<Job>,
+    pub table: &'a Table,
+    pub dependents: &'a Dependents,
+    /// The trackers of the jobs that it comes after, among others.
+    pub others: &'a BTreeMap<Name, IncidentTracker>,
+}
+
+impl JobAlerts<'_> {
+    pub fn on_event(&self, tracker: &mut IncidentTracker, event: &Event) -> Vec<Notification> {
+        let Self { job, table, dependents, others } = *self;
+        let mut detail = event.detail(&job.timing.timezone);
+        let due = match judge(tracker, job, table, event) {
+            Verdict::Trouble(trouble, series)
+                if has_recipient(job, trouble) && !chain::is_told(job, event, others, table) =>
+            {
+                if let Some(series) = series {
+                    detail = format!("{series}; {detail}");
+                }
+                tracker.on_trouble(trouble, event.time)
+            }
+            Verdict::Success if event.is_slot_run_by_hand() => tracker.recover(event.time),
+            Verdict::Success => tracker.on_success(event.time),
+            Verdict::Trouble(..) | Verdict::Neither => None,
+        };
+        let Some((state, incident)) = due else { return Vec::new() };
+        let mut alert = incident.alert(state, event.time, &event.host, detail);
+        if state != AlertState::Recovered && event.slot.is_some() {
+            alert.holds_up = dependents.all_after(&job.name);
+            // A run that was replaced has its successor already.
+            let to_run = table.job(chain::causes(event).last().unwrap_or(&&job.name));
+            let to_run = to_run.filter(|_| alert.trouble != Trouble::Replaced);
+            alert.rerun = to_run.and_then(|job| event.command_to_run_slot(&job.name));
+        }
+        alert_notifications(job, event, alert, &incident)
+    }
+
+    /// For a run that has lasted until its timer: a worker has recovered, and any other run is slow.
+    pub fn on_timer(&self, tracker: &mut IncidentTracker, start: &Event, now: Timestamp) -> Vec<Notification> {
+        let mut detail = format!("run={} has been running for {}", start.run, format_age(start.time, now));
+        let due = if start.trigger == Trigger::Always {
+            tracker.cut_short = 0;
+            tracker.on_success(now)
+        } else {
+            let limit = format_duration(self.job.alerts.warn_after.unwrap_or_default());
+            detail += &format!(", and `warn_after` is {limit}");
+            tracker.on_trouble(Trouble::Slow, now)
+        };
+        let Some((state, incident)) = due else { return Vec::new() };
+        alert_notifications(self.job, start, incident.alert(state, now, &start.host, detail), &incident)
+    }
+}
+
+pub fn notification(job: &Arc<Job>, channel: Channel, message: Message) -> Notification {
+    Notification { owner: Some(job.name.clone()), channel, message, job: Some(job.clone()) }
+}
+
+/// `MAILTO` gets only alerts about a command that never started, since otherwise it gets the output.
+pub fn has_recipient(job: &Job, trouble: Trouble) -> bool {
+    !job.alerts.notify.is_empty() || job.alerts.mail.is_some() && trouble.prevents_start()
+}
+
+/// An alert about an event, for each of the job's addresses.
+fn alert_notifications(job: &Arc<Job>, event: &Event, alert: Alert, incident: &Incident) -> Vec<Notification> {
+    let is_for_mailto = match alert.state {
+        AlertState::Recovered => incident.has_prevented_start(),
+        _ => alert.trouble.prevents_start(),
+    };
+    let mailto = (is_for_mailto && job.alerts.mail.is_some()).then_some(Channel::Mailto);
+    let message = Message::Alert(Box::new(Alert { job: Some(job.name.clone()), event: Some(event.clone()), ..alert }));
+    Channel::all(&job.alerts.notify).chain(mailto).map(|channel| notification(job, channel, message.clone())).collect()
+}
