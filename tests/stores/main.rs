@@ -29,10 +29,12 @@ macro_rules! on_each_store {
 mod access;
 mod by_hand;
 mod contract;
+mod failover;
 mod faults;
 mod hosts;
 mod owed;
 mod relay;
+mod replicas;
 mod scripts;
 mod security;
 mod servers;
@@ -41,5 +43,6 @@ mod stalls;
 
 use hosts::*;
 use relay::Relay;
+use replicas::*;
 use servers::*;
 use support::*;

@@ -31,10 +31,10 @@ fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let postgres = glob::glob("/usr/lib/postgresql/*/bin").unwrap().flatten();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin".into()]).chain(postgres);
-    // MariaDB answers to `mysqld` too, by a link.
+    // MariaDB answers to `mysqld` too, by a link. Debian's links to `pg_wrapper` work only under their own names.
     folders
         .filter_map(|folder| folder.join(program).canonicalize().ok())
-        .find(|real| program != "mysqld" || real.ends_with(program))
+        .find(|real| (program != "mysqld" || real.ends_with(program)) && !real.ends_with("pg_wrapper"))
 }
 
 impl Kind {
@@ -55,6 +55,14 @@ impl Kind {
             return false;
         }
         available(&format!("{self:?}"), present)
+    }
+
+    pub fn no_sync_options(self) -> &'static [&'static str] {
+        self.pick(
+            &["--appendonly", "yes", "--appendfsync", "no"][..],
+            &["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0"],
+            &["--fsync=off"],
+        )
     }
 
     /// Chooses by the protocol spoken.
@@ -88,26 +96,28 @@ pub struct Server {
 impl Server {
     /// A server that does not wait for the disk, so that a busy disk cannot fail a test.
     pub fn start(kind: Kind) -> Self {
-        Self::with(
-            kind,
-            kind.pick(
-                &["--appendonly", "yes", "--appendfsync", "no"][..],
-                &["--innodb-flush-log-at-trx-commit=2", "--sync-binlog=0"],
-                &["--fsync=off"],
-            ),
-        )
+        Self::with(kind, kind.no_sync_options())
+    }
+
+    /// A server with no data, which has not been started.
+    pub fn prepare(kind: Kind, options: &[&str]) -> Self {
+        let (address, folder) = (new_address(), Sandbox::new());
+        let direct = if kind == PgBouncer { new_address() } else { address };
+        let options = options.iter().map(|option| folder.fill(option)).collect();
+        Self { processes: Vec::new(), kind, address, direct, options, folder }
     }
 
     /// A server with the database `app` and the user `app`, who may make tables in it.
     pub fn with(kind: Kind, options: &[&str]) -> Self {
-        let (address, folder) = (new_address(), Sandbox::new());
-        let direct = if kind == PgBouncer { new_address() } else { address };
-        let options = options.iter().map(|option| folder.fill(option)).collect();
-        let mut server = Self { processes: Vec::new(), kind, address, direct, options, folder };
+        let mut server = Self::prepare(kind, options);
         server.make_data();
         server.launch();
-        let mut admin = server.admin();
-        let setup = kind.pick(
+        server.add_app();
+        server
+    }
+
+    pub fn add_app(&self) {
+        let setup = self.kind.pick(
             String::new(),
             format!(
                 "CREATE DATABASE app; CREATE USER app IDENTIFIED BY '{PASSWORD}'; GRANT ALL ON app.* TO app"
@@ -115,12 +125,18 @@ impl Server {
             // SCRAM, which is slow in a debug build, has a test of its own.
             format!("SET password_encryption = md5; CREATE USER app PASSWORD '{PASSWORD}'; GRANT CREATE ON SCHEMA public TO app"),
         );
-        setup.split_terminator("; ").for_each(|statement| drop(admin.ask(statement)));
-        server
+        self.ask_each(&setup);
+    }
+
+    /// Runs the statements, which `; ` separates, as the administrator.
+    #[track_caller]
+    pub fn ask_each(&self, statements: &str) {
+        let mut admin = self.admin();
+        statements.split_terminator("; ").for_each(|statement| drop(admin.ask(statement)));
     }
 
     /// PostgreSQL and PgBouncer refuse to run as root.
-    fn command(&self, program: &str) -> Command {
+    pub fn command(&self, program: &str) -> Command {
         let path = find(program).expect("the program is installed");
         if solocron::sys::user::uid() != 0 || !matches!(self.kind, Postgres | PgBouncer) {
             // Redis acts on the name that it is called by, and is a link.
@@ -149,7 +165,7 @@ impl Server {
     }
 
     /// Making a data folder is slow, so the first is kept for the others to copy.
-    fn make_data(&self) {
+    pub fn make_data(&self) {
         static TURN: Mutex<()> = Mutex::new(());
         let program = find(self.kind.program()).unwrap();
         let version = solocron::sys::stable_hash([format!("{program:?} {:?}", program.metadata().unwrap().modified())]);
@@ -337,8 +353,7 @@ impl Server {
                 self.kind.pick("", "app.solocron_locks", "solocron_locks")
             ),
         };
-        let mut admin = self.admin();
-        statements.split("; ").for_each(|statement| drop(admin.ask(statement)));
+        self.ask_each(&statements);
     }
 }
 
