@@ -37,7 +37,7 @@ pub use problem::*;
 pub use run::*;
 pub use settings::*;
 pub use status::*;
-pub use store_kind::StoreKind;
+pub use store_kind::{StoreKind, StoreScheme};
 pub use table::*;
 pub use wait::*;
 pub use waiting_run::WaitingRun;

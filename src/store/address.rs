@@ -1,120 +1,96 @@
 //! Parses a store's URL, and describes it without its credentials.
 
 use std::fmt;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use url::Url;
+use anyhow::{Context, Result, ensure};
 
+use super::endpoint::Endpoint;
 use super::libpq;
-use super::parameters::Parameters;
+use super::redis_url::{self, Service};
 use super::security::{Security, TlsMode};
-use crate::model::{Secret, StoreKind};
+use super::url_parts::{HostAndPort, UrlParts, set_login};
+use crate::model::{Secret, StoreKind, StoreScheme};
 use crate::table::secrets;
 
-const ESCAPE_HINT: &str = "in a user name or password, write @ / ? # and % as %40 %2F %3F %23 and %25";
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A checked URL of a store. Its `Display` has no credentials.
+/// A checked URL of a store. Its `Display` has no credentials, and stays the same through a failover.
+#[derive(Clone)]
 pub struct Address {
     pub kind: StoreKind,
-    /// The URL, with its security parameters rewritten to the names that the driver takes.
-    pub url: Url,
-    /// Whether to load the host's certificate authorities: the server is to be verified, and there is no `ssl-ca`.
-    pub trusts_host_authorities: bool,
+    /// The servers of which one is the primary, or with a `service` the Sentinels. Never empty.
+    pub endpoints: Vec<Endpoint>,
+    pub service: Option<Service>,
+    /// How long each host has to answer, if the primary has to be found.
+    pub connect_timeout: Duration,
 }
 
 impl Address {
     pub fn of(secret: &Secret) -> Result<Self> {
         let text = secrets::reveal(secret).context("cannot get the store's URL")?;
-        let text = text.trim();
-        let with_default_host = with_localhost(text);
-        let url = Url::parse(with_default_host.as_deref().unwrap_or(text));
-        let mut url = url.map_err(|error| anyhow!("the store's URL cannot be read ({error}); {ESCAPE_HINT}"))?;
-        let Some(&(_, kind)) = StoreKind::SCHEMES.iter().find(|(scheme, _)| *scheme == url.scheme()) else {
-            bail!("the store's URL is of no known kind; start it with redis://, rediss://, mysql:// or postgres://")
-        };
-        // If a password has an unescaped / ? or #, its start is parsed as the host, and would be looked up and logged.
-        ensure!(
-            !url[url::Position::BeforePath..].contains('@'),
-            "the store's URL has an @ after its host; {ESCAPE_HINT}"
-        );
-        ensure!(
-            url.fragment().is_none_or(|fragment| fragment == "insecure"),
-            "the store's URL has a #, and what follows it would be ignored; write it as %23"
-        );
-
-        let given = Parameters::of(&url);
-        let (mut security, mut parameters) = Security::from_parameters(&given)?;
-        let mode = match kind {
-            StoreKind::Redis => redis_mode(&url, &security)?,
-            StoreKind::MySql => security.mode(),
-            StoreKind::Postgres => {
-                libpq::add_security(&mut security, &given)?;
-                let host = url.host_str().filter(|host| with_default_host.is_none() && !host.is_empty());
-                let is_socket = libpq::add_host(&mut parameters, host, url.port())?;
-                // PostgreSQL has no TLS on a Unix socket, and libpq asks for none there, whatever the mode.
-                if is_socket { TlsMode::Disabled } else { security.mode() }
+        let parts = UrlParts::of(text.trim())?;
+        let scheme = parts.scheme;
+        let in_variable = || libpq::variable("PGCONNECT_TIMEOUT").filter(|_| scheme == StoreScheme::Postgres);
+        let timeout = parts.parameters.get("connect_timeout").map(str::to_owned).or_else(in_variable);
+        let (endpoints, service) = match scheme {
+            StoreScheme::Redis { .. } | StoreScheme::RedisSocket => (vec![redis_url::server(parts)?], None),
+            StoreScheme::RedisSentinel { .. } => {
+                let (sentinels, service) = redis_url::sentinels(parts)?;
+                (sentinels, Some(service))
             }
+            StoreScheme::MySql => (mysql_servers(parts)?, None),
+            StoreScheme::Postgres => (libpq::servers(&parts)?, None),
         };
-        if mode != TlsMode::Disabled {
-            security.add_files_to(&mut parameters)?;
-        }
-        if let Some(name) = mode_name(kind, mode) {
-            parameters.set("sslmode", name);
-        }
-        url.query_pairs_mut().clear().extend_pairs(parameters.0);
-        let trusts_host_authorities = mode == TlsMode::Verified && security.ca_file.is_none();
-        Ok(Self { kind, url, trusts_host_authorities })
-    }
-
-    pub fn parameter(&self, name: &str) -> Option<String> {
-        Parameters::of(&self.url).get(name).map(str::to_owned)
+        let connect_timeout = match timeout {
+            Some(seconds) if endpoints.len() > 1 || service.is_some() => parse_connect_timeout(&seconds)?,
+            _ => DEFAULT_CONNECT_TIMEOUT,
+        };
+        Ok(Self { kind: scheme.kind(), endpoints, service, connect_timeout })
     }
 }
 
-/// Puts `localhost` into a URL that has a user and no host, which libpq allows and the URL parser does not.
-fn with_localhost(text: &str) -> Option<String> {
-    let (scheme, rest) = text.split_once("://")?;
-    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    let (login, location) = authority.rsplit_once('@')?;
-    let lacks_host = match scheme {
-        "postgres" | "postgresql" => location.is_empty() || location.starts_with(':'),
-        _ => location.is_empty() && path.starts_with('/'),
+/// As in libpq, zero or less means no limit.
+fn parse_connect_timeout(seconds: &str) -> Result<Duration> {
+    let seconds: i32 =
+        seconds.trim().parse().context("`connect_timeout` or PGCONNECT_TIMEOUT is not valid; give whole seconds")?;
+    Ok(if seconds > 0 { Duration::from_secs(seconds.unsigned_abs().into()) } else { Duration::MAX })
+}
+
+fn mysql_servers(mut parts: UrlParts) -> Result<Vec<Endpoint>> {
+    parts.refuse_fragment()?;
+    // JDBC has the login in parameters, which the driver does not read.
+    let (user, password) = (parts.parameters.take(&["user"]), parts.parameters.take(&["password"]));
+    let user = user.filter(|_| parts.base.username().is_empty());
+    let password = password.filter(|_| parts.base.password().is_none());
+    set_login(&mut parts.base, user.as_deref(), password.as_deref());
+    let socket = parts.parameters.take(&["socket", "unix_socket", "socketPath", "localSocket"]);
+    ensure!(socket.is_none() || parts.hosts.len() == 1, "the store's URL has a socket and several hosts; remove one");
+
+    let (security, mut parameters) = Security::from_parameters(&parts.parameters)?;
+    let mode_name = match security.mode() {
+        TlsMode::Disabled => "disabled",
+        TlsMode::Preferred => "preferred",
+        TlsMode::Required => "required",
+        TlsMode::Verified => "verify_identity",
     };
-    lacks_host.then(|| format!("{scheme}://{login}@localhost{location}{path}"))
-}
-
-/// Redis's driver takes the mode from the scheme and `#insecure`, so the parameters must ask for no more than that.
-fn redis_mode(url: &Url, security: &Security) -> Result<TlsMode> {
-    if url.scheme() != "rediss" {
-        ensure!(
-            security.mode() < TlsMode::Required,
-            "the store's URL has a parameter that asks for TLS, and a scheme without it; start it with rediss://"
-        );
-        return Ok(TlsMode::Disabled);
-    }
-    if url.fragment().is_none() {
-        return Ok(TlsMode::Verified);
-    }
-    ensure!(
-        !security.demands_verification(),
-        "the store's URL has both #insecure and a parameter that asks for verification; remove one"
-    );
-    Ok(TlsMode::Required)
-}
-
-/// A mode as the SQL drivers' `sslmode`.
-fn mode_name(kind: StoreKind, mode: TlsMode) -> Option<&'static str> {
-    let (mysql, postgres) = match mode {
-        TlsMode::Disabled => ("disabled", "disable"),
-        TlsMode::Preferred => ("preferred", "prefer"),
-        TlsMode::Required => ("required", "require"),
-        TlsMode::Verified => ("verify_identity", "verify-full"),
+    parameters.set("sslmode", mode_name);
+    let server_at = |host: &HostAndPort| {
+        let (url, place) = if host.host.is_empty() || host.is_socket() {
+            let is_clear = host.is_socket() || (parts.hosts.len() == 1 && host.port.is_none());
+            ensure!(is_clear, "the store's URL lacks a host; give it");
+            (parts.base.clone(), "localhost".to_owned())
+        } else {
+            (host.put_in(&parts.base)?, host.to_string())
+        };
+        let mut parameters = parameters.clone();
+        let socket = socket.clone().or_else(|| host.is_socket().then(|| host.host.clone()));
+        if let Some(socket) = &socket {
+            parameters.set("socket", socket);
+        }
+        Endpoint::new(url, socket.unwrap_or(place), parameters, &security, security.mode())
     };
-    match kind {
-        StoreKind::Redis => None,
-        StoreKind::MySql => Some(mysql),
-        StoreKind::Postgres => Some(postgres),
-    }
+    parts.hosts.iter().map(server_at).collect()
 }
 
 impl fmt::Display for Address {
@@ -124,12 +100,9 @@ impl fmt::Display for Address {
             StoreKind::MySql => "MySQL",
             StoreKind::Postgres => "PostgreSQL",
         };
-        let location = match self.parameter("socket").or_else(|| self.parameter("host")) {
-            Some(location) => location,
-            None if self.url.scheme() == "redis+unix" => self.url.path().to_owned(),
-            None => self.url[url::Position::BeforeHost..url::Position::AfterPort].to_owned(),
-        };
-        write!(f, "{kind} at {}", if location.is_empty() { "its default address" } else { &location })
+        let places: Vec<&str> = self.endpoints.iter().map(|endpoint| &*endpoint.place).collect();
+        write!(f, "{kind} at {}", places.join(","))?;
+        self.service.as_ref().map_or(Ok(()), |service| write!(f, "/{}", service.name))
     }
 }
 
@@ -148,8 +121,44 @@ mod tests {
             ("redis+unix:///run/redis.sock?pass=hunter2", "Redis at /run/redis.sock"),
             ("mariadb://app:hun@ter2@[::1]/app", "MySQL at [::1]"),
             ("postgresql://app:hunter2@/app?host=/run/postgresql", "PostgreSQL at /run/postgresql"),
+            ("postgres://a:5432,[::1]:5433,%2Frun,b/app", "PostgreSQL at a:5432,[::1]:5433,/run,b"),
+            ("postgres://ignored/app?host=a,::1&port=7", "PostgreSQL at a:7,[::1]:7"),
+            ("postgres:///app?host=a:1&host=[::1]:2&host=b", "PostgreSQL at a:1,[::1]:2,b"),
+            ("postgres:///app?host=/cloudsql/shop:europe:1", "PostgreSQL at /cloudsql/shop:europe:1"),
+            ("postgres:///app?hostaddr=10.0.0.1,10.0.0.2&port=1,2", "PostgreSQL at 10.0.0.1:1,10.0.0.2:2"),
+            ("jdbc:mariadb:sequential://a,b:3307/app?password=hunter2", "MySQL at a,b:3307"),
+            ("redis+sentinel://:hunter2@a,[::1]:7/shop/2?sentinel_password=hunter2", "Redis at a:26379,[::1]:7/shop"),
+            ("redis-sentinel://hunter2@a/2#shop", "Redis at a:26379/shop"),
         ] {
             assert_eq!(label_or_error(url), label);
+        }
+    }
+
+    #[test]
+    fn a_url_that_could_lead_to_the_wrong_server_is_refused() {
+        for (url, cause) in [
+            ("postgres:///app?host=a,b,c&port=1,2", "2 ports for 3 hosts"),
+            ("postgres://a,b/app?hostaddr=10.0.0.1", "one IP address for each host"),
+            ("postgres://a:1,b:hunter/app", "invalid port number"),
+            ("postgres://a,b/app?connect_timeout=hunter", "whole seconds"),
+            ("postgres+ssh://a/app", "no known kind"),
+            ("mysql+ssl://a/app", "no known kind"),
+            ("jdbc:mysql:loadbalance://a,b/app", "no known kind"),
+            ("mysql://a,/app", "lacks a host"),
+            ("mysql://app@:3306/app", "lacks a host"),
+            ("mysql://a,b/app?socket=/run/socket", "a socket and several hosts"),
+            ("redis://:hunter2@:6379/0", "no host"),
+            ("redis://a,b", "redis+sentinel://"),
+            ("unix://run/redis.sock", "redis+unix:///PATH"),
+            ("redis+sentinel://a,b", "end it with /NAME"),
+            ("redis+sentinel://a,/shop", "lacks the host"),
+            ("redis+sentinel://a/shop/first", "DATABASE_NUMBER"),
+            ("redis+sentinel://a/shop?ssl=true", "rediss+sentinel://"),
+            ("redis+sentinel://a/shop?sentinel_username=cron", "add its sentinel_password"),
+            ("redis+sentinel://a/0?sentinel_password=x#hunter2", "%23"),
+        ] {
+            let message = label_or_error(url);
+            assert!(message.contains(cause) && !message.contains("hunter"), "{url}: {message}");
         }
     }
 
@@ -158,6 +167,9 @@ mod tests {
         for (url, is_loaded) in [
             ("rediss://db", true),
             ("mysql://db/app?sslmode=verify_identity", true),
+            ("valkeys+sentinel://db/shop", true),
+            ("postgres://db/app?sslrootcert=system", true),
+            ("postgres://db/app?sslmode=no-verify", false),
             ("redis://db", false),
             ("rediss://db#insecure", false),
             ("rediss://db?ssl-ca=/dev/null", false),
@@ -165,7 +177,8 @@ mod tests {
             ("mysql://db/app?sslmode=required", false),
             ("postgres://db/app?sslmode=verify-full&sslrootcert=/dev/null", false),
         ] {
-            assert_eq!(Address::of(&Secret::Text(url.into())).unwrap().trusts_host_authorities, is_loaded, "{url}");
+            let address = Address::of(&Secret::Text(url.into())).unwrap();
+            assert_eq!(address.endpoints[0].trusts_host_authorities, is_loaded, "{url}");
         }
     }
 

@@ -3,7 +3,7 @@
 use url::Url;
 
 /// Names and values, decoded and in their order.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Parameters(pub Vec<(String, String)>);
 
 /// A name or value without the case and punctuation in which drivers differ: `sslMode`, `ssl-mode`, `ssl_mode`.
@@ -23,6 +23,12 @@ impl Parameters {
 
     pub fn has_any_spelling_of(&self, name: &str) -> bool {
         self.0.iter().any(|(key, _)| normalized(key) == normalized(name))
+    }
+
+    /// Removes every spelling of these names, and returns the last value. An empty one counts as none.
+    pub fn take(&mut self, names: &[&str]) -> Option<String> {
+        let taken = self.0.extract_if(.., |(key, _)| names.iter().any(|name| normalized(key) == normalized(name)));
+        taken.last().map(|(_, value)| value).filter(|value| !value.is_empty())
     }
 
     pub fn set(&mut self, name: &str, value: &str) {

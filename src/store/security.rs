@@ -50,6 +50,10 @@ pub struct Security {
     named_mode: Option<TlsMode>,
     /// There is an `ssl=true`, which does not say whether to verify.
     has_ssl_true: bool,
+    /// A parameter says outright that any certificate will do.
+    has_no_verify: bool,
+    /// There is an `sslrootcert=system`, so no file of authorities is taken from the environment.
+    has_system_authorities: bool,
     pub ca_file: Option<PemFile>,
     cert_file: Option<PemFile>,
     key_file: Option<PemFile>,
@@ -107,34 +111,46 @@ impl Security {
         };
         let file = || PemFile { path: value.to_owned(), source: source.to_owned() };
         match (&*normalized(name), &*word) {
-            ("sslmode", "disable" | "disabled" | "allow") => self.raise_mode(TlsMode::Disabled),
-            ("sslmode", "prefer" | "preferred") => self.raise_mode(TlsMode::Preferred),
-            ("sslmode", "require" | "required") => self.raise_mode(TlsMode::Required),
-            ("sslmode", "verifyca" | "verifyfull" | "verifyidentity") => self.raise_mode(TlsMode::Verified),
+            // asyncpg and node-postgres take a mode in `ssl`.
+            ("sslmode" | "ssl", "disable" | "disabled" | "allow") | ("ssldisabled", "true") => {
+                self.raise_mode(TlsMode::Disabled);
+            }
+            ("sslmode" | "ssl", "prefer" | "preferred") => self.raise_mode(TlsMode::Preferred),
+            ("sslmode" | "ssl", "require" | "required") => self.raise_mode(TlsMode::Required),
+            ("sslmode" | "ssl", "noverify" | "trust")
+            | ("tls", "skipverify")
+            | ("sslfactory", "orgpostgresqlsslnonvalidatingfactory") => self.accept_any_certificate(TlsMode::Required),
+            ("sslmode" | "ssl", "verifyca" | "verifyfull" | "verifyidentity") => self.raise_mode(TlsMode::Verified),
             ("sslmode", _) => bail!("{source} names no known mode; use disable, prefer, require or verify-full"),
 
-            ("sslca" | "sslrootcert" | "sslcacerts", "system") => {
-                bail!("{source} asks for the system's authorities; give their file, or use only sslmode=verify-full")
+            ("sslca" | "sslrootcert" | "sslcacerts", "system")
+            | ("sslfactory", "orgpostgresqlssldefaultjavasslfactory") => {
+                self.has_system_authorities = true;
+                self.raise_mode(TlsMode::Verified);
             }
-            ("sslca" | "sslrootcert" | "sslcacerts", _) => self.ca_file = Some(file()),
+            ("sslca" | "sslrootcert" | "sslcacerts" | "serversslcert", _) => self.ca_file = Some(file()),
             ("sslcert" | "sslcertfile", _) => self.cert_file = Some(file()),
             ("sslkey" | "sslkeyfile", _) => self.key_file = Some(file()),
 
             ("ssl" | "tls" | "usessl", "true") => self.has_ssl_true = true,
-            ("ssl" | "tls" | "usessl" | "requiressl", "false") | ("tls", "preferred") => {}
-            ("requiressl", "true") | ("tls", "skipverify") => self.raise_mode(TlsMode::Required),
+            ("ssl" | "tls" | "usessl" | "requiressl" | "ssldisabled" | "skipverify", "false")
+            | ("tls", "preferred") => {}
+            ("requiressl", "true") => self.raise_mode(TlsMode::Required),
             ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": true })) => self.raise_mode(TlsMode::Verified),
-            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": false })) => self.raise_mode(TlsMode::Required),
+            ("ssl", _) if is_json(value, &json!({ "rejectUnauthorized": false })) => {
+                self.accept_any_certificate(TlsMode::Required)
+            }
 
             ("sslaccept", "strict") | ("sslcertreqs", "required" | "certrequired") => {
                 self.raise_mode(TlsMode::Verified)
             }
-            ("sslaccept", "acceptinvalidcerts") | ("sslcertreqs", "none" | "certnone") => {
-                self.raise_mode(TlsMode::Preferred);
+            ("sslaccept", "acceptinvalidcerts") | ("sslcertreqs", "none" | "certnone") | ("skipverify", "true") => {
+                self.accept_any_certificate(TlsMode::Preferred);
             }
             (
                 "verifyservercertificate"
                 | "sslverifyservercert"
+                | "sslverify"
                 | "sslverifycert"
                 | "sslverifyidentity"
                 | "sslcheckhostname",
@@ -160,6 +176,20 @@ impl Security {
 
     fn raise_mode(&mut self, mode: TlsMode) {
         self.named_mode = self.named_mode.max(Some(mode));
+    }
+
+    fn accept_any_certificate(&mut self, mode: TlsMode) {
+        self.has_no_verify = true;
+        self.raise_mode(mode);
+    }
+
+    /// Whether a parameter says that any certificate will do, and none asks for verification.
+    pub fn waives_verification(&self) -> bool {
+        self.has_no_verify && !self.demands_verification()
+    }
+
+    pub fn names_authorities(&self) -> bool {
+        self.ca_file.is_some() || self.has_system_authorities
     }
 
     /// Whether a parameter asks for verification outright, and not only by `ssl=true`.

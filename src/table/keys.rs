@@ -8,7 +8,7 @@ use ValueType::*;
 
 use super::limits;
 use super::value::{Parsed, Value, is_variable_name};
-use crate::model::{Background, Command, IoClass, Job, LockFile, Name, OnStoreDown, Overlap, StoreKind};
+use crate::model::{Background, Command, IoClass, Job, LockFile, Name, OnStoreDown, Overlap};
 use crate::schedule::Zone;
 
 /// What kind of value a key takes, for the JSON Schema.
@@ -129,7 +129,7 @@ pub const KEYS: &[Key] = &[
     setting!(locking.unless_pidfile, TextOrFalse, "Busy while this PID file names a live process.", |v| v.optional(Value::path)?),
     setting!(locking.unless_process, TextOrFalse, "Busy while a command line matches this regex.", |v| v.optional(regex)?),
     setting!(store.lock_store, Url, "A Redis, MySQL or PostgreSQL URL, for one run across hosts.",
-        |v| v.optional(|v| v.url(&StoreKind::SCHEMES.map(|(scheme, _)| scheme)))?),
+        |v| v.optional(Value::store_url)?),
     setting!(store.lease, Text, "How long a dead host's lock lasts in the store.", |v| v.duration_at_least(Duration::from_secs(1))?),
     setting!(store.store_key, Text, "The name that an existing script locks in the store.", |v| Some(v.text()?.to_owned())),
     setting!(store.on_store_down, Choice(&["skip", "run"]), "What to do when the store cannot be reached.",

@@ -8,7 +8,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::model::text::nearest;
-use crate::model::{Name, Notify, Secret};
+use crate::model::{Name, Notify, Secret, StoreScheme};
 use crate::units::{parse_duration, parse_size};
 
 /// Where an error is in the text, and its message. What follows `; ` in the message is the remedy.
@@ -208,18 +208,23 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// A URL, or the variable or file that holds one. No message includes it, since it may hold a password.
     pub fn url(self, schemes: &[&str]) -> Parsed<Secret> {
         let fits = |text: &str| {
-            text.trim()
-                .split_once("://")
+            text.split_once("://")
                 .is_some_and(|(scheme, _)| schemes.iter().any(|known| known.eq_ignore_ascii_case(scheme)))
         };
+        self.url_that(fits, &format!("{}://", schemes.join("://, ")))
+    }
+
+    pub fn store_url(self) -> Parsed<Secret> {
+        self.url_that(|text| StoreScheme::split(text).is_some(), StoreScheme::USUAL)
+    }
+
+    /// A URL, or the variable or file that holds one. No message includes it, since it may hold a password.
+    fn url_that(self, fits: impl Fn(&str) -> bool, schemes: &str) -> Parsed<Secret> {
         match self.secret()? {
-            Secret::Text(text) if fits(&text) => Ok(Secret::Text(text.trim().to_owned())),
-            Secret::Text(_) => {
-                self.error(format!("this is not a URL that fits here; start it with {}://", schemes.join("://, ")))
-            }
+            Secret::Text(text) if fits(text.trim()) => Ok(Secret::Text(text.trim().to_owned())),
+            Secret::Text(_) => self.error(format!("this is not a URL that fits here; start it with {schemes}")),
             place => Ok(place),
         }
     }

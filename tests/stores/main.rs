@@ -27,6 +27,7 @@ macro_rules! on_each_store {
 }
 
 mod access;
+mod addresses;
 mod by_hand;
 mod contract;
 mod failover;

@@ -9,7 +9,7 @@ use crate::*;
 pub const SERVICE: &str = "shop";
 
 pub struct Sentinel {
-    pub process: Background,
+    _process: Background,
     pub address: SocketAddr,
     folder: Sandbox,
 }
@@ -30,7 +30,7 @@ impl Sentinel {
         let file = folder.write("sentinel.conf", &configuration);
         let process = folder.spawn(folder.program("redis-server").arg(file).arg("--sentinel"));
         process.await_output("+monitor");
-        Self { process, address, folder }
+        Self { _process: process, address, folder }
     }
 
     /// Its answer, or its error, with a blank between the values.

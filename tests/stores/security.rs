@@ -5,15 +5,24 @@ use crate::*;
 /// A URL's parameters, the variables, and a part of the error. With no error, the store must be usable.
 type Case<'a> = (&'a str, &'a str, Option<&'a str>);
 
-const WORKS: Option<&str> = None;
+pub const WORKS: Option<&str> = None;
 const UNTRUSTED: Option<&str> = Some("invalid peer certificate");
 const REFUSED: Option<&str> = Some("asks for security that solocron cannot give");
 
-/// Tries all the cases at once, since each that fails takes seconds to give up. `{dir}` is the server's folder.
 #[track_caller]
 fn check(server: &Server, url: &str, cases: &[Case]) {
-    let start = |(parameters, variables, _): &Case| {
-        let url = server.folder.fill(&format!("{url}?{parameters}"));
+    let urls: Vec<_> = cases.iter().map(|(parameters, ..)| format!("{url}?{parameters}")).collect();
+    let cases: Vec<_> =
+        urls.iter().zip(cases).map(|(url, &(_, variables, error))| (&**url, variables, error)).collect();
+    check_urls(server, &cases);
+}
+
+/// Tries cases that each have a whole URL. It tries all at once, since each that fails takes seconds to give up.
+/// `{dir}` is the server's folder.
+#[track_caller]
+pub fn check_urls(server: &Server, cases: &[Case]) {
+    let start = |(url, variables, _): &Case| {
+        let url = server.folder.fill(url);
         let host = Host::new("web-1", url, &server.folder, "[jobs.report]\ncommand = 'true'");
         let variables = server.folder.fill(variables);
         let variables = variables.split_whitespace().map(|pair| pair.split_once('=').unwrap());
@@ -22,11 +31,11 @@ fn check(server: &Server, url: &str, cases: &[Case]) {
     };
     let mut started: Vec<_> = cases.iter().map(start).collect();
     let mut wrong = Vec::new();
-    for ((pause, _), (parameters, variables, error)) in started.iter_mut().zip(cases) {
+    for ((pause, _), (url, variables, error)) in started.iter_mut().zip(cases) {
         let (code, said) = (pause.wait(), pause.output());
         let is_right = error.map_or(code == 0, |error| code == 1 && said.contains(error));
         if !is_right || said.contains("hunter") {
-            wrong.push(format!("{variables} ?{parameters}: wanted {error:?}, got status {code}: {}", said.trim()));
+            wrong.push(format!("{variables} {url}: wanted {error:?}, got status {code}: {}", said.trim()));
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
@@ -46,6 +55,8 @@ fn a_server_without_tls_is_refused_when_tls_is_asked_for(kind: Kind) {
         ("requireSSL=true", "", no_tls),
         ("ssl-ca=/dev/null", "", no_tls),
         ("tls=skip-verify", "", no_tls),
+        ("sslmode=no-verify", "", no_tls),
+        ("sslrootcert=system", "", no_tls),
         ("", "PGREQUIRESSL=1", kind.pick(WORKS, WORKS, no_tls)),
     ];
     check(&server, &bare_url(&server), &cases);
@@ -76,8 +87,19 @@ fn other_drivers_ways_to_ask_for_verification_get_it(kind: Kind) {
         ("sslmode=require&sslrootcert={dir}/other.pem", "", UNTRUSTED),
         ("sslmode=require&sslrootcert={dir}/ca.pem", "", WORKS),
         ("sslmode=require&sslrootcert={dir}/absent", "", Some("cannot read the file in the parameter `sslrootcert`")),
-        ("sslmode=require&sslrootcert=system", "", Some("the system's authorities")),
-        ("sslmode=no-verify", "", Some("names no known mode")),
+        ("sslrootcert=system", "", UNTRUSTED),
+        ("sslrootcert=system", "SSL_CERT_FILE={dir}/ca.pem PGSSLROOTCERT={dir}/other.pem", WORKS),
+        ("sslmode=require&sslrootcert=system", "PGSSLROOTCERT={dir}/ca.pem", UNTRUSTED),
+        ("sslmode=disable&sslrootcert=system", "", UNTRUSTED),
+        ("sslmode=no-verify", "", WORKS),
+        ("sslmode=no-verify&sslrootcert={dir}/other.pem", "", UNTRUSTED),
+        ("sslmode=verify", "", Some("names no known mode")),
+        ("ssl=require", "", WORKS),
+        ("ssl=verify-full", "", UNTRUSTED),
+        ("sslverify=true", "", UNTRUSTED),
+        ("sslMode=verify-full&serverSslCert={dir}/ca.pem", "", WORKS),
+        ("ssl=true&sslfactory=org.postgresql.ssl.NonValidatingFactory", "", WORKS),
+        ("sslmode=require&sslfactory=org.postgresql.ssl.DefaultJavaSSLFactory", "", UNTRUSTED),
         ("sslmode=require&channel_binding=require", "", REFUSED),
         ("channel_binding=prefer&gssencmode=disable&ssl_min_protocol_version=TLSv1.2", "", WORKS),
         ("ssl_min_protocol_version=TLSv1.3", "", REFUSED),
@@ -132,7 +154,9 @@ fn libpqs_variables_about_security_are_honoured_or_refused(kind: Kind) {
         ("", "PGSSLMODE=require PGSSLROOTCERT={dir}/other.pem", UNTRUSTED),
         ("", "PGSSLMODE=require PGSSLROOTCERT={dir}/ca.pem", WORKS),
         ("", "PGSSLROOTCERT={dir}/other.pem", WORKS),
-        ("", "PGSSLROOTCERT=system", Some("the system's authorities")),
+        ("", "PGSSLROOTCERT=system", UNTRUSTED),
+        ("", "PGSSLROOTCERT=system SSL_CERT_FILE={dir}/ca.pem", WORKS),
+        ("", "PGSSLMODE=no-verify", WORKS),
         ("sslmode=require", "HOME={dir}/wrong", UNTRUSTED),
         ("sslmode=verify-full", "HOME={dir}/right", WORKS),
         ("sslmode=require&sslcert={dir}/cert.pem", "PGSSLKEY={dir}/key.pem", WORKS),
@@ -193,7 +217,65 @@ fn a_redis_url_gets_the_tls_that_it_asks_for_or_is_refused(kind: Kind) {
         ("ssl_certfile={dir}/cert.pem&ssl_keyfile={dir}/key.pem&ssl_ca_certs={dir}/other.pem", "", UNTRUSTED),
         ("ssl-cert={dir}/cert.pem&ssl-key={dir}/key.pem&ssl-ca={dir}/other.pem#insecure", "", Some("remove one")),
         ("ssl-cert={dir}/cert.pem&ssl-key=hunter2", "", Some("cannot read the file in the parameter `ssl-key`")),
+        ("ssl-cert={dir}/cert.pem&ssl-key={dir}/key.pem", "", UNTRUSTED),
+        ("ssl-cert={dir}/cert.pem&ssl-key={dir}/key.pem&ssl_cert_reqs=none", "", WORKS),
+        ("ssl-cert={dir}/cert.pem&ssl-key={dir}/key.pem&ssl_cert_reqs=none&ssl-ca={dir}/other.pem", "", UNTRUSTED),
         ("ssl_ciphers=HIGH", "", REFUSED),
     ];
-    check(&server, &server.url_at(secure).replace("redis:", "rediss:"), &cases);
+    for scheme in ["rediss:", "valkeys:"] {
+        check(&server, &server.url_at(secure).replace("redis:", scheme), &cases);
+    }
+}
+
+on_each_store!(a_certificate_that_cannot_be_used_is_named_with_a_remedy_that_works: redis Redis, mariadb MariaDb, postgres Postgres);
+
+fn a_certificate_that_cannot_be_used_is_named_with_a_remedy_that_works(kind: Kind) {
+    let mut server = Server::start(kind);
+    let sql_url = bare_url(&server);
+    let secure = server.enable_tls();
+    server.options.extend(kind.pick("--tls-auth-clients optional", "", "").split_whitespace().map(str::to_owned));
+    let url = kind.pick(server.url_at(secure).replace("redis:", "rediss:"), sql_url.clone(), sql_url);
+    let restart_after = |server: &mut Server, commands: &str| {
+        server.crash();
+        Ran::of(&mut server.folder.shell(commands)).expect(0);
+        server.launch();
+    };
+    let name = format!("subjectAltName=IP:{}", secure.ip());
+
+    // With no extensions, OpenSSL before 3.2 makes version 1.
+    let sign =
+        "openssl req -new -key key.pem -subj /CN=store | openssl x509 -req -CA ca.pem -CAkey ca.key -out cert.pem";
+    restart_after(&mut server, &format!("{sign} && cp cert.pem old.pem"));
+    let text = Ran::of(&mut server.folder.shell("openssl x509 -text -in cert.pem")).stdout;
+    if !available("an openssl that makes version 1 certificates", text.contains("Version: 1")) {
+        return;
+    }
+    if kind == Kind::Postgres {
+        Ran::of(&mut server.folder.shell(&format!("psql -X -c 'SELECT 1' '{url}?sslmode=require'"))).expect(0);
+    }
+    let version_1 = Some("X.509 version 1, which solocron cannot use; sign it again as version 3, by adding `-extfile");
+    let cases = [
+        ("", "", version_1),
+        ("sslmode=no-verify", "", kind.pick(WORKS, version_1, version_1)),
+        ("ssl-ca={dir}/ca.pem", "", version_1),
+    ];
+    check(&server, &url, &cases);
+
+    restart_after(&mut server, &format!("echo {name} >extensions && {sign} -extfile extensions"));
+    let cases = [
+        ("sslmode=no-verify", "", WORKS),
+        ("ssl-ca={dir}/ca.pem", "", WORKS),
+        (
+            "ssl-ca={dir}/ca.pem&ssl-cert={dir}/old.pem&ssl-key={dir}/key.pem",
+            "",
+            Some("in ssl-cert is of X.509 version 1"),
+        ),
+    ];
+    check(&server, &url, &cases);
+
+    let self_sign = "openssl req -x509 -key key.pem -subj /CN=store -out cert.pem";
+    restart_after(&mut server, self_sign);
+    check(&server, &url, &[("ssl-ca={dir}/cert.pem", "", Some("-addext basicConstraints=CA:FALSE"))]);
+    restart_after(&mut server, &format!("{self_sign} -addext basicConstraints=CA:FALSE -addext {name}"));
+    check(&server, &url, &[("ssl-ca={dir}/cert.pem", "", WORKS)]);
 }

@@ -5,7 +5,7 @@
 //!
 //! To add a kind:
 //!
-//! 1. Add a `StoreKind` and its URL schemes in `model/store_kind.rs`. `store/address.rs` names the kinds in a message.
+//! 1. Add a `StoreKind` and its URL schemes in `model/store_kind.rs`, and read its URL in `store/address.rs`.
 //! 2. Add a file here with the methods that [`Connection`] calls, or for an SQL server one that implements `Dialect`.
 //! 3. Add a `Backend` in `connection.rs`. The compiler then points at each match that needs an arm. If the server limits
 //!    its connections, extend [`is_out_of_connections`].
@@ -13,11 +13,14 @@
 //!    which runs the same tests against every kind. The tests of TLS and replicas list their own kinds, and so does
 //!    `benches/stores.rs`.
 
+mod candidates;
+mod certificate;
 mod connection;
 mod interface;
 mod mysql;
 mod postgres;
 mod redis;
+mod sentinel;
 mod sql;
 
 pub use connection::Connection;

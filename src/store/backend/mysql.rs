@@ -8,7 +8,7 @@ use sqlx::{AssertSqlSafe, ConnectOptions, FromRow, MySqlConnection, Row as _, ra
 
 use super::interface::{Change, NativeLock};
 use super::sql::{Dialect, Row};
-use crate::store::address::Address;
+use crate::store::endpoint::Endpoint;
 use crate::sys::tls;
 
 const ER_TABLEACCESS_DENIED: u16 = 1142;
@@ -46,11 +46,11 @@ impl Dialect for MySqlConnection {
         format!("UPDATE {} SET {} WHERE {}", tables.join(", "), settings.join(", "), conditions.join(" AND "))
     }
 
-    async fn open(address: &Address) -> Result<Self> {
-        let options = MySqlConnectOptions::from_url(&address.url)?;
+    async fn open(endpoint: &Endpoint) -> Result<Self> {
+        let options = MySqlConnectOptions::from_url(&endpoint.url)?;
         ensure!(options.get_database().is_some(), "its URL names no database; end it with /NAME");
         let mut options = options.pipes_as_concat(false).no_engine_substitution(false).timezone(None).set_names(false);
-        if address.trusts_host_authorities {
+        if endpoint.trusts_host_authorities {
             options = options.ssl_ca_from_pem(tls::to_pem(&tls::host_authorities()));
         }
         let mut session = options.disable_statement_logging().connect().await?;

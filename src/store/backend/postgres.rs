@@ -9,14 +9,14 @@ use sqlx::{AssertSqlSafe, ConnectOptions, FromRow, PgConnection, Row as _, raw_s
 
 use super::interface::{Change, NativeLock};
 use super::sql::{Dialect, Row};
-use crate::store::address::Address;
+use crate::store::endpoint::Endpoint;
 use crate::sys::tls;
 
 impl Dialect for PgConnection {
     const CREATE_TABLE: &str = "CREATE TABLE solocron_locks (name bytea PRIMARY KEY, value bytea NOT NULL, \
         keep_until bigint NOT NULL, UNIQUE (keep_until, name))";
     const CLOCK: &str = "(extract(epoch FROM statement_timestamp()) * 1000000)::bigint";
-    const IS_REPLICA: &str = "pg_is_in_recovery()::int::bigint";
+    const IS_REPLICA: &str = "(pg_is_in_recovery() OR current_setting('transaction_read_only')::bool)::int::bigint";
     const EMPTY_TABLE: &str = "(SELECT NULL::bytea AS name, NULL::bytea AS value) absent";
     const KEEP_EXISTING_ROW: &str = "ON CONFLICT DO NOTHING";
     const NO_TABLE_CODE: &str = "42P01";
@@ -48,14 +48,14 @@ impl Dialect for PgConnection {
         )
     }
 
-    async fn open(address: &Address) -> Result<Self> {
+    async fn open(endpoint: &Endpoint) -> Result<Self> {
         // PgBouncer refuses a client that sets extra_float_digits.
         let mut options =
-            PgConnectOptions::from_url(&address.url)?.extra_float_digits(None).disable_statement_logging();
+            PgConnectOptions::from_url(&endpoint.url)?.extra_float_digits(None).disable_statement_logging();
         if options.get_application_name().is_none() {
             options = options.application_name("solocron");
         }
-        if address.trusts_host_authorities {
+        if endpoint.trusts_host_authorities {
             options = options.ssl_root_cert_from_pem(tls::to_pem(&tls::host_authorities()));
         }
         Ok(options.connect().await?)

@@ -7,8 +7,9 @@ use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, InfoDict, IntoConnectionInfo, RedisResult, TlsCertificates, cmd,
 };
 
+use super::certificate::with_certificate_remedy;
 use super::interface::{Change, NativeLock, ReadResult};
-use crate::store::address::Address;
+use crate::store::endpoint::Endpoint;
 use crate::sys::tls;
 
 const RECORDS: &str = "solocron:{locks}";
@@ -43,27 +44,46 @@ const RELEASE_NATIVE: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then redi
 
 pub struct Redis(MultiplexedConnection);
 
+/// Connects to a server or a Sentinel, and logs in.
+pub async fn connect(endpoint: &Endpoint) -> Result<MultiplexedConnection> {
+    let info = endpoint.url.clone().into_connection_info()?;
+    let settings = info.redis_settings().clone().set_skip_set_lib_name();
+    let info = info.set_redis_settings(settings);
+    let client = match endpoint.url.scheme() {
+        "rediss" => Client::build_with_tls(info, certificates(endpoint)?)?,
+        _ => Client::open(info)?,
+    };
+    // The caller sets the timeouts.
+    let no_timeouts = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+    client.get_multiplexed_async_connection_with_config(&no_timeouts).await.map_err(|error| {
+        // A server that lacks AUTH or SELECT quotes the command's arguments, which may be the password. Redis has no
+        // error code for this, so the text is matched.
+        match error.to_string() {
+            text if text.contains("unknown command") => anyhow!("it does not know how to log in or select a database"),
+            text => with_certificate_remedy(anyhow!(text), endpoint),
+        }
+    })
+}
+
 impl Redis {
-    pub async fn open(address: &Address) -> Result<Self> {
-        let info = address.url.clone().into_connection_info()?;
-        let settings = info.redis_settings().clone().set_skip_set_lib_name();
-        let info = info.set_redis_settings(settings);
-        let client = match address.url.scheme() {
-            "rediss" => Client::build_with_tls(info, certificates(address)?)?,
-            _ => Client::open(info)?,
-        };
-        // The caller sets the timeouts.
-        let no_timeouts = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        client.get_multiplexed_async_connection_with_config(&no_timeouts).await.map(Self).map_err(|error| {
-            // A server that lacks AUTH or SELECT quotes the command's arguments, which may be the password. Redis has
-            // no error code for this, so the text is matched.
-            match error.to_string() {
-                text if text.contains("unknown command") => {
-                    anyhow!("it does not know how to log in or select a database")
-                }
-                text => anyhow!(text),
-            }
-        })
+    pub async fn open(endpoint: &Endpoint) -> Result<Self> {
+        connect(endpoint).await.map(Self)
+    }
+
+    pub async fn ensure_primary(&mut self) -> Result<()> {
+        // No record has an empty name.
+        self.read(&[String::new()]).await.map(drop)
+    }
+
+    async fn is_replica(&mut self, info: &InfoDict) -> Result<bool> {
+        if let Some(role) = info.get::<String>("role") {
+            return Ok(role == "slave");
+        }
+        // A replica refuses even a write that changes nothing. Unlike ROLE, this needs no further permission.
+        match cmd("HDEL").arg(RECORDS).arg("").exec_async(&mut self.0).await {
+            Err(error) if error.code().is_none() => Err(error.into()),
+            answer => Ok(answer.is_err_and(|error| error.code() == Some("READONLY"))),
+        }
     }
 
     pub async fn read(&mut self, names: &[String]) -> Result<ReadResult> {
@@ -72,9 +92,14 @@ impl Redis {
         batch.ignore_errors().cmd("INFO").cmd("TIME").cmd("HMGET").arg(RECORDS).arg(names);
         let (info, time, values): Answers = batch.query_async(&mut self.0).await?;
         // Some managed servers leave fields out of INFO, and some do not have it.
-        let (info, (second, micros), values) = (info.unwrap_or_else(|_| InfoDict::new("")), time?, values?);
+        let info = info.unwrap_or_else(|_| InfoDict::new(""));
         let field = |name: &str| info.get::<String>(name).unwrap_or_default();
-        ensure!(field("role") != "slave", "it is a replica; give the address of the primary");
+        ensure!(
+            field("redis_mode") != "sentinel" && field("server_mode") != "sentinel",
+            "it is a Sentinel; write the URL as redis+sentinel://HOST:PORT/NAME, with the name of its primary"
+        );
+        let ((second, micros), values) = (time?, values?);
+        ensure!(!self.is_replica(&info).await?, "it is a replica; give the address of the primary");
         // The uptime is a difference of whole seconds, so this is the latest that the start can have been.
         let started = info.get("uptime_in_seconds").map(|uptime: i64| Timestamp::from_second(second - uptime + 1));
         let policy = field("maxmemory_policy");
@@ -132,15 +157,15 @@ fn native_script(script: &str, lock: NativeLock) -> redis::Cmd {
 }
 
 /// The files that the URL names, by the parameters that the SQL drivers also take.
-fn certificates(address: &Address) -> Result<TlsCertificates> {
+fn certificates(endpoint: &Endpoint) -> Result<TlsCertificates> {
     let file = |name| {
         let read = |path| std::fs::read(path).map_err(|error| anyhow!("cannot read the file in its {name}: {error}"));
-        address.parameter(name).map(read).transpose()
+        endpoint.parameter(name).map(read).transpose()
     };
     let certificate = file("ssl-cert")?;
     let key = file("ssl-key")?;
     let client_tls = certificate.zip(key).map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
-    let root_cert = if address.trusts_host_authorities { host_and_bundled_authorities() } else { file("ssl-ca")? };
+    let root_cert = if endpoint.trusts_host_authorities { host_and_bundled_authorities() } else { file("ssl-ca")? };
     Ok(TlsCertificates { client_tls, root_cert })
 }
 

@@ -11,8 +11,9 @@ use jiff::Timestamp;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::MySqlDatabaseError;
 
+use super::certificate::with_certificate_remedy;
 use super::interface::{Change, NativeLock, ReadResult};
-use crate::store::address::Address;
+use crate::store::endpoint::Endpoint;
 
 /// The clock in microseconds, whether the server is a replica (1) or not (0), and a record's name and value.
 pub type Row = (i64, i64, Option<Vec<u8>>, Option<Vec<u8>>);
@@ -37,7 +38,7 @@ pub trait Dialect: sqlx::Connection + Sized {
     /// old value that is given for it.
     fn update(changes: &[Change], in_time: &str) -> String;
 
-    async fn open(address: &Address) -> Result<Self>;
+    async fn open(endpoint: &Endpoint) -> Result<Self>;
     async fn fetch_rows(&mut self, sql: String) -> sqlx::Result<Vec<Row>>;
     /// Returns how many rows matched.
     async fn execute(&mut self, sql: String) -> sqlx::Result<u64>;
@@ -68,8 +69,19 @@ pub struct Sql<D> {
 }
 
 impl<D: Dialect> Sql<D> {
-    pub async fn open(address: &Address) -> Result<Self> {
-        Ok(Self { session: D::open(address).await.map_err(with_certificate_remedy)?, is_prepared_for_native: false })
+    pub async fn open(endpoint: &Endpoint) -> Result<Self> {
+        let session = D::open(endpoint).await.map_err(|error| with_certificate_remedy(error, endpoint))?;
+        Ok(Self { session, is_prepared_for_native: false })
+    }
+
+    pub async fn ensure_primary(&mut self) -> Result<()> {
+        let select = format!(
+            "SELECT {}, {}, name, value FROM (SELECT 1) one LEFT JOIN {} ON false",
+            D::CLOCK,
+            D::IS_REPLICA,
+            D::EMPTY_TABLE
+        );
+        primarys_clock(&self.session.fetch_rows(select).await?).map(drop)
     }
 
     pub async fn read(&mut self, names: &[String]) -> Result<ReadResult> {
@@ -87,18 +99,10 @@ impl<D: Dialect> Sql<D> {
             rows => rows,
         };
         let rows = rows.map_err(Self::with_grant_remedy)?;
-        let &(micros, is_replica, ..) = rows.first().ok_or(sqlx::Error::RowNotFound)?;
-        ensure!(is_replica == 0, "it is a replica or read-only; give the address of the primary");
+        let now = primarys_clock(&rows)?;
         let found: HashMap<_, _> = rows.into_iter().filter_map(|(_, _, name, value)| name.zip(value)).collect();
         let values = names.iter().map(|name| found.get(name.as_bytes()).cloned().unwrap_or_default()).collect();
-        Ok(ReadResult {
-            now: Timestamp::from_microsecond(micros)?,
-            values,
-            restarted_at: None,
-            server_id: None,
-            is_volatile: false,
-            eviction_warning: None,
-        })
+        Ok(ReadResult { now, values, restarted_at: None, server_id: None, is_volatile: false, eviction_warning: None })
     }
 
     pub async fn compare_and_swap(&mut self, groups: &[Vec<Change>], deadline: Timestamp) -> Result<Vec<bool>> {
@@ -204,6 +208,13 @@ impl<D: Dialect> Sql<D> {
     }
 }
 
+/// The server's clock, or an error if it is not the primary.
+fn primarys_clock(rows: &[Row]) -> Result<Timestamp> {
+    let &(micros, is_replica, ..) = rows.first().ok_or(sqlx::Error::RowNotFound)?;
+    ensure!(is_replica == 0, "it is a replica or read-only; give the address of the primary");
+    Ok(Timestamp::from_microsecond(micros)?)
+}
+
 fn list<D: Dialect>(names: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     names.into_iter().map(D::literal).collect::<Vec<_>>().join(", ")
 }
@@ -225,23 +236,6 @@ pub fn is_out_of_connections(error: &anyhow::Error) -> bool {
         || mysql_error.is_some_and(|error| error.number() == ER_CON_COUNT_ERROR)
         || text.contains("max_user_connections")
         || text.contains("max_client_conn")
-}
-
-/// Adds the remedy to an error about the server's certificate.
-fn with_certificate_remedy(error: anyhow::Error) -> anyhow::Error {
-    use rustls::CertificateError::{NotValidForName, NotValidForNameContext, UnknownIssuer};
-    let Some(sqlx::Error::Io(cause)) = error.downcast_ref() else { return error };
-    let Some(rustls::Error::InvalidCertificate(fault)) = cause.get_ref().and_then(|cause| cause.downcast_ref()) else {
-        return error;
-    };
-    match fault {
-        UnknownIssuer => anyhow!("{error}; name the file of its certificate's authority with ssl-ca=FILE"),
-        NotValidForName | NotValidForNameContext { .. } => anyhow!(
-            "{error}; give the name that its certificate has, as the host (with hostaddr=IP for PostgreSQL) or as \
-             MySQL's tls-sni-servername"
-        ),
-        _ => error,
-    }
 }
 
 #[cfg(test)]
