@@ -14,8 +14,9 @@ use crate::store::address::Address;
 use crate::store::endpoint::Endpoint;
 use crate::units::format_duration;
 
-/// For how long a host is tried alone, before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_millis(100);
+/// For how long a host is tried alone, before the next is tried beside it. A healthy host must finish within it, since
+/// MySQL blocks a client that abandons too many handshakes in a row.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// For each store, by its label, the index of the host that this process tries first.
 static FIRST_HOST: Mutex<BTreeMap<String, usize>> = Mutex::new(BTreeMap::new());
