@@ -27,12 +27,15 @@ macro_rules! on_each_store {
 }
 
 mod access;
+mod addresses;
 mod by_hand;
 mod contract;
+mod failover;
 mod faults;
 mod hosts;
 mod owed;
 mod relay;
+mod replicas;
 mod scripts;
 mod security;
 mod servers;
@@ -41,5 +44,6 @@ mod stalls;
 
 use hosts::*;
 use relay::Relay;
+use replicas::*;
 use servers::*;
 use support::*;
