@@ -132,7 +132,9 @@ fn a_slot_from_before_a_restart_runs_only_if_the_store_logs_its_writes() {
     };
     assert_eq!(restarted(true).acquire(&request(9)), Decision::ClaimUnknown);
     granted(&mut restarted(true), request(10));
-    granted(&mut restarted(true), Request { slot: None, ..request(9) });
+    let mut manual = request(9);
+    manual.slot = None;
+    granted(&mut restarted(true), manual);
     granted(&mut restarted(false), request(9));
 }
 
