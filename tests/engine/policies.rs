@@ -58,6 +58,7 @@ impl Bench {
                     what => what.name().to_owned(),
                 })
             }
+            Action::PassedOver { .. } => Some("passed-over".into()),
             Action::Checkpoint => None,
         };
         actions.into_iter().filter_map(word).collect::<Vec<_>>().join(" ")

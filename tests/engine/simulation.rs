@@ -277,6 +277,7 @@ impl World {
                 }
                 Action::Log(event) => self.append(event),
                 Action::Checkpoint => self.checkpoint(),
+                Action::PassedOver { .. } => panic!("no simulated job has a store"),
             }
         }
     }
