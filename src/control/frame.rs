@@ -6,9 +6,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::model::Stream;
+use crate::model::{Job, Stream};
 
-pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+/// 1 MiB: the largest job, with the state folder's path and the names of the fields.
+pub const MAX_MESSAGE_BYTES: usize = Job::MAX_ENCODED_BYTES + (8 << 10);
 
 #[derive(Debug)]
 pub enum Frame<M> {

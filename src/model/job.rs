@@ -69,6 +69,9 @@ impl Job {
     /// The longest command, in bytes. With its final NUL it is the most that Linux passes as one argument.
     pub const MAX_COMMAND_BYTES: usize = 128 * 1024 - 1;
 
+    /// The most that a job takes as JSON. It reaches its runner in one message.
+    pub const MAX_ENCODED_BYTES: usize = (1 << 20) - (8 << 10);
+
     /// A worker that has run this long is no longer in a crash loop.
     pub const WORKER_SETTLES_AFTER: Duration = Duration::from_secs(60);
 

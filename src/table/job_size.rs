@@ -5,11 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::control::MAX_MESSAGE_BYTES;
 use crate::model::{Job, Notify, Secret, Settings};
-
-/// A job reaches its runner in one message, which also has the state folder's path and the names of the fields.
-const MAX_JOB_BYTES: usize = MAX_MESSAGE_BYTES - (8 << 10);
 
 #[derive(Default)]
 pub struct SizeCheck {
@@ -24,7 +20,7 @@ impl SizeCheck {
         let settings = self.settings.entry(Arc::as_ptr(&job.settings)).or_insert_with(|| check_settings(job));
         let settings = settings.as_ref().map_err(about_job)?;
         let own = encoded_size(&(&job.command, &job.description, &job.origin)).map_err(|error| about_job(&error))?;
-        if settings + own > MAX_JOB_BYTES {
+        if settings + own > Job::MAX_ENCODED_BYTES {
             return Err(format!(
                 "job `{}` with all its keys reaches the limit of 1 MiB; move large values, such as `stdin`, to files",
                 job.name

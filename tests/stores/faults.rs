@@ -220,7 +220,7 @@ fn a_grant_whose_answer_is_lost_still_runs(kind: Kind) {
         let first = host
             .events()
             .into_iter()
-            .filter(|event| event.get("slot").is_some())
+            .filter(|event| event.get("slot").is_some() && event["event"] != "queue")
             .min_by_key(|event| time(&event["slot"]));
         assert_eq!(first.unwrap()["event"], "start");
     }

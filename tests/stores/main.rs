@@ -32,6 +32,8 @@ mod by_hand;
 mod contract;
 mod failover;
 mod faults;
+mod fleet;
+mod fleet_alerts;
 mod hosts;
 mod owed;
 mod relay;

@@ -72,7 +72,11 @@ fn five_hosts_run_each_slot_once(kind: Kind) {
         .filter(|event| event["event"] == "start")
         .map(|start| (time(&start["slot"]), &start["host"]))
         .collect();
-    let claimed: Vec<&Value> = logs.iter().flatten().filter(|event| event["reason"] == "claimed").collect();
+    let claimed: Vec<&Value> = logs
+        .iter()
+        .flatten()
+        .filter(|event| event["reason"] == "claimed" && slots.contains(&time(&event["slot"])))
+        .collect();
     assert!(
         !claimed.is_empty() && claimed.iter().all(|skip| skip["holder"]["host"] == *starters[&time(&skip["slot"])])
     );

@@ -50,7 +50,9 @@ impl Records {
         if let Some(skew) = self.clock_skew() {
             return Decision::ClockSkew(skew);
         }
-        self.job.claims.forget_after((self.now + 2 * MAX_CLOCK_SKEW).as_second());
+        for claims in [&mut self.job.claims, &mut self.former.job.claims] {
+            claims.forget_after((self.now + 2 * MAX_CLOCK_SKEW).as_second());
+        }
         let held_attempt = self.held_attempt(request);
         if held_attempt.is_none()
             && let Some(refusal) = self.refusal(request)
