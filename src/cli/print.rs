@@ -53,6 +53,7 @@ pub fn report(report: &Report) {
                         || exit.retry_in_ms.is_some()
                         || exit.oom_killed
                 }
+                EventKind::Queue { wait: crate::model::Wait::Store { .. }, .. } => true,
                 EventKind::Queue { .. } => io::IsTerminal::is_terminal(&io::stderr()),
                 EventKind::Start { .. } => false,
                 EventKind::Skip(_) | EventKind::Missed { .. } => true,

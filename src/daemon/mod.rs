@@ -228,7 +228,6 @@ async fn start(
     spawn_local(log_sync::run(state.clone(), events.clone(), reporter.clone()));
     spawn_local(prestart::run(scheduler.clone(), launcher, pacer));
     spawn_local(reloader.run(retry));
-    // Until this has run the daemon is not ready, so it comes after `stores`, which first marks each store as unanswered.
     spawn_local(readiness::run(scheduler.tables(), reporter.clone()));
     spawn_local(retention::run(state, scheduler.clone(), ledger.clone(), events, children.clone(), reporter.clone()));
     spawn_local(alerts.clone().run());

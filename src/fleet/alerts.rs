@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use crate::model::{Event, Job, Name, Table};
 use crate::notify::{Dependents, IncidentTracker, JobAlerts, Notification};
-use crate::store::{Records, UnsentAlert};
+use crate::store::{Records, Sweep, UnsentAlert};
 
 /// What waits for a host that has the job is dropped after this long without one.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -17,6 +19,8 @@ const MAX_UNSENT: usize = 10;
 /// An alert that is this daemon's to deliver.
 pub struct FleetAlert {
     pub id: u64,
+    /// The job whose record has it, and the one whose addresses it goes to. They differ after a rename.
+    pub record: Name,
     pub job: Name,
     pub notifications: Vec<Notification>,
 }
@@ -43,10 +47,18 @@ impl Judge<'_> {
             return;
         }
         let rules = JobAlerts { job, table: self.table, dependents: self.dependents, others: self.chain_trackers };
+        // Hosts that have the job under its former name keep their tracker there.
+        let has_former_name = records.former.runs.since.is_some();
+        if has_former_name {
+            records.runs.trouble.clone_from(&records.former.runs.trouble);
+        }
         let mut tracker = tracker_of(records);
         let mut alerts: Vec<_> = events.iter().map(|event| rules.on_event(&mut tracker, event)).collect();
         alerts.extend(timer_of.map(|start| rules.on_timer(&mut tracker, start, records.now)));
         records.runs.trouble = if tracker.is_empty() { Default::default() } else { serde_json::json!(tracker) };
+        if has_former_name {
+            records.former.runs.trouble.clone_from(&records.runs.trouble);
+        }
         for notifications in alerts.iter().filter(|notifications| !notifications.is_empty()) {
             let (id, expires) = (fastrand::u64(..), records.now + delivery_lease(job));
             let notifications = serde_json::json!(notifications);
@@ -56,24 +68,24 @@ impl Judge<'_> {
     }
 
     /// Removes the alerts that have been delivered, keeps this daemon's others, and takes over those of a silent one.
-    pub fn tend(&self, records: &mut Records, job: Option<&Job>, delivered: &[u64]) {
+    pub fn tend(&self, records: &mut Records, sweep: &Sweep, delivered: &[u64]) {
         let (now, runs) = (records.now, &mut records.runs);
         runs.unsent.retain(|alert| !delivered.contains(&alert.id));
-        let Some(job) = job else {
+        let Some(job) = sweep.job else {
             runs.unsent.retain(|alert| now < alert.expires + ABANDONED_AFTER);
             return runs.unjudged.retain(|event| now < event.time + ABANDONED_AFTER);
         };
-        for alert in runs.unsent.iter_mut().filter(|alert| is_due(alert, self.sender, job, now)) {
+        for alert in runs.unsent.iter_mut().filter(|alert| is_due(alert, self.sender, sweep, now)) {
             (alert.sender, alert.expires) = (self.sender, now + delivery_lease(job));
         }
     }
 }
 
 /// Whether [`Judge::judge`] or [`Judge::tend`] would change the record, with nothing delivered.
-pub fn has_alert_work(records: &Records, job: Option<&Job>, sender: u64) -> bool {
+pub fn has_alert_work(records: &Records, sweep: &Sweep, sender: u64) -> bool {
     let (now, runs) = (records.now, &records.runs);
-    match job {
-        Some(job) => records.has_events_to_judge() || runs.unsent.iter().any(|alert| is_due(alert, sender, job, now)),
+    match sweep.job {
+        Some(_) => records.has_events_to_judge() || runs.unsent.iter().any(|alert| is_due(alert, sender, sweep, now)),
         None => {
             let times = runs.unsent.iter().map(|alert| alert.expires).chain(runs.unjudged.iter().map(|it| it.time));
             times.min().is_some_and(|time| now >= time + ABANDONED_AFTER)
@@ -82,11 +94,12 @@ pub fn has_alert_work(records: &Records, job: Option<&Job>, sender: u64) -> bool
 }
 
 /// The alerts in a job's record that are this daemon's.
-pub fn alerts_of(records: &Records, job: &Arc<Job>, sender: u64) -> Vec<FleetAlert> {
+pub fn alerts_of(records: &Records, record: &Name, job: &Arc<Job>, sender: u64) -> Vec<FleetAlert> {
     let read = |alert: &UnsentAlert| {
         let stored: Vec<Notification> = serde_json::from_value(alert.notifications.clone()).unwrap_or_default();
-        let notifications = stored.into_iter().map(|it| Notification { job: Some(job.clone()), ..it }).collect();
-        FleetAlert { id: alert.id, job: job.name.clone(), notifications }
+        let notifications =
+            stored.into_iter().map(|it| Notification { job: Some(job.clone()), is_in_store: true, ..it }).collect();
+        FleetAlert { id: alert.id, record: record.clone(), job: job.name.clone(), notifications }
     };
     records.runs.unsent.iter().filter(|alert| alert.sender == sender).map(read).collect()
 }
@@ -96,6 +109,10 @@ fn delivery_lease(job: &Job) -> Duration {
     job.store.lease * 2
 }
 
-fn is_due(alert: &UnsentAlert, sender: u64, job: &Job, now: jiff::Timestamp) -> bool {
-    now >= alert.expires - if alert.sender == sender { delivery_lease(job) / 2 } else { Duration::ZERO }
+/// Whether to keep one's own alert for longer, or to take over another's.
+fn is_due(alert: &UnsentAlert, sender: u64, sweep: &Sweep, now: Timestamp) -> bool {
+    match sweep.job {
+        Some(job) if alert.sender == sender => now >= alert.expires - delivery_lease(job) / 2,
+        _ => now >= alert.expires && sweep.has_waited(),
+    }
 }

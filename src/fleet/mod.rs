@@ -12,5 +12,5 @@ mod view;
 
 pub use alerts::{FleetAlert, alerts_of, has_alert_work, tracker_of};
 pub use names::{former_name, unique_identities};
-pub use operation::{Answer, Member, Operation, Outcome, Work, carry_out};
+pub use operation::{Answer, Member, Operation, OperationResult, Work, carry_out};
 pub use view::View;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
 use super::alerts::{FleetAlert, Judge, alerts_of};
@@ -52,7 +52,10 @@ pub enum Work {
     GiveBack(Box<Request>),
     Report(Box<Request>, Box<Event>),
     /// The timer for alerts has expired of the run with this start.
-    Timer(Box<Event>),
+    Timer {
+        start: Box<Event>,
+        former: Option<FormerName>,
+    },
     /// Settles what is overdue, and notes that these alerts have been delivered.
     Sweep {
         delivered: Vec<u64>,
@@ -60,7 +63,7 @@ pub enum Work {
     },
 }
 
-pub struct Outcome {
+pub struct OperationResult {
     pub answer: Answer,
     /// The uptime from which a lease counts.
     pub sent_at: Duration,
@@ -79,22 +82,63 @@ pub enum Answer {
     Swept(Vec<Event>),
 }
 
-/// An outcome for each operation, or why its records cannot be read. After an error of the whole batch some may have
+/// A result for each operation, or why its records cannot be read. After an error of the whole batch some may have
 /// been carried out, and it does no harm to repeat them.
-pub fn carry_out(session: &mut Session, member: &Member, operations: &[Operation]) -> Result<Vec<Result<Outcome>>> {
-    let keys: Vec<Keys> = operations.iter().map(Operation::keys).collect();
+pub fn carry_out(
+    session: &mut Session,
+    member: &Member,
+    operations: &[Operation],
+) -> Result<Vec<Result<OperationResult>>> {
+    let (keys, groups) = group(operations);
     let output = |operation: &Operation| match &operation.work {
         Work::Release(grant) => StoredOutput::encode(&member.state, &grant.request),
         _ => None,
     };
     let outputs: Vec<Option<Vec<u8>>> = operations.iter().map(output).collect();
-    let results = session.update_each(&keys, |position, records| {
-        let operation = &operations[position];
-        let answer = operation.apply(records, member, outputs[position].as_deref());
-        (answer, operation.job.as_ref().map(|job| alerts_of(records, job, member.id)).unwrap_or_default())
+    let results = session.update_each(&keys, |group, records| {
+        let apply = |position: &usize| {
+            let operation = &operations[*position];
+            let answer = operation.apply(records, member, outputs[*position].as_deref());
+            let alerts = operation.job.as_ref().map(|job| alerts_of(records, &operation.name, job, member.id));
+            (answer, alerts.unwrap_or_default())
+        };
+        groups[group].iter().map(apply).collect::<Vec<_>>()
     })?;
-    let outcome = |((answer, alerts), sent_at)| Outcome { answer, sent_at, alerts };
-    Ok(results.into_iter().map(|result| result.map(outcome)).collect())
+    let mut by_position = BTreeMap::new();
+    for (positions, result) in groups.into_iter().zip(results) {
+        match result {
+            Ok((answers, sent_at)) => {
+                let results =
+                    answers.into_iter().map(|(answer, alerts)| Ok(OperationResult { answer, sent_at, alerts }));
+                by_position.extend(positions.into_iter().zip(results));
+            }
+            Err(error) => {
+                by_position.extend(positions.into_iter().map(|position| (position, Err(anyhow!("{error:#}")))))
+            }
+        }
+    }
+    Ok(by_position.into_values().collect())
+}
+
+/// The positions of the operations that share one read and write, and their keys. After an outage, a job has many
+/// reports in a row.
+fn group(operations: &[Operation]) -> (Vec<Keys>, Vec<Vec<usize>>) {
+    const MAX_REPORTS_AT_ONCE: usize = 10;
+    let is_report = |operation: &Operation| matches!(operation.work, Work::Report(..) | Work::GiveBack(_));
+    let (mut all_keys, mut groups) = (Vec::new(), Vec::<Vec<usize>>::new());
+    for (position, operation) in operations.iter().enumerate() {
+        let keys = operation.keys();
+        let follows_its_like =
+            all_keys.last() == Some(&keys) && is_report(operation) && is_report(&operations[position - 1]);
+        match groups.last_mut().filter(|group| follows_its_like && group.len() < MAX_REPORTS_AT_ONCE) {
+            Some(group) => group.push(position),
+            None => {
+                all_keys.push(keys);
+                groups.push(vec![position]);
+            }
+        }
+    }
+    (all_keys, groups)
 }
 
 impl Operation {
@@ -113,7 +157,7 @@ impl Operation {
             }
             Work::Renew(grant) => grant.request.keys_to_renew(),
             Work::Release(grant) => grant.request.keys(),
-            Work::Timer(_) => Keys::of_runs(&self.name),
+            Work::Timer { former, .. } => Keys { former: former.clone(), ..Keys::of_runs(&self.name) },
         }
     }
 
@@ -143,14 +187,14 @@ impl Operation {
             (Work::GiveBack(request), _) => records.give_back(request),
             (Work::Report(request, event), Some(_)) => records.report(request, event),
             (Work::Sweep { delivered, .. }, _) => {
-                judge.tend(records, job, delivered);
-                answer =
-                    Answer::Swept(records.sweep(&Sweep { name: &self.name, job, host: hostname(), up_for: *up_for }));
+                let sweep = Sweep { name: &self.name, job, host: hostname(), up_for: *up_for };
+                judge.tend(records, &sweep, delivered);
+                answer = Answer::Swept(records.sweep(&sweep));
             }
-            (Work::Account { .. } | Work::Report(..) | Work::Timer(_), _) => {}
+            (Work::Account { .. } | Work::Report(..) | Work::Timer { .. }, _) => {}
         }
         if let Some(job) = &self.job {
-            judge.judge(records, job, if let Work::Timer(start) = &self.work { Some(start) } else { None });
+            judge.judge(records, job, if let Work::Timer { start, .. } = &self.work { Some(start) } else { None });
         }
         answer
     }

@@ -68,7 +68,7 @@ impl JobAlerts<'_> {
 }
 
 pub fn notification(job: &Arc<Job>, channel: Channel, message: Message) -> Notification {
-    Notification { owner: Some(job.name.clone()), channel, message, job: Some(job.clone()) }
+    Notification { owner: Some(job.name.clone()), channel, message, job: Some(job.clone()), is_in_store: false }
 }
 
 /// `MAILTO` gets only alerts about a command that never started, since otherwise it gets the output.

@@ -30,6 +30,9 @@ pub struct Notification {
     /// The owner's settings when the notification was made, for use if the job leaves the table.
     #[serde(skip)]
     pub job: Option<Arc<Job>>,
+    /// The fleet keeps it until it has been delivered, so this host does not save it.
+    #[serde(skip)]
+    pub is_in_store: bool,
 }
 
 /// Why a delivery did not succeed.

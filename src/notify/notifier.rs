@@ -280,8 +280,8 @@ impl Notifier {
         if !self.is_active {
             return has_stale_file.then(|| Snapshot::removal(&self.state, FILE));
         }
-        let saved =
-            Saved { version: VERSION, cursor, policy: &self.policy, outbox: self.outbox.notifications().collect() };
+        let outbox = self.outbox.notifications().filter(|notification| !notification.is_in_store).collect();
+        let saved = Saved { version: VERSION, cursor, policy: &self.policy, outbox };
         Some(Snapshot::with_cursor(&self.state, FILE, &saved))
     }
 
@@ -295,7 +295,7 @@ impl Notifier {
     }
 
     pub fn undelivered(&self) -> usize {
-        self.outbox.size()
+        self.outbox.notifications().filter(|notification| !notification.is_in_store).count()
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {

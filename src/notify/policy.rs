@@ -263,7 +263,8 @@ fn to_each_address<'a>(
     jobs: impl Iterator<Item = &'a Arc<Job>>,
     message: &Message,
 ) -> Vec<Notification> {
-    let to_defaults = |channel| Notification { owner: None, channel, message: message.clone(), job: None };
+    let to_defaults =
+        |channel| Notification { owner: None, channel, message: message.clone(), job: None, is_in_store: false };
     let mut notifications: Vec<Notification> = Channel::all(&table.defaults.alerts.notify).map(to_defaults).collect();
     let identity = |entry: &Notify| serde_json::to_vec(entry).ok();
     let mut seen: HashSet<_> = table.defaults.alerts.notify.iter().map(identity).collect();

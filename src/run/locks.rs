@@ -135,7 +135,7 @@ impl Locks {
     }
 
     /// These come after the local lock, so that a run of our own is named as such and not as a stray copy. The store
-    /// comes last, because a slot claimed there is never given back.
+    /// comes last, so that a run with no daemon need never give back its claim.
     fn try_rest(
         &mut self,
         context: &mut RunContext,

@@ -143,6 +143,8 @@ impl Store {
                         has_warned = true;
                         warn(just_restarted(&self.label, left));
                     }
+                    // Holders need the host's connections to restore their leases.
+                    Connected::close(cached).await;
                     sleep(left.min(Duration::from_secs(1))).await;
                 }
                 Decision::Busy(holder) if holder.run.is_none() && tries < MAX_TRIES_ON_UNKNOWN_HOLDER => {

@@ -11,6 +11,7 @@ use super::backend::{Connection, is_out_of_connections};
 use super::permit::{Permit, Priority};
 use super::records::Epoch;
 use super::rules::Grant;
+use super::runtime::with_jitter;
 use crate::model::{Secret, Settings};
 use crate::sys::clock::uptime;
 use crate::units::format_duration;
@@ -150,9 +151,4 @@ impl Store {
 /// For how long an operation that fails in this way is worth trying again.
 pub fn retry_timeout(error: &anyhow::Error) -> Duration {
     if is_out_of_connections(error) { OUT_OF_CONNECTIONS_TIMEOUT } else { RETRY_TIMEOUT }
-}
-
-/// From half to one and a half times the delay, so that runs which failed together do not retry together.
-pub fn with_jitter(delay: Duration) -> Duration {
-    delay.mul_f64(0.5 + fastrand::f64())
 }

@@ -117,7 +117,7 @@ impl Session {
         let release = async |connection: &mut _, deadline| {
             let rule = |_, records: &mut Records| match last {
                 Some(_) => records.release(grant, output.as_deref()),
-                None => records.give_back(&grant.request),
+                None => records.give_back_grant(grant),
             };
             store.update(connection, &keys, deadline, rule).await
         };

@@ -21,7 +21,7 @@ pub struct SharedLease {
     pub(super) length: Duration,
     /// The time between TERM and KILL.
     pub(super) grace: Duration,
-    /// Under `on_store_down = "run"` or `overlap = "allow"`, a lease that lapses does not end the run.
+    /// Under `on_store_down = "run"` or with nothing to exclude, a lease that lapses does not end the run.
     pub(super) may_lapse: bool,
     /// Wakes the runner when [`Self::expiry`] has changed.
     pub(super) changed: EventFd,
@@ -57,7 +57,7 @@ impl SharedLease {
         Ok(Self {
             length: job.store.lease,
             grace: job.supervision.kill_delay().min(job.store.lease / 3),
-            may_lapse: job.store.on_store_down == OnStoreDown::Run || !request.is_exclusive(),
+            may_lapse: job.store.on_store_down == OnStoreDown::Run || !request.depends_on_lease(),
             changed: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             has_news: Notify::new(),
             is_from_daemon,

@@ -42,4 +42,5 @@ pub use queries::{JobInStore, SlotsInStore, StoreProblem, by_store, group_by_sto
 pub use records::{GapCause, Keys, Records, RunState, RunningState, RunsRecord, SettledRun, UnsentAlert, UnsettledRun};
 pub use renewal::HOLDER_UPDATE_DELAY;
 pub use rules::{Decision, Grant, Renewal, Request, Sweep};
+pub use runtime::with_jitter;
 pub use session::Session;

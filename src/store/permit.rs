@@ -6,6 +6,7 @@ use std::fs::{File, TryLockError};
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use super::runtime::with_jitter;
 use crate::state::StateDir;
 use crate::sys::stable_hash;
 use crate::sys::worker::unless_stalled;
@@ -45,7 +46,7 @@ impl Permit {
             if let Some(lock) = unless_stalled(move || try_take(state, store, count)).unwrap_or(Some(None)) {
                 return Self { _lock: lock };
             }
-            tokio::time::sleep(interval.mul_f64(0.5 + fastrand::f64())).await;
+            tokio::time::sleep(with_jitter(interval)).await;
             interval = MAX_INTERVAL.min(interval * 2);
         }
     }

@@ -11,10 +11,11 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::backend::Connection;
-use super::client::{Connected, Store, with_jitter};
+use super::client::{Connected, Store};
 use super::lease_state::SharedLease;
 use super::permit::Priority;
 use super::rules::{Renewal, Request};
+use super::runtime::with_jitter;
 use crate::model::StopMode;
 use crate::sys::clock::uptime;
 use crate::sys::proc::ProcessId;

@@ -1,4 +1,6 @@
-//! Runs the stores' async drivers from code that blocks.
+//! Runs the stores' async drivers from code that blocks, and spreads out their retries.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::runtime::{Builder, Runtime};
@@ -23,4 +25,9 @@ impl Drop for BlockingRuntime {
             runtime.shutdown_background();
         }
     }
+}
+
+/// From half to one and a half times the delay, so that runs which failed together do not retry together.
+pub fn with_jitter(delay: Duration) -> Duration {
+    delay.mul_f64(0.5 + fastrand::f64())
 }

@@ -101,7 +101,8 @@ impl Session {
         Ok(names.iter().filter_map(|name| name.strip_prefix(&prefix)?.parse().ok()).collect())
     }
 
-    /// For each job, those of the settled runs with these numbers that the store still has, oldest first.
+    /// For each job, those of the settled runs with these numbers that the store still has and this version can read,
+    /// oldest first.
     pub fn settled_runs(&mut self, wanted: &[(Name, Range<u64>)]) -> Result<Vec<Vec<SettledRun>>> {
         let numbers =
             |(position, (_, numbers)): (usize, &(Name, Range<u64>))| numbers.clone().map(move |n| (position, n));
@@ -112,8 +113,7 @@ impl Session {
             let names: Vec<String> = part.iter().map(name).collect();
             let values = self.run(async |_, connection, _| connection.read(&names).await)?.values;
             for ((position, number), bytes) in part.iter().zip(values).filter(|(_, bytes)| !bytes.is_empty()) {
-                let run = SettledRun::decode(&bytes).map_err(|error| self.store.labelled_error(&error))?;
-                found[*position].extend((run.number == *number).then_some(run));
+                found[*position].extend(SettledRun::decode(&bytes).ok().filter(|run| run.number == *number));
             }
         }
         Ok(found)

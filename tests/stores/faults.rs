@@ -151,7 +151,7 @@ fn a_holder_restores_the_lease_that_a_restarted_redis_forgot(kind: Kind) {
     scene.server.launch();
     let restarted = Instant::now();
     let waited = scene.b.run(&["run", "other"]).expect(0);
-    assert_has(&waited.stderr, "has just started and may have forgotten who holds the lock; waiting");
+    assert_has(&waited.stderr, "has just started, and may have forgotten who holds the lock; waiting");
     assert!(restarted.elapsed() > scene.lease / 2);
     assert_eq!(scene.server.admin().ask("EXISTS long"), ["1"]);
     scene.goes_on_for(Duration::ZERO);

@@ -15,7 +15,7 @@ on_each_store!(a_failure_at_the_head_of_a_chain_is_one_alert: postgres Postgres)
 
 /// It fails while the file `deaf` exists.
 const NOTIFY: &str =
-    "notify = [{ command = ['sh', '-c', 'test ! -e {dir}/deaf && echo \"$(cat)\" >>{dir}/alerts'] }]\n";
+    "notify = [{ command = ['sh', '-c', 'test ! -e {dir}/deaf && printf \"%s\\n\" \"$(cat)\" >>{dir}/alerts'] }]\n";
 
 fn alerts(shared: &Sandbox) -> Vec<Value> {
     shared.lines("alerts").iter().filter_map(|line| serde_json::from_str(line).ok()).collect()

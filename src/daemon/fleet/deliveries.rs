@@ -8,8 +8,8 @@ use crate::model::Name;
 
 #[derive(Default)]
 pub struct Deliveries {
-    /// By id, with their jobs.
-    in_outbox: HashMap<u64, Name>,
+    /// By id, with [`FleetAlert::record`] and [`FleetAlert::job`].
+    in_outbox: HashMap<u64, (Name, Name)>,
     /// The store may still list these.
     delivered: HashSet<u64>,
 }
@@ -17,21 +17,21 @@ pub struct Deliveries {
 impl Deliveries {
     /// Sends those that are new.
     pub fn add(&mut self, handles: &Handles, alerts: Vec<FleetAlert>) {
-        for FleetAlert { id, job, notifications } in alerts {
-            if !self.delivered.contains(&id) && self.in_outbox.insert(id, job).is_none() {
+        for FleetAlert { id, record, job, notifications } in alerts {
+            if !self.delivered.contains(&id) && self.in_outbox.insert(id, (record, job)).is_none() {
                 handles.alerts.send(notifications);
             }
         }
     }
 
-    /// The alerts that have left the outbox since the last call, by job.
+    /// The alerts that have left the outbox since the last call, by the job whose record has them.
     pub fn take_delivered(&mut self, handles: &Handles) -> BTreeMap<Name, Vec<u64>> {
         let mut by_job: BTreeMap<Name, Vec<u64>> = BTreeMap::new();
         if !self.in_outbox.is_empty() {
             let undelivered = handles.alerts.jobs_with_alerts();
-            for (id, job) in self.in_outbox.extract_if(|_, job| !undelivered.contains(job)) {
+            for (id, (record, _)) in self.in_outbox.extract_if(|_, (_, job)| !undelivered.contains(job)) {
                 self.delivered.insert(id);
-                by_job.entry(job).or_default().push(id);
+                by_job.entry(record).or_default().push(id);
             }
         }
         by_job

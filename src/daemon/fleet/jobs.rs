@@ -24,8 +24,10 @@ pub struct StoreJobs {
     previous: Vec<Arc<Job>>,
     identities: HashMap<Name, u64>,
     /// These start nothing until their former name is known.
-    unnamed: HashSet<Name>,
+    to_look_up: HashSet<Name>,
     former_names: HashMap<Name, FormerName>,
+    /// The same the other way round.
+    new_names: HashMap<Name, Name>,
     names_due_at: Duration,
     to_account_for: VecDeque<Name>,
     pub to_probe: Vec<Arc<Job>>,
@@ -42,8 +44,9 @@ impl StoreJobs {
         let identities = unique_identities(&self.all);
         let is_unchanged = |name: &Name| identities.get(name) == self.identities.get(name);
         self.former_names.retain(|name, former| is_unchanged(name) && table.job(&former.job).is_none());
-        self.unnamed.retain(|name| identities.contains_key(name));
-        self.unnamed.extend(identities.keys().filter(|name| !is_unchanged(name)).cloned());
+        self.new_names.retain(|_, name| self.former_names.contains_key(name));
+        self.to_look_up.retain(|name| identities.contains_key(name));
+        self.to_look_up.extend(identities.keys().filter(|name| !is_unchanged(name)).cloned());
         if self.identities.is_empty() {
             self.names_due_at = uptime() + NAME_INTERVAL;
         }
@@ -51,30 +54,41 @@ impl StoreJobs {
         (self.table, self.identities) = (table, identities);
     }
 
+    /// For a store that has lost its data.
+    pub fn start_over(&mut self) {
+        self.to_look_up.extend(self.identities.keys().cloned());
+        self.to_account_for = self.all.iter().map(|job| job.name.clone()).collect();
+    }
+
+    pub fn has_names_to_look_up(&self) -> bool {
+        !self.to_look_up.is_empty()
+    }
+
     pub fn get(&self, name: &Name) -> Option<&Arc<Job>> {
         find(&self.all, name)
     }
 
     pub fn present_or_previous(&self, name: &Name) -> Option<&Arc<Job>> {
-        self.get(name).or_else(|| find(&self.previous, name))
+        self.get(name).or_else(|| find(&self.previous, name).filter(|_| self.table.job(name).is_none()))
     }
 
-    /// The job that this host has under another name.
-    pub fn renamed_from(&self, former: &Name) -> Option<&Arc<Job>> {
-        self.get(self.former_names.iter().find(|(_, it)| it.job == *former)?.0)
+    /// The job with this name, or that has been renamed from it.
+    pub fn known_as(&self, name: &Name) -> Option<&Arc<Job>> {
+        self.get(name).or_else(|| self.get(self.new_names.get(name)?))
     }
 
     pub fn former_name(&self, job: &Name) -> Option<FormerName> {
         self.former_names.get(job).cloned()
     }
 
-    pub fn is_named(&self, job: &Name) -> bool {
-        !self.unnamed.contains(job)
+    pub fn knows_former_name(&self, job: &Name) -> bool {
+        !self.to_look_up.contains(job)
     }
 
     pub fn set_former_name(&mut self, job: &Name, former: Option<FormerName>) {
-        self.unnamed.remove(job);
+        self.to_look_up.remove(job);
         self.former_names.remove(job);
+        self.new_names.extend(former.as_ref().map(|former| (former.job.clone(), job.clone())));
         self.former_names.extend(former.map(|former| (job.clone(), former)));
     }
 
@@ -83,18 +97,18 @@ impl StoreJobs {
     }
 
     pub fn has_work(&self, has_started: bool) -> bool {
-        !self.unnamed.is_empty() || has_started && !self.to_account_for.is_empty()
+        !self.to_look_up.is_empty() || has_started && !self.to_account_for.is_empty()
     }
 
     /// Up to `limit` operations. The names come first, since all else depends on them.
     pub fn take_work(&mut self, has_started: bool, limit: usize) -> Vec<Operation> {
         if uptime() >= self.names_due_at {
             self.names_due_at = uptime() + NAME_INTERVAL;
-            self.unnamed.extend(self.identities.keys().cloned());
+            self.to_look_up.extend(self.identities.keys().cloned());
         }
-        if !self.unnamed.is_empty() || !has_started {
+        if !self.to_look_up.is_empty() || !has_started {
             let enter = |name| Some(Operation::of(self.get(name)?, Work::EnterName(*self.identities.get(name)?)));
-            return self.unnamed.iter().take(limit).filter_map(enter).collect();
+            return self.to_look_up.iter().take(limit).filter_map(enter).collect();
         }
         let names: Vec<Name> = self.to_account_for.drain(..limit.min(self.to_account_for.len())).collect();
         names.iter().filter_map(|name| self.account(name, Timestamp::MAX, GapCause::NoHost)).collect()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::handles::Handles;
-use crate::model::{Event, Job, Level, Name};
+use crate::model::{Blocked, Event, Job, Level, Name};
 use crate::notify::StoreNews;
 use crate::sys::clock::uptime;
 use crate::units::count;
@@ -25,6 +25,8 @@ pub struct Outage {
     since: Duration,
     error: Option<String>,
     has_answered: bool,
+    /// An alert has been due, and its recovery has not been sent.
+    is_alerted: bool,
     /// The jobs whose slots were skipped for it, how many slots, and the earliest.
     skipped: Option<(BTreeSet<Name>, u64, Timestamp)>,
     /// The uptime of the latest such skip.
@@ -34,7 +36,15 @@ pub struct Outage {
 impl Outage {
     pub fn new(handles: &Handles, label: String) -> Self {
         handles.reporter.set_store_fault(&label, Some("it has not answered yet".into()));
-        Self { label, since: uptime(), error: None, has_answered: false, skipped: None, skipped_at: Duration::ZERO }
+        Self {
+            label,
+            since: uptime(),
+            error: None,
+            has_answered: false,
+            is_alerted: false,
+            skipped: None,
+            skipped_at: Duration::ZERO,
+        }
     }
 
     pub fn rename(&mut self, handles: &Handles, label: &str) {
@@ -65,6 +75,7 @@ impl Outage {
         }
         handles.reporter.set_store_fault(&self.label, Some(error.clone()));
         if uptime() - self.since >= ALERT_AFTER {
+            self.is_alerted = true;
             handles.alerts.add_store_news(jobs, StoreNews { label: &self.label, is_down: true, detail: error });
         }
     }
@@ -82,19 +93,25 @@ impl Outage {
         if !is_holding_runs && uptime() >= self.since.max(self.skipped_at) + RECOVERED_AFTER {
             let news = StoreNews { label: &self.label, is_down: false, detail: self.describe_skips() };
             if handles.alerts.add_store_news(jobs, news) {
-                self.skipped = None;
+                self.is_alerted = false;
             }
+            self.skipped.take_if(|_| !self.is_alerted);
         }
     }
 
-    /// For a slot that this host has skipped because of the store. The job gets no alert of its own.
-    pub fn note_skip(&mut self, handles: &Handles, jobs: &[Arc<Job>], skip: &Event) {
+    /// For a slot that this host has skipped because of the store. The job gets no alert of its own, so the store
+    /// gets one if the skip `needs_attention`.
+    pub fn note_skip(&mut self, handles: &Handles, jobs: &[Arc<Job>], skip: &Event, needs_attention: bool) {
         let slot = skip.slot.unwrap_or(skip.time);
         let (names, slots, first) = self.skipped.get_or_insert((BTreeSet::new(), 0, slot));
         names.insert(skip.job.clone());
         (*slots, *first, self.skipped_at) = (*slots + 1, slot.min(*first), uptime());
-        let detail = self.error.clone().unwrap_or_else(|| skip.detail(handles.reporter.console.zone()));
-        handles.alerts.add_store_news(jobs, StoreNews { label: &self.label, is_down: true, detail });
+        if needs_attention || *slots >= u64::from(Blocked::SERIES) * names.len() as u64 {
+            let skipped = || format!("{} was skipped: {}", skip.job, skip.detail(handles.reporter.console.zone()));
+            let detail = self.error.clone().unwrap_or_else(skipped);
+            self.is_alerted = true;
+            handles.alerts.add_store_news(jobs, StoreNews { label: &self.label, is_down: true, detail });
+        }
     }
 
     fn describe_skips(&self) -> String {

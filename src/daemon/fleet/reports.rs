@@ -7,7 +7,7 @@ use crate::fleet::{Operation, Work};
 use crate::model::{EventKind, Name, RunId};
 use crate::store::GapCause;
 
-/// Of more operations for one job, the oldest skips are dropped, and their slots count as missed.
+/// Of more operations for one job, the oldest that can be are dropped, and their slots count as missed.
 const MAX_PER_JOB: usize = 20;
 
 #[derive(Default)]
@@ -26,6 +26,10 @@ impl Reports {
         self.by_job.is_empty()
     }
 
+    pub fn has_any_of(&self, job: &Name) -> bool {
+        self.by_job.contains_key(job)
+    }
+
     pub fn add(&mut self, operation: Operation) {
         let JobReports { operations, has_dropped } = self.by_job.entry(operation.name.clone()).or_default();
         // A run that waits for the store is given back after each try.
@@ -34,7 +38,7 @@ impl Reports {
         }
         operations.push_back(operation);
         if operations.len() > MAX_PER_JOB
-            && let Some(oldest) = operations.iter().position(is_of_no_run)
+            && let Some(oldest) = operations.iter().position(is_droppable)
         {
             operations.remove(oldest);
             *has_dropped = true;
@@ -81,11 +85,12 @@ fn given_back(operation: &Operation) -> Option<RunId> {
     if let Work::GiveBack(request) = &operation.work { Some(request.run) } else { None }
 }
 
-/// Whether it is about a slot that did not start here.
-fn is_of_no_run(operation: &Operation) -> bool {
+/// Whether it is about a slot that holds nothing in the store.
+fn is_droppable(operation: &Operation) -> bool {
     match &operation.work {
         Work::Report(_, event) => !matches!(event.kind, EventKind::Exit(_)),
         Work::GiveBack(_) => true,
+        Work::Release(grant) => grant.fence == 0,
         _ => false,
     }
 }

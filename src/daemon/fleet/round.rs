@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::fleet::{self, Member, Operation, Outcome, View};
+use crate::fleet::{self, Member, Operation, OperationResult, View};
 use crate::model::{Job, Name, Settings};
 use crate::store::{Priority, Session, Store, StoreProblem};
 
@@ -29,8 +29,9 @@ pub struct Round {
 }
 
 pub struct RoundResult {
-    pub outcomes: Vec<Result<Outcome>>,
-    pub view: Option<View>,
+    pub outcomes: Vec<Result<OperationResult>>,
+    /// Its failure takes nothing from what the operations have done.
+    pub view: Option<Result<View>>,
     pub problems: Vec<StoreProblem>,
 }
 
@@ -47,7 +48,7 @@ impl Plan {
     fn use_store(&self, session: &mut Session) -> Result<RoundResult> {
         session.time_limit = self.time_limit;
         let outcomes = fleet::carry_out(session, &self.member, &self.operations)?;
-        let view = self.chains.as_ref().map(|chains| View::take(session, chains)).transpose()?;
+        let view = self.chains.as_ref().map(|chains| View::take(session, chains));
         // Any error of the store's shows in the next round.
         let problems = (!self.to_probe.is_empty()).then(|| session.probe(&self.to_probe).ok()).flatten();
         Ok(RoundResult { outcomes, view, problems: problems.unwrap_or_default() })

@@ -13,7 +13,7 @@ use crate::daemon::fleet_message::{Launch, RunnerSocket};
 use crate::engine::Input;
 use crate::fleet::{Operation, Work};
 use crate::model::{
-    Event, EventKind, Holder, Job, OnBusy, OnStoreDown, Reason, RunId, StopMode, Trigger, Wait, wall_time_of,
+    Event, EventKind, Holder, Job, Name, OnBusy, OnStoreDown, Reason, RunId, StopMode, Trigger, Wait, wall_time_of,
 };
 use crate::store::{self, Decision, Grant, HOLDER_UPDATE_DELAY, Renewal, Request, Store};
 use crate::sys::clock::uptime;
@@ -22,19 +22,22 @@ use crate::sys::clock::uptime;
 const MAX_UNLAUNCHED: usize = 50;
 /// The least and the most time between the tries of a run whose lock is busy.
 const BUSY_INTERVAL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
+const SLOW_ANSWER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct StoreRuns {
     /// By the number of their launch.
-    claims: BTreeMap<u64, Claim>,
+    claims: BTreeMap<u64, PendingClaim>,
     claim_numbers: HashMap<RunId, u64>,
     held: HashMap<RunId, Held>,
+    /// The runs of an earlier daemon, until the store has next answered.
+    attached: HashMap<RunId, (Arc<Job>, Grant, RunnerSocket)>,
     /// Where in a burst this host goes on. Each host begins elsewhere, so that they seldom ask for the same slot.
     next_claim: Option<u64>,
 }
 
 /// A run that the store has not granted yet.
-struct Claim {
+struct PendingClaim {
     launch: Launch,
     /// Set once it has been sent. The store may then have granted it, even if no answer came.
     request: Option<Request>,
@@ -57,20 +60,20 @@ struct Held {
 
 impl Held {
     /// Early enough that the runner does not begin a renewal of its own.
-    fn renewal_due(&self) -> Option<Duration> {
+    fn renewal_due(&self, with_news: bool) -> Option<Duration> {
         let regular = self.grant.renewed_at + self.grant.request.lease / 8;
-        let for_news = self.has_news_since.map_or(regular, |since| since + HOLDER_UPDATE_DELAY);
+        let for_news = self.has_news_since.filter(|_| with_news).map_or(regular, |since| since + HOLDER_UPDATE_DELAY);
         self.is_renewed.then_some(regular.min(for_news))
     }
 }
 
 impl StoreRuns {
-    pub fn is_empty(&self) -> bool {
-        self.claims.is_empty() && self.held.is_empty()
+    pub fn count(&self) -> usize {
+        self.claims.len() + self.held.len()
     }
 
     pub fn holds(&self, run: RunId) -> bool {
-        self.held.contains_key(&run)
+        self.held.contains_key(&run) || self.attached.contains_key(&run)
     }
 
     /// Whether a run is held up by a store that has just restarted.
@@ -84,28 +87,33 @@ impl StoreRuns {
         claim.is_some_and(|claim| match claim.shown {
             Some(Wait::Store { .. }) => true,
             Some(_) => false,
-            None => is_down || uptime() - claim.last_answer > BUSY_INTERVAL.1 * 2,
+            None => is_down || uptime() - claim.last_answer > SLOW_ANSWER,
         })
     }
 
     pub fn add(&mut self, launch: Launch) {
         let (now, number) = (uptime(), launch.number);
         self.claim_numbers.insert(launch.spec.run, number);
-        self.claims.insert(number, Claim { launch, request: None, next_try: now, last_answer: now, shown: None });
+        self.claims
+            .insert(number, PendingClaim { launch, request: None, next_try: now, last_answer: now, shown: None });
     }
 
-    /// `adopted` is the job and grant of a run that an earlier daemon started.
-    pub fn set_runner(&mut self, run: RunId, runner: RunnerSocket, adopted: Option<(Arc<Job>, Grant)>) {
-        if let Some((job, grant)) = adopted {
-            self.held.insert(run, Held { job, grant, runner: None, is_renewed: true, has_news_since: Some(uptime()) });
-        }
-        if let Some(held) = self.held.get_mut(&run) {
+    /// `attached` is the job and grant of a run that an earlier daemon started.
+    pub fn set_runner(&mut self, run: RunId, runner: RunnerSocket, attached: Option<(Arc<Job>, Grant)>) {
+        if let Some((job, grant)) = attached {
+            self.attached.insert(run, (job, grant, runner));
+        } else if let Some(held) = self.held.get_mut(&run) {
+            // It may have been renewed while it waited for its runner.
+            runner.send(&RunnerCommand::Renewed(held.grant.renewed_at));
             held.runner = Some(runner);
         }
     }
 
     /// Keeps an event of a run that the store has granted, for its next renewal or its release.
     pub fn add_event(&mut self, event: &Event) {
+        if let Some((_, grant, _)) = self.attached.get_mut(&event.run) {
+            grant.add_event(event);
+        }
         let Some(held) = self.held.get_mut(&event.run) else { return };
         held.grant.add_event(event);
         held.has_news_since.get_or_insert_with(uptime);
@@ -139,11 +147,12 @@ impl StoreRuns {
         Some(Operation::of(&job, Work::GiveBack(request.into())))
     }
 
-    fn remove_claim(&mut self, run: RunId) -> Option<Claim> {
+    fn remove_claim(&mut self, run: RunId) -> Option<PendingClaim> {
         self.claims.remove(&self.claim_numbers.remove(&run)?)
     }
 
     fn remove_held(&mut self, run: RunId) -> Option<Held> {
+        self.attached.remove(&run);
         let held = self.held.remove(&run)?;
         if let Some(runner) = &held.runner {
             runner.send(&RunnerCommand::Released);
@@ -151,27 +160,31 @@ impl StoreRuns {
         Some(held)
     }
 
+    /// None until there is room for many, so that a burst is claimed in batches.
     fn room_for_claims(&self) -> usize {
-        MAX_UNLAUNCHED.saturating_sub(self.held.values().filter(|held| held.runner.is_none()).count())
+        let room = MAX_UNLAUNCHED.saturating_sub(self.held.values().filter(|held| held.runner.is_none()).count());
+        if room < MAX_UNLAUNCHED / 2 { 0 } else { room }
+    }
+
+    /// Whether more claims were due than one round could take. A run's news can then wait.
+    fn is_in_burst(&self) -> bool {
+        self.next_claim.is_some_and(|number| self.claims.contains_key(&number))
     }
 
     /// The uptime at which a claim or a renewal is next due.
     pub fn next_due(&self) -> Option<Duration> {
-        let has_room = self.room_for_claims() >= MAX_UNLAUNCHED / 2;
+        let (has_room, with_news) = (self.room_for_claims() > 0, !self.is_in_burst());
         let claims = self.claims.values().filter(|_| has_room).map(|claim| claim.next_try);
-        claims.chain(self.held.values().filter_map(Held::renewal_due)).min()
+        claims.chain(self.held.values().filter_map(|held| held.renewal_due(with_news))).min()
     }
 
-    /// The renewals that are due, with those that soon would be. During a burst, news can wait.
-    pub fn renewals(&mut self, is_in_burst: bool) -> Vec<Operation> {
-        let now = uptime();
-        let is_old =
-            |held: &Held, share| held.is_renewed && now >= held.grant.renewed_at + held.grant.request.lease / share;
-        let is_any_due = self.held.values().any(|held| is_old(held, 8));
-        let is_due = |held: &&mut Held| match is_in_burst {
-            _ if is_any_due && is_old(held, 16) => true,
-            true => false,
-            false => held.renewal_due().is_some_and(|due| due <= now),
+    /// The renewals that are due, with those that soon would be.
+    pub fn renewals(&mut self) -> Vec<Operation> {
+        let (now, with_news) = (uptime(), !self.is_in_burst());
+        let is_any_old = self.held.values().any(|held| held.renewal_due(false).is_some_and(|due| due <= now));
+        let is_due = |held: &&mut Held| {
+            let early = if is_any_old { held.grant.request.lease / 16 } else { Duration::ZERO };
+            held.renewal_due(with_news).is_some_and(|due| due <= now + early)
         };
         let renew = |held: &mut Held| {
             held.has_news_since = None;
@@ -180,17 +193,17 @@ impl StoreRuns {
         self.held.values_mut().filter(is_due).map(renew).collect()
     }
 
-    /// The claims to make now, each with the number of its launch, and whether more are due.
-    pub fn claims(&mut self, jobs: &StoreJobs) -> (Vec<(u64, Operation)>, bool) {
+    /// The claims to make now, each with the number of its launch. Those of jobs that are not `is_ready` wait.
+    pub fn claims(&mut self, jobs: &StoreJobs, is_ready: impl Fn(&Name) -> bool) -> Vec<(u64, Operation)> {
         let (now, room) = (uptime(), self.room_for_claims());
-        let is_due = |claim: &Claim| claim.next_try <= now && jobs.is_named(&claim.launch.job.name);
-        let mut due: Vec<u64> =
-            self.claims.iter().filter(|(_, claim)| is_due(claim)).map(|(number, _)| *number).collect();
-        let has_more = due.len() > room;
-        if has_more {
-            let first = self
-                .next_claim
-                .map_or_else(|| fastrand::usize(..due.len()), |next| due.partition_point(|it| *it < next));
+        if room == 0 {
+            return Vec::new();
+        }
+        let is_due = |(_, claim): &(&u64, &PendingClaim)| claim.next_try <= now && is_ready(&claim.launch.job.name);
+        let mut due: Vec<u64> = self.claims.iter().filter(is_due).map(|(number, _)| *number).collect();
+        if due.len() > room {
+            let resume = |next| due.partition_point(|number| *number < next);
+            let first = self.next_claim.map_or_else(|| fastrand::usize(..due.len()), resume);
             due.rotate_left(first);
         }
         self.next_claim = due.get(room).copied();
@@ -202,7 +215,18 @@ impl StoreRuns {
             claim.request = Some(request.clone());
             Some((number, Operation::of(job, Work::Claim(request.into()))))
         };
-        (due.into_iter().take(room).filter_map(claim).collect(), has_more)
+        due.into_iter().take(room).filter_map(claim).collect()
+    }
+
+    /// Takes on the leases that an earlier daemon had from the same store, whose data began at `created`. The runner of
+    /// any other keeps its own.
+    pub fn adopt_leases(&mut self, created: Option<Timestamp>) {
+        for (run, (job, grant, runner)) in self.attached.drain() {
+            if grant.epoch.map(|epoch| epoch.created) == created {
+                let (runner, has_news_since) = (Some(runner), Some(uptime()));
+                self.held.insert(run, Held { job, grant, runner, is_renewed: true, has_news_since });
+            }
+        }
     }
 
     pub fn on_renewal(&mut self, handles: &Handles, grant: &Grant, renewal: Renewal, sent_at: Duration) {
@@ -278,7 +302,7 @@ impl StoreRuns {
             Decision::ClaimUnknown if job.store.on_store_down == OnStoreDown::Run => {
                 return self.launch_without_store(handles, spec.run, request, store::claim_unknown(store.label()));
             }
-            Decision::ClaimUnknown => EventKind::lock_error(store::claim_unknown(store.label())),
+            Decision::ClaimUnknown => EventKind::store_down(store::claim_unknown(store.label())),
             Decision::ClockSkew(skew) => EventKind::store_down(format!("cannot use {}: {skew}", store.label())),
             refusal => skip_for(refusal),
         };
@@ -295,7 +319,7 @@ impl StoreRuns {
         is_overdue: impl Fn(u64, &Job, Duration) -> bool,
     ) {
         let (scheduler, now) = (&handles.scheduler, uptime());
-        let is_given_up = |Claim { launch, last_answer, .. }: &&Claim| {
+        let is_given_up = |PendingClaim { launch, last_answer, .. }: &&PendingClaim| {
             is_overdue(launch.number, &launch.job, now - *last_answer) && scheduler.runs().is_pending(launch)
         };
         let overdue: Vec<Launch> = self.claims.values().filter(is_given_up).map(|claim| claim.launch.clone()).collect();
@@ -317,7 +341,7 @@ impl StoreRuns {
     }
 
     fn launch(&mut self, handles: &Handles, run: RunId, from_store: FromStore, grant: Grant) {
-        let Some(Claim { mut launch, .. }) = self.remove_claim(run) else { return };
+        let Some(PendingClaim { mut launch, .. }) = self.remove_claim(run) else { return };
         if let Some(spec) = handles.scheduler.engine().registry().spec(run) {
             // Its wait may have been logged meanwhile.
             launch.spec = spec.clone();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
@@ -21,15 +21,21 @@ use super::runs::{StoreRuns, skip_for};
 use super::watcher::Watcher;
 use crate::daemon::fleet_message::ToFleet;
 use crate::engine::Input;
-use crate::fleet::{Answer, Member, Operation, Outcome, View, Work, alerts_of};
-use crate::model::{Event, EventKind, Job, OnStoreDown, Reason, Settings, Table, Trigger};
+use crate::fleet::{Answer, Member, Operation, OperationResult, View, Work, alerts_of};
+use crate::model::{Event, EventKind, Job, Name, OnStoreDown, Reason, Settings, Table, Trigger, is_infrequent};
 use crate::notify::Dependents;
-use crate::store::{ACQUIRE_TIMEOUT, GapCause, Renewal, Session, Store, StoreProblem};
+use crate::store::{ACQUIRE_TIMEOUT, GapCause, Renewal, Session, Store, StoreProblem, with_jitter};
 use crate::sys::clock::uptime;
 use crate::sys::thread::run_blocking;
 
-/// How many operations other than claims and renewals go in one round.
-const MAX_OPERATIONS: usize = 200;
+/// How many of these go in one round.
+const MAX_REPORTS: usize = 1000;
+const MAX_CHORES: usize = 200;
+/// For how long claims can put off a view.
+const MAX_VIEW_DELAY: Duration = Duration::from_secs(1);
+/// With so many runs, looking through them costs more than gathering messages for a moment.
+const MANY_RUNS: usize = 500;
+const GATHER_TIME: Duration = Duration::from_millis(5);
 /// The delay after a failure doubles between these.
 const RETRY_DELAY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 /// A connection that has died silently is noticed after this long. The limit grows for a store that is slow.
@@ -75,6 +81,8 @@ pub struct StoreTask {
     /// After a failure: the uptime of the next try, and the delay before it.
     retry: Option<(Duration, Duration)>,
     time_limit: Duration,
+    /// When the store's data began, as of the latest view.
+    created: Option<Timestamp>,
 }
 
 impl StoreTask {
@@ -105,6 +113,7 @@ impl StoreTask {
             waiting_for_idle: Vec::new(),
             retry: None,
             time_limit: Duration::ZERO,
+            created: None,
         };
         let (sender, inbox) = mpsc::unbounded_channel();
         spawn_local(task.run(inbox));
@@ -124,7 +133,7 @@ impl StoreTask {
                 if self.retry.is_none_or(|(_, delay)| delay > RETRY_DELAY.0) {
                     self.waiting_for_idle.clear();
                 }
-                if let Some(unused) = session.take_if(|_| due.is_none() && self.runs.is_empty()) {
+                if let Some(unused) = session.take_if(|_| due.is_none() && self.runs.count() == 0) {
                     run_blocking(move || drop::<Session>(unused)).await;
                     self.outage.clear(&self.handles);
                 }
@@ -133,9 +142,17 @@ impl StoreTask {
                     _ = outbox_changes.changed() => {}
                     () = sleep(due.unwrap_or_default().saturating_sub(uptime())), if due.is_some() => {}
                 }
+                if self.runs.count() > MANY_RUNS {
+                    sleep(GATHER_TIME).await;
+                }
                 continue;
             }
             let (plan, claim_numbers) = self.plan();
+            if plan.operations.is_empty() && plan.chains.is_none() {
+                self.retry.take_if(|(at, _)| *at <= uptime() && !self.outage.is_down());
+                sleep(GATHER_TIME).await;
+                continue;
+            }
             let (began, own_session) = (uptime(), session.take());
             let mut round = std::pin::pin!(run_blocking(move || plan.carry_out(own_session)));
             let round = loop {
@@ -179,7 +196,6 @@ impl StoreTask {
         match message {
             ToFleet::Claim(launch) => self.runs.add(launch),
             ToFleet::Runner(run, socket, grant) => {
-                // A runner whose job has left this store keeps its own lease.
                 let adopted = grant.and_then(|grant| Some((self.jobs.get(&grant.request.job)?.clone(), *grant)));
                 self.runs.set_runner(run, socket, adopted);
             }
@@ -197,8 +213,8 @@ impl StoreTask {
                 self.reports.extend(self.jobs.account(&job, first - SignedDuration::from_nanos(1), cause));
             }
             ToFleet::Timer(start) => {
-                self.reports
-                    .extend(self.jobs.get(&start.job).map(|job| Operation::of(job, Work::Timer(start.clone()))));
+                let (job, former) = (self.jobs.get(&start.job), self.jobs.former_name(&start.job));
+                self.reports.extend(job.map(|job| Operation::of(job, Work::Timer { start, former })));
             }
         }
     }
@@ -225,14 +241,16 @@ impl StoreTask {
     }
 
     fn note_store_skip(&mut self, event: &Event) {
-        if matches!(&event.kind, EventKind::Skip(skip) if skip.store_down) && event.trigger.has_slots() {
-            self.outage.note_skip(&self.handles, &self.jobs.all, event);
+        let (EventKind::Skip(skip), Some(job)) = (&event.kind, self.jobs.get(&event.job)) else { return };
+        if skip.store_down && event.trigger.has_slots() {
+            let needs_attention = skip.reason == Reason::LockError || is_infrequent(job, &self.jobs.table, event);
+            self.outage.note_skip(&self.handles, &self.jobs.all, event, needs_attention);
         }
     }
 
     fn confirm_deliveries(&mut self) {
         for (name, delivered) in self.deliveries.take_delivered(&self.handles) {
-            let (job, former) = (self.jobs.present_or_previous(&name).cloned(), self.jobs.former_name(&name));
+            let (job, former) = (self.jobs.known_as(&name).cloned(), self.jobs.former_name(&name));
             self.reports.add(Operation { name, job, work: Work::Sweep { delivered, former } });
         }
     }
@@ -252,19 +270,19 @@ impl StoreTask {
 
     /// Returns the next round, whose last operations are the claims with these numbers.
     fn plan(&mut self) -> (Plan, Vec<u64>) {
-        let mut operations = self.reports.take(MAX_OPERATIONS, &self.jobs);
+        let mut operations = self.reports.take(MAX_REPORTS, &self.jobs);
         // A job's run must be released before its next is claimed.
-        let (claims, is_in_burst) =
-            if self.reports.is_empty() { self.runs.claims(&self.jobs) } else { (Vec::new(), true) };
-        operations.extend(self.runs.renewals(is_in_burst));
+        let is_ready = |job: &Name| self.jobs.knows_former_name(job) && !self.reports.has_any_of(job);
+        let claims = self.runs.claims(&self.jobs, is_ready);
+        operations.extend(self.runs.renewals());
+        // All else would delay the claims' answers, and so waits for a round without any, within limits.
         let is_urgent = !claims.is_empty();
-        if self.is_watching() && !is_urgent {
-            operations.extend(self.chores.drain(..MAX_OPERATIONS.min(self.chores.len())));
-            operations.extend(self.jobs.take_work(self.has_started, MAX_OPERATIONS));
-        }
-        // A view would delay the claims' answers, and so waits for a round without any, within limits.
-        let view_at = self.watcher.next_view + if is_urgent { RETRY_DELAY.1 } else { Duration::ZERO };
+        let view_at = self.watcher.next_view + if is_urgent { MAX_VIEW_DELAY } else { Duration::ZERO };
         let wants_view = self.is_watching() && (uptime() >= view_at || self.outage.is_down());
+        if self.is_watching() && (!is_urgent || wants_view || self.jobs.has_names_to_look_up()) {
+            operations.extend(self.chores.drain(..MAX_CHORES.min(self.chores.len())));
+            operations.extend(self.jobs.take_work(self.has_started, MAX_CHORES));
+        }
         let (claim_numbers, claims): (Vec<u64>, Vec<Operation>) = claims.into_iter().unzip();
         operations.extend(claims);
         self.member.up_for = self.outage.up_for();
@@ -297,8 +315,14 @@ impl StoreTask {
                 for StoreProblem { job, level, message } in problems {
                     self.handles.reporter.notice(level, Some(&job.name), message);
                 }
-                if let Some(view) = view {
-                    self.follow(&session.store, view, began);
+                self.runs.adopt_leases(session.store.epoch().map(|epoch| epoch.created));
+                match view {
+                    Some(Ok(view)) => self.follow(&session.store, view, began),
+                    Some(Err(error)) => {
+                        self.outage.note_failure(&self.handles, &self.jobs.all, format!("{error:#}"), began);
+                        self.watcher.plan_next_view(&self.jobs, 0);
+                    }
+                    None => {}
                 }
             }
             (result, _) => {
@@ -310,9 +334,9 @@ impl StoreTask {
     }
 
     /// `claim` is the number of the launch, if the operation is a claim.
-    fn apply(&mut self, store: &Store, operation: Operation, outcome: Result<Outcome>, claim: Option<u64>) {
+    fn apply(&mut self, store: &Store, operation: Operation, outcome: Result<OperationResult>, claim: Option<u64>) {
         let (handles, Operation { name, work, .. }) = (&*self.handles, operation);
-        let Outcome { answer, sent_at, alerts } = match outcome {
+        let OperationResult { answer, sent_at, alerts } = match outcome {
             Ok(outcome) => outcome,
             Err(error) => {
                 match work {
@@ -361,13 +385,17 @@ impl StoreTask {
         }
         self.outage.note_success(handles, &self.jobs.all, self.runs.is_waiting_for_restart());
         handles.set_fleet_pause(&self.key, view.fleet.fleet_pause());
+        let created = view.fleet.fleet.epoch.map(|epoch| epoch.created);
+        if std::mem::replace(&mut self.created, created).is_some_and(|before| Some(before) != created) {
+            self.jobs.start_over();
+        }
         if !self.has_started {
             return;
         }
         let mut listed = HashSet::new();
         for (name, records) in &view.unsettled {
             listed.extend(records.runs.unsent.iter().map(|alert| alert.id));
-            let alerts = self.jobs.present_or_previous(name).map(|job| alerts_of(records, job, self.member.id));
+            let alerts = self.jobs.known_as(name).map(|job| alerts_of(records, name, job, self.member.id));
             self.deliveries.add(handles, alerts.unwrap_or_default());
         }
         self.deliveries.forget_unless(|id| listed.contains(id));
@@ -385,7 +413,7 @@ impl StoreTask {
             self.outage.note_failure(&self.handles, &self.jobs.all, error.to_owned(), began);
         }
         let delay = self.retry.map_or(RETRY_DELAY.0, |(_, delay)| RETRY_DELAY.1.min(delay * 2));
-        self.retry = Some((uptime() + delay.mul_f64(0.5 + fastrand::f64()), delay));
+        self.retry = Some((uptime() + with_jitter(delay), delay));
         self.jobs.to_probe.extend(plan.to_probe);
         self.reports.put_back(plan.operations);
         let is_overdue = |_, job: &Job, unanswered| {

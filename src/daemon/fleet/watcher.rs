@@ -60,9 +60,9 @@ impl Watcher {
     ) -> Vec<Operation> {
         let (mut operations, mut offers) = (Vec::new(), Vec::new());
         for (name, records) in &view.unsettled {
-            let job = jobs.get(name);
+            let job = jobs.known_as(name);
             let sweep = Sweep { name, job: job.map(|job| &**job), host: hostname(), up_for: member.up_for };
-            let mut needs_sweep = records.needs_sweep(&sweep) || has_alert_work(records, sweep.job, member.id);
+            let mut needs_sweep = records.needs_sweep(&sweep) || has_alert_work(records, &sweep, member.id);
             for entry in &records.runs.unsettled {
                 match &entry.state {
                     RunState::Running(running) if running.holder.host.as_deref() == Some(hostname()) => {
@@ -73,8 +73,7 @@ impl Watcher {
                         }
                         operations.extend(report_logged_end(handles, jobs, name, entry));
                     }
-                    _ => offers
-                        .extend(job.or_else(|| jobs.renamed_from(name)).and_then(|it| offer(&it.name, records, entry))),
+                    _ => offers.extend(job.and_then(|it| offer(&it.name, records, entry))),
                 }
             }
             if needs_sweep {

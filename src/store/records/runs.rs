@@ -82,6 +82,8 @@ pub enum RunState {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunningState {
     pub holder: Holder,
+    /// It tells one grant from the next, since a run that was given back keeps its id.
+    pub fence: u64,
     pub expires: Timestamp,
     pub lease: Duration,
     /// If the attempt is lost: after what delay the next is owed, and for how long.
@@ -200,6 +202,13 @@ impl UnsettledRun {
         }
         self.events.push(event.clone());
         true
+    }
+
+    /// Whether its present attempt is known to have started its command.
+    pub fn has_started(&self) -> bool {
+        self.events
+            .iter()
+            .any(|event| matches!(event.kind, EventKind::Start { attempt, .. } if attempt == self.attempt))
     }
 
     pub fn last_exit(&self) -> Option<&Event> {

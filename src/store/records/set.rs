@@ -10,7 +10,7 @@ use super::runs::{RunsRecord, SettledRun};
 use crate::model::{FormerName, Job, Name};
 
 /// Which records are read, and written back if a rule changes them.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Keys {
     pub lock: Option<Name>,
     pub job: Option<Name>,

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::locking::MAX_CLOCK_SKEW;
 use super::request::{Request, settle_delay};
-use crate::model::{Event, EventKind, Job, RunId, Trigger};
+use crate::model::{Event, EventKind, Job, OnStoreDown, RunId, Trigger};
 use crate::schedule::Slots;
 use crate::store::records::{Gap, GapCause, Records};
 
@@ -16,6 +16,7 @@ impl Records {
     pub fn account(&mut self, job: &Job, after: Timestamp, until: Timestamp, cause: GapCause) {
         let (schedule, now) = (job.schedule_hash(), self.now);
         self.runs.since.get_or_insert(now);
+        self.inherit_pause();
         // A time from under a wrong clock would hide every skip until then.
         let through = match self.runs.through.filter(|through| *through <= now + 2 * MAX_CLOCK_SKEW) {
             // It is not known when the schedule changed, so its earlier slots may never have been due.
@@ -57,7 +58,9 @@ impl Records {
         let latest_claim = self.job.claims.latest().max(self.former.job.claims.latest());
         let claimed = latest_claim.and_then(|second| Timestamp::from_second(second).ok());
         let paused = self.pauses(&job.name).map(|pause| pause.until.unwrap_or(self.now).min(self.now)).max();
-        claimed.max(self.runs.through).map(|until| paused.map_or(until, |paused| paused.max(until)))
+        // A host that has found a gap may not have lived to act on it.
+        let through = self.runs.gaps.iter().map(|gap| gap.after).chain(self.runs.through).min();
+        claimed.max(through).map(|until| paused.map_or(until, |paused| paused.max(until)))
     }
 
     /// Settles the next stretch of missed slots in a gap, and returns its event. With none left it removes the gap.
@@ -69,7 +72,9 @@ impl Records {
             return None;
         };
         self.runs.gaps[position].after = last;
-        let uncertain = cause == GapCause::Uncertain || self.is_claim_unknown(first);
+        let uncertain = cause == GapCause::Uncertain
+            || cause == GapCause::StoreDown && job.store.on_store_down == OnStoreDown::Run
+            || self.is_claim_unknown(first);
         let event = Event {
             time: self.to_local_time(found_at),
             kind: EventKind::Missed { count, first, last, uncertain },

@@ -53,8 +53,8 @@ impl Records {
         for claims in [&mut self.job.claims, &mut self.former.job.claims] {
             claims.forget_after((self.now + 2 * MAX_CLOCK_SKEW).as_second());
         }
-        let held_attempt = self.held_attempt(request);
-        if held_attempt.is_none()
+        self.inherit_pause();
+        if !self.is_granted(request)
             && let Some(refusal) = self.refusal(request)
         {
             if let Decision::Claimed(_) = refusal {
@@ -62,30 +62,33 @@ impl Records {
             }
             return refusal;
         }
-        // The lease may still be that of the run's last attempt, which needs the lower fence.
-        if held_attempt != Some(request.attempt) {
-            // The fence is at least the clock in microseconds, so that it still grows after the store has lost the last
-            // one.
-            let highest = self.lock.fence.max(self.job.fence).max(self.former.lock.fence);
-            let fence = highest.saturating_add(1).max(self.now.as_microsecond() as u64);
-            (self.lock.fence, self.job.fence, self.former.lock.fence) = (fence, fence, fence);
-        }
+        // The fence is at least the clock in microseconds, so that it still grows after the store has lost the last one.
+        let highest = self.lock.fence.max(self.job.fence).max(self.former.lock.fence);
+        let fence = highest.saturating_add(1).max(self.now.as_microsecond() as u64);
+        (self.lock.fence, self.job.fence, self.former.lock.fence) = (fence, fence, fence);
         self.claim_slot(request);
         self.extend_lease(request);
         if request.is_of_job() {
             let position = self.entry_for(request);
-            self.mark_running(position, request, request.attempt);
+            self.mark_running(position, request, request.attempt, fence);
         }
-        Decision::Granted { fence: self.lock.fence.max(self.job.fence) }
+        Decision::Granted { fence }
     }
 
-    /// The attempt for which this run already has its grant, if it has one.
-    fn held_attempt(&self, request: &Request) -> Option<u32> {
+    /// Whether this run has been granted already, and the answer was lost or came too late.
+    fn is_granted(&self, request: &Request) -> bool {
         let has_lock = !request.is_exclusive() || is_leased_to(&self.lock, request);
         if !request.is_of_job() {
-            return (has_lock && request.is_exclusive()).then_some(request.attempt);
+            return has_lock && request.is_exclusive();
         }
-        self.runs.held_by(request.run).filter(|_| has_lock).map(|position| self.runs.unsettled[position].attempt)
+        let entry = self.runs.held_by(request.run).map(|position| &self.runs.unsettled[position]);
+        has_lock && entry.is_some_and(|entry| entry.attempt == request.attempt && !entry.has_started())
+    }
+
+    /// Whether the run has been granted again since this grant.
+    pub(super) fn is_outdated(&self, grant: &Grant) -> bool {
+        let running = self.runs.held_by(grant.request.run).and_then(|position| self.runs.unsettled[position].running());
+        grant.fence > 0 && running.is_some_and(|running| running.fence > grant.fence)
     }
 
     fn refusal(&self, request: &Request) -> Option<Decision> {
@@ -116,12 +119,16 @@ impl Records {
         if request.due_slot().is_some() && self.runs.recent_slots.iter().any(|it| it.slot == slot && it.was_stopped) {
             return Some(Decision::Stopped);
         }
+        // A crash has cost its host the log of that start.
+        let own = self.runs.held_by(request.run).map(|position| &self.runs.unsettled[position]);
+        if own.is_some_and(|entry| entry.attempt >= request.attempt && entry.has_started()) {
+            return Some(on_host(request.holder.host.as_deref()));
+        }
         if !request.is_repeat() {
-            let claim = claims.iter().find_map(|claims| claims.by_another_run(slot.as_second(), request.run));
             let has_succeeded_since = self.runs.last_success.is_some_and(|(began, _)| began >= slot);
-            let superseded =
-                (request.trigger == Trigger::CatchUp && has_succeeded_since).then_some(Decision::Superseded);
-            return claim.map(|Claim { host }| on_host(host)).or(superseded);
+            let is_superseded = request.trigger == Trigger::CatchUp && has_succeeded_since;
+            let claimed = self.claim_of_another(request).map(|Claim { host }| on_host(host));
+            return claimed.or(is_superseded.then_some(Decision::Superseded));
         }
         let claim = claims.iter().find_map(|claims| claims.on(slot.as_second()));
         let mut entries =
@@ -135,10 +142,16 @@ impl Records {
                 Some(entry) if entry.running().is_some() => entry.run != request.run,
                 Some(entry) => entry.attempt > request.attempt,
                 // It has been settled, unless the store has lost it.
-                None => claim.is_some() && self.runs.since.is_some_and(|since| since <= slot),
+                None => self.claim_of_another(request).is_some(),
             }
         };
         is_taken.then(|| on_host(claim.and_then(|claim| claim.host)))
+    }
+
+    /// The claim on the run's slot, unless there is none or it is still this run's own.
+    pub(super) fn claim_of_another(&self, request: &Request) -> Option<Claim<'_>> {
+        let (slot, claims) = (request.slot?.as_second(), [&self.job.claims, &self.former.job.claims]);
+        claims.into_iter().find_map(|claims| claims.by_another_run(slot, request.run))
     }
 
     /// Whether the store may have lost a claim on this slot.
@@ -166,7 +179,7 @@ impl Records {
         }
         let ends = self.runs.recent_ends.iter().filter(|end| end.run == request.run && end.attempt >= attempt);
         let is_lost = ends.map(|end| end.is_lost).min();
-        if is_lost == Some(false) {
+        if is_lost == Some(false) || self.is_outdated(grant) {
             return Renewal::Lost(None);
         }
         (self.lock.fence, self.former.lock.fence) = (grant.fence, grant.fence);
@@ -180,16 +193,17 @@ impl Records {
             None => self.entry_for(request),
         };
         self.add_events(position, &grant.events);
-        Renewal::Renewed { must_stop: self.mark_running(position, request, attempt) }
+        Renewal::Renewed { must_stop: self.mark_running(position, request, attempt, grant.fence) }
     }
 
     /// Returns whether the run has been asked to stop.
-    fn mark_running(&mut self, position: usize, request: &Request, attempt: u32) -> bool {
+    fn mark_running(&mut self, position: usize, request: &Request, attempt: u32, fence: u64) -> bool {
         let (holder, expires) = (self.holder_of(request), self.now + request.lease);
         let entry = &mut self.runs.unsettled[position];
         let must_stop = entry.running().is_some_and(|running| running.must_stop);
         let retry = request.retry_after(attempt);
-        entry.state = RunState::Running(RunningState { holder, expires, lease: request.lease, retry, must_stop });
+        entry.state =
+            RunState::Running(RunningState { holder, fence, expires, lease: request.lease, retry, must_stop });
         (entry.run, entry.attempt) = (request.run, attempt);
         must_stop
     }

@@ -12,7 +12,11 @@ use crate::store::records::{RecentEnd, Records, RunState, SettledRun};
 
 impl Records {
     /// Frees the lock of a run that has no process left, and records how it went. `output` is what is to be kept of that.
-    pub fn release(&mut self, Grant { request, events, .. }: &Grant, output: Option<&[u8]>) {
+    pub fn release(&mut self, grant: &Grant, output: Option<&[u8]>) {
+        let Grant { request, events, .. } = grant;
+        if self.is_outdated(grant) {
+            return;
+        }
         match events.last() {
             Some(last) if matches!(last.kind, EventKind::Exit(_)) => self.finish(request, events),
             Some(last) => self.report(request, last),
@@ -25,9 +29,19 @@ impl Records {
         }
     }
 
+    /// [`Self::give_back`] for a runner, whose write may arrive after its daemon has had the run granted again.
+    pub fn give_back_grant(&mut self, grant: &Grant) {
+        if !self.is_outdated(grant) {
+            self.give_back(&grant.request);
+        }
+    }
+
     /// Takes back the lease and the claim of a run that has not started. Its slot is owed, on any host.
     pub fn give_back(&mut self, request: &Request) {
         let Some(position) = self.withdraw(request) else { return };
+        if self.runs.unsettled[position].running().is_some_and(|running| running.must_stop) {
+            return self.settle_stopped(position, &request.job, request.holder.host.as_deref().unwrap_or_default());
+        }
         let soon = self.now + settle_delay(request.lease);
         let until = request.owed_until.map_or(soon, |until| self.to_store_time(until));
         self.runs.unsettled[position].state = owed(self.now, until, request.lease);
@@ -59,8 +73,13 @@ impl Records {
 
     /// Undoes a grant. Returns the position of the run's entry, if it had one and its slot is still due.
     fn withdraw(&mut self, request: &Request) -> Option<usize> {
+        let held = self.runs.held_by(request.run);
+        // Its host has lost the log of that start. The lease runs out, and the attempt counts as lost.
+        if held.is_some_and(|position| self.runs.unsettled[position].has_started()) {
+            return None;
+        }
         self.free_lock(request);
-        let position = self.runs.held_by(request.run)?;
+        let position = held?;
         if let Some(slot) = request.slot.filter(|_| self.runs.unsettled[position].attempt == 1) {
             self.job.claims.withdraw(slot.as_second(), request.run);
             self.former.job.claims.withdraw(slot.as_second(), request.run);
@@ -84,7 +103,8 @@ impl Records {
     fn offer(&mut self, request: &Request, event: &Event, until: Timestamp) {
         let Some(slot) = request.due_slot().filter(|_| self.slot_refusal(request).is_none()) else { return };
         let entry = self.runs.of_slot(slot).map(|position| &self.runs.unsettled[position]);
-        if entry.map_or(request.is_repeat(), |entry| entry.running().is_some() || entry.attempt > 1) {
+        let is_over = self.to_store_time(until) <= self.now;
+        if entry.map_or(request.is_repeat() || is_over, |entry| entry.running().is_some() || entry.attempt > 1) {
             return;
         }
         let (position, until) = (self.entry_for(request), self.to_store_time(until));
@@ -161,6 +181,8 @@ impl Records {
         if !request.is_of_job() || !self.note_end(end) {
             return;
         }
+        let has_no_entry = request.due_slot().is_some_and(|slot| self.runs.of_slot(slot).is_none());
+        let is_settled = has_no_entry && self.claim_of_another(request).is_some();
         // The store may have lost the claim, or have been away when the run began.
         if request.slot.is_some_and(|slot| !self.is_claimed(slot)) {
             self.claim_slot(request);
@@ -171,7 +193,7 @@ impl Records {
             entry.running().map_or(entry.attempt > exit.attempt && !has_succeeded, |_| entry.run != request.run)
         });
         // The slot has moved on while this host could not reach the store.
-        if others.is_some() || was_declared_lost && !has_succeeded {
+        if others.is_some() || (was_declared_lost || is_settled) && !has_succeeded {
             if has_succeeded {
                 self.note_outcome(last);
             }
@@ -189,7 +211,13 @@ impl Records {
         let entry = &mut self.runs.unsettled[position];
         let (slot, is_due) = (entry.slot, entry.slot.is_some() && entry.trigger.has_slots() && !exit.without_store);
         entry.skip = None;
+        let (run, must_stop) = (entry.run, entry.running().is_some_and(|running| running.must_stop));
+        if !exit.without_store {
+            // From now on only the entry says whether another attempt is owed.
+            self.job.claims.disown(run);
+        }
         match exit.retry_in_ms.filter(|_| is_due) {
+            Some(_) if must_stop => self.settle_stopped(position, &last.job, &last.host),
             Some(delay) => {
                 let lease = entry.running().map_or(Duration::MAX, |running| running.lease);
                 let not_before = time + Duration::from_millis(delay);

@@ -33,6 +33,13 @@ impl Records {
         }
     }
 
+    /// Gives a renamed job the pause that it has under its former name, once.
+    pub fn inherit_pause(&mut self) {
+        if self.job.pause.is_none() {
+            self.job.pause = self.former.job.pause.clone().filter(|pause| pause.is_active_at(self.now));
+        }
+    }
+
     /// The pause that holds a job, on this host's clock.
     pub fn pause(&self, job: &Name) -> Option<Pause> {
         let pause = self.pauses(job).find(|pause| pause.is_active_at(self.now))?;

@@ -118,6 +118,11 @@ impl Request {
         self.due_slot().and(supervision.delay_before_retry(attempt)).map(|delay| (delay, self.queue_timeout))
     }
 
+    /// Whether the run must end when its lease does, since another host may then start the job or retry the slot.
+    pub fn depends_on_lease(&self) -> bool {
+        self.is_exclusive() || self.retry_after(self.attempt).is_some()
+    }
+
     pub(in crate::store) fn native_lock(&self) -> Option<NativeLock<'_>> {
         self.native_key.as_deref().map(|key| NativeLock { key, run: self.run, lease: self.lease })
     }

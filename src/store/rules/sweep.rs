@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::locking::MAX_CLOCK_SKEW;
 use crate::model::{Event, EventKind, Exit, Job, Name, Outcome, Reason, RunId, Skip};
 use crate::store::records::{Gap, RecentEnd, Records, RunState, RunningState, UnsettledRun};
 use crate::sys::random_generator;
@@ -13,6 +12,8 @@ use crate::sys::random_generator;
 const MAX_SETTLED_AT_ONCE: usize = 20;
 /// After an outage, other hosts get this long to report what they have done in it, unless the lease is short.
 const REPORT_DELAY: Duration = Duration::from_secs(10);
+/// How long a gap waits for a host that has its schedule.
+const GAP_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A host's look at one job's runs.
 pub struct Sweep<'a> {
@@ -39,7 +40,7 @@ impl Sweep<'_> {
 
     /// Only a host with the same schedule can count a gap's slots. If there is none for long, the gap is dropped.
     fn is_gap_overdue(&self, gap: &Gap, now: Timestamp) -> bool {
-        let delay = if self.job_of(gap).is_some() { Duration::ZERO } else { MAX_CLOCK_SKEW };
+        let delay = if self.job_of(gap).is_some() { Duration::ZERO } else { GAP_TIMEOUT };
         now >= gap.settle_at + delay && self.has_waited()
     }
 
@@ -47,7 +48,8 @@ impl Sweep<'_> {
         self.job.filter(|job| job.schedule_hash() == gap.schedule)
     }
 
-    fn has_waited(&self) -> bool {
+    /// Whether the other hosts have had time to report what they did during an outage.
+    pub fn has_waited(&self) -> bool {
         self.up_for >= self.job.map_or(REPORT_DELAY, |job| REPORT_DELAY.min(job.store.lease / 3))
     }
 }
@@ -85,7 +87,7 @@ impl Records {
     }
 
     fn settle_lost(&mut self, position: usize, running: RunningState, sweep: &Sweep) -> Option<Event> {
-        let RunningState { holder, expires, lease, retry, must_stop } = running;
+        let RunningState { holder, expires, lease, retry, must_stop, .. } = running;
         let entry = &self.runs.unsettled[position];
         let (run, attempt, retry) = (entry.run, entry.attempt, retry.filter(|_| !must_stop));
         let host = holder.host.unwrap_or_default();
@@ -105,7 +107,6 @@ impl Records {
         let lost = self.event_of(entry, sweep.name, &host, EventKind::Exit(lost));
         let is_news = failed.is_none();
         let last = failed.unwrap_or(lost);
-        self.job.claims.disown(run);
         self.note_end(RecentEnd { run, attempt, is_lost: true });
         self.runs.unsettled[position].add_event(&last);
         if let EventKind::Exit(exit) = &last.kind {
@@ -137,7 +138,6 @@ impl Records {
     pub fn stop(&mut self, job: &Name, host: &str) -> Vec<UnsettledRun> {
         let mut stopped = Vec::new();
         for position in (0..self.runs.unsettled.len()).rev() {
-            let skip = self.event_of(&self.runs.unsettled[position], job, host, EventKind::stopped());
             let entry = &mut self.runs.unsettled[position];
             match &mut entry.state {
                 RunState::Running(running) => {
@@ -145,14 +145,19 @@ impl Records {
                     stopped.push(entry.clone());
                 }
                 RunState::Owed { .. } if self.settled.len() < MAX_SETTLED_AT_ONCE => {
-                    entry.skip = Some(Box::new(skip));
                     stopped.push(entry.clone());
-                    self.settle(position);
+                    self.settle_stopped(position, job, host);
                 }
                 RunState::Owed { .. } | RunState::Skipped { .. } => {}
             }
         }
         stopped
+    }
+
+    pub(super) fn settle_stopped(&mut self, position: usize, job: &Name, host: &str) {
+        let skip = self.event_of(&self.runs.unsettled[position], job, host, EventKind::stopped());
+        self.runs.unsettled[position].skip = Some(Box::new(skip));
+        self.settle(position);
     }
 
     fn event_of(&self, entry: &UnsettledRun, job: &Name, host: &str, kind: EventKind) -> Event {

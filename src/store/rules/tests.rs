@@ -9,6 +9,7 @@ use crate::model::{
 };
 use crate::schedule::Zone;
 use crate::store::records::{GapCause, Records, Server};
+use crate::sys::proc::ProcessId;
 
 const LEASE: Duration = Duration::from_secs(30);
 const NOON: i64 = 1_800_000_000;
@@ -254,4 +255,46 @@ fn a_slot_that_is_given_back_can_be_claimed_by_another_host_or_stopped() {
     assert_eq!(records.stop(&job().name, "web-3").len(), 2);
     assert!(matches!(records.renew(&other), Renewal::Renewed { must_stop: true }));
     assert_eq!(records.acquire(&request(10)), Decision::Stopped);
+}
+
+#[test]
+fn a_late_report_of_an_interruption_does_not_reopen_a_slot_that_has_succeeded() {
+    let mut records = records();
+    let mut first = granted(&mut records, request(0));
+    sweep_at(&mut records, 40, LEASE);
+    for request in [attempt(0, 2, "web-2")].into_iter().chain((1..40).map(|slot| request(slot * 10))) {
+        records.now = records.now.max(request.slot.unwrap());
+        let grant = granted(&mut records, request);
+        release(&mut records, &grant);
+    }
+    let exit = Exit { outcome: Outcome::LockLost, attempt: 1, retry_in_ms: Some(1000), ..Exit::default() };
+    first.add_event(&event(&records, &first.request, EventKind::Exit(exit)));
+    records.release(&first, None);
+    let mut own_retry = first.request;
+    own_retry.attempt = 2;
+    assert!(records.runs.unsettled.is_empty() && matches!(records.acquire(&own_retry), Decision::Claimed(_)));
+}
+
+#[test]
+fn a_runner_that_gives_its_run_back_late_frees_no_later_grant_of_that_run() {
+    let mut records = records();
+    let early = granted(&mut records, request(0));
+    records.give_back(&early.request);
+    granted(&mut records, early.request.clone());
+    records.give_back_grant(&early);
+    assert!(matches!(records.acquire(&attempt(0, 1, "web-2")), Decision::Claimed(_)) && records.live_lease().is_some());
+}
+
+#[test]
+fn a_run_that_has_started_keeps_its_claim_when_its_host_forgets_that() {
+    let mut records = records();
+    let mut grant = granted(&mut records, request(0));
+    let start = EventKind::Start { pid: 7, attempt: 1, waited_ms: 0, runner: ProcessId { pid: 6, stamp: 0 } };
+    grant.add_event(&event(&records, &grant.request, start));
+    records.renew(&grant);
+    records.give_back(&grant.request);
+    skip(&mut records, &grant.request);
+    for request in [grant.request, attempt(0, 1, "web-2")] {
+        assert!(matches!(records.acquire(&request), Decision::Claimed(_)));
+    }
 }
