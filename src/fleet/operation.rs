@@ -89,12 +89,12 @@ pub fn carry_out(
     member: &Member,
     operations: &[Operation],
 ) -> Result<Vec<Result<OperationResult>>> {
-    let (keys, groups) = group(operations);
     let output = |operation: &Operation| match &operation.work {
         Work::Release(grant) => StoredOutput::encode(&member.state, &grant.request),
         _ => None,
     };
     let outputs: Vec<Option<Vec<u8>>> = operations.iter().map(output).collect();
+    let (keys, groups) = group(operations, &outputs);
     let results = session.update_each(&keys, |group, records| {
         let apply = |position: &usize| {
             let operation = &operations[*position];
@@ -121,15 +121,17 @@ pub fn carry_out(
 }
 
 /// The positions of the operations that share one read and write, and their keys. After an outage, a job has many
-/// reports in a row.
-fn group(operations: &[Operation]) -> (Vec<Keys>, Vec<Vec<usize>>) {
+/// reports in a row. One with output is written alone, since a statement's size is limited.
+fn group(operations: &[Operation], outputs: &[Option<Vec<u8>>]) -> (Vec<Keys>, Vec<Vec<usize>>) {
     const MAX_REPORTS_AT_ONCE: usize = 10;
-    let is_report = |operation: &Operation| matches!(operation.work, Work::Report(..) | Work::GiveBack(_));
+    let is_report = |position: usize| {
+        matches!(operations[position].work, Work::Report(..) | Work::GiveBack(_) | Work::Release(_))
+            && outputs[position].is_none()
+    };
     let (mut all_keys, mut groups) = (Vec::new(), Vec::<Vec<usize>>::new());
     for (position, operation) in operations.iter().enumerate() {
         let keys = operation.keys();
-        let follows_its_like =
-            all_keys.last() == Some(&keys) && is_report(operation) && is_report(&operations[position - 1]);
+        let follows_its_like = all_keys.last() == Some(&keys) && is_report(position) && is_report(position - 1);
         match groups.last_mut().filter(|group| follows_its_like && group.len() < MAX_REPORTS_AT_ONCE) {
             Some(group) => group.push(position),
             None => {

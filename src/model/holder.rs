@@ -29,8 +29,9 @@ pub struct Holder {
 impl Holder {
     /// As `pid=4711 on web-1 for 15m (backup.sh, run=k3f9x2a0bc)`. The holder's job is named unless it is `own_job`.
     pub fn describe(&self, own_job: &Name, now: Timestamp) -> String {
+        let is_starting = self.run.is_some() && self.host.is_some();
         let place = [
-            self.pid.map(|pid| format!("pid={pid}")),
+            self.pid.map(|pid| format!("pid={pid}")).or(is_starting.then(|| "a run".to_owned())),
             self.host.as_ref().map(|host| format!("on {host}")),
             self.since.map(|since| format!("for {}", format_age(since, now))),
         ];

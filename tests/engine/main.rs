@@ -1,6 +1,7 @@
 //! The pure parts, without processes: schedules, the table's reader, the engine, and the rules for imports.
 
 mod checkers;
+mod fleet;
 mod imports;
 mod owed;
 mod policies;

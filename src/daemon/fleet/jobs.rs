@@ -22,6 +22,7 @@ pub struct StoreJobs {
     pub all: Vec<Arc<Job>>,
     /// Those before the latest edit, whose waiting runs it may have ended.
     previous: Vec<Arc<Job>>,
+    shortest_lease: Option<Duration>,
     identities: HashMap<Name, u64>,
     /// These start nothing until their former name is known.
     to_look_up: HashSet<Name>,
@@ -51,6 +52,7 @@ impl StoreJobs {
             self.names_due_at = uptime() + NAME_INTERVAL;
         }
         self.to_probe.extend(new);
+        self.shortest_lease = self.all.iter().map(|job| job.store.lease).min();
         (self.table, self.identities) = (table, identities);
     }
 
@@ -93,7 +95,7 @@ impl StoreJobs {
     }
 
     pub fn shortest_lease(&self) -> Duration {
-        self.all.iter().map(|job| job.store.lease).min().unwrap_or(StoreSettings::default().lease)
+        self.shortest_lease.unwrap_or(StoreSettings::default().lease)
     }
 
     pub fn has_work(&self, has_started: bool) -> bool {

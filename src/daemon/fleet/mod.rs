@@ -4,6 +4,7 @@
 //! claim and renew, the `reports` of what became of them, and what `jobs` have to account for. Every few seconds the `watcher` looks at what other
 //! hosts have left unsettled. `deliveries` follows the fleet's alerts, and `outage` the store's own health.
 
+mod backoff;
 mod deliveries;
 mod handles;
 mod jobs;
@@ -12,6 +13,7 @@ mod reports;
 mod round;
 mod runs;
 mod task;
+mod task_handle;
 mod watcher;
 
 use std::cell::{Cell, RefCell};
@@ -21,7 +23,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use handles::Handles;
-use task::{StoreTask, TaskHandle, ToTask};
+use task::StoreTask;
+use task_handle::{TaskHandle, ToTask};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::timeout;

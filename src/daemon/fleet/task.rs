@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
+use super::backoff::Backoff;
 use super::deliveries::Deliveries;
 use super::handles::Handles;
 use super::jobs::StoreJobs;
@@ -18,13 +19,14 @@ use super::outage::Outage;
 use super::reports::Reports;
 use super::round::{Plan, Round, RoundResult};
 use super::runs::{StoreRuns, skip_for};
+use super::task_handle::{TaskHandle, ToTask};
 use super::watcher::Watcher;
 use crate::daemon::fleet_message::ToFleet;
 use crate::engine::Input;
 use crate::fleet::{Answer, Member, Operation, OperationResult, View, Work, alerts_of};
-use crate::model::{Event, EventKind, Job, Name, OnStoreDown, Reason, Settings, Table, Trigger, is_infrequent};
+use crate::model::{Event, EventKind, Job, Name, OnStoreDown, Reason, Settings, Trigger, is_infrequent};
 use crate::notify::Dependents;
-use crate::store::{ACQUIRE_TIMEOUT, GapCause, Renewal, Session, Store, StoreProblem, with_jitter};
+use crate::store::{ACQUIRE_TIMEOUT, GapCause, Renewal, Session, Store, StoreProblem};
 use crate::sys::clock::uptime;
 use crate::sys::thread::run_blocking;
 
@@ -36,30 +38,6 @@ const MAX_VIEW_DELAY: Duration = Duration::from_secs(1);
 /// With so many runs, looking through them costs more than gathering messages for a moment.
 const MANY_RUNS: usize = 500;
 const GATHER_TIME: Duration = Duration::from_millis(5);
-/// The delay after a failure doubles between these.
-const RETRY_DELAY: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
-/// A connection that has died silently is noticed after this long. The limit grows for a store that is slow.
-const FIRST_TIME_LIMIT: Duration = Duration::from_secs(5);
-
-pub enum ToTask {
-    Message(ToFleet),
-    /// With its jobs that have this store.
-    Table(Arc<Table>, Vec<Arc<Job>>),
-    Started,
-    Stopping,
-    /// Answered once the store has all that is pending, or has failed.
-    TellWhenIdle(oneshot::Sender<()>),
-}
-
-#[derive(Clone)]
-pub struct TaskHandle(mpsc::UnboundedSender<ToTask>);
-
-impl TaskHandle {
-    pub fn send(&self, message: ToTask) {
-        // The task lasts as long as the daemon.
-        let _ = self.0.send(message);
-    }
-}
 
 pub struct StoreTask {
     handles: Rc<Handles>,
@@ -78,9 +56,7 @@ pub struct StoreTask {
     deliveries: Deliveries,
     outage: Outage,
     waiting_for_idle: Vec<oneshot::Sender<()>>,
-    /// After a failure: the uptime of the next try, and the delay before it.
-    retry: Option<(Duration, Duration)>,
-    time_limit: Duration,
+    backoff: Backoff,
     /// When the store's data began, as of the latest view.
     created: Option<Timestamp>,
 }
@@ -111,8 +87,7 @@ impl StoreTask {
             watcher: Watcher::default(),
             deliveries: Deliveries::default(),
             waiting_for_idle: Vec::new(),
-            retry: None,
-            time_limit: Duration::ZERO,
+            backoff: Backoff::default(),
             created: None,
         };
         let (sender, inbox) = mpsc::unbounded_channel();
@@ -129,8 +104,8 @@ impl StoreTask {
             self.confirm_deliveries();
             let due = self.next_due();
             if due.is_none_or(|due| due > uptime()) {
-                // A failure that has come too soon to mean much is tried again first.
-                if self.retry.is_none_or(|(_, delay)| delay > RETRY_DELAY.0) {
+                // After one failure, a new connection is tried first.
+                if self.backoff.failures != 1 {
                     self.waiting_for_idle.clear();
                 }
                 if let Some(unused) = session.take_if(|_| due.is_none() && self.runs.count() == 0) {
@@ -149,7 +124,7 @@ impl StoreTask {
             }
             let (plan, claim_numbers) = self.plan();
             if plan.operations.is_empty() && plan.chains.is_none() {
-                self.retry.take_if(|(at, _)| *at <= uptime() && !self.outage.is_down());
+                self.backoff.retry_at = None;
                 sleep(GATHER_TIME).await;
                 continue;
             }
@@ -186,7 +161,7 @@ impl StoreTask {
             }
             ToTask::Stopping => self.is_stopping = true,
             ToTask::TellWhenIdle(sender) => {
-                self.retry = None;
+                self.backoff.retry_at = None;
                 self.waiting_for_idle.push(sender);
             }
         }
@@ -265,7 +240,7 @@ impl StoreTask {
         let now = (has_chores || !self.reports.is_empty()).then_some(Duration::ZERO);
         let view = self.is_watching().then_some(self.watcher.next_view);
         let due = [now, view, self.runs.next_due()].into_iter().flatten().min()?;
-        Some(self.retry.map_or(due, |(at, _)| at))
+        Some(self.backoff.retry_at.unwrap_or(due))
     }
 
     /// Returns the next round, whose last operations are the claims with these numbers.
@@ -286,10 +261,9 @@ impl StoreTask {
         let (claim_numbers, claims): (Vec<u64>, Vec<Operation>) = claims.into_iter().unzip();
         operations.extend(claims);
         self.member.up_for = self.outage.up_for();
-        self.time_limit = self.time_limit.max(FIRST_TIME_LIMIT.min(self.jobs.shortest_lease() / 2));
         let plan = Plan {
             settings: self.settings.clone(),
-            time_limit: self.time_limit,
+            time_limit: self.backoff.time_limit(self.jobs.shortest_lease()),
             member: self.member.clone(),
             operations,
             chains: wants_view.then(|| self.watcher.chains(&self.jobs)),
@@ -306,7 +280,7 @@ impl StoreTask {
         }
         match (result, &session) {
             (Ok(RoundResult { outcomes, view, problems }), Some(session)) => {
-                (self.retry, self.time_limit) = (None, ((uptime() - began) * 4).min(ACQUIRE_TIMEOUT));
+                self.backoff.note_success(uptime() - began);
                 let first_claim = plan.operations.len() - claim_numbers.len();
                 for (position, (operation, outcome)) in plan.operations.into_iter().zip(outcomes).enumerate() {
                     let number = position.checked_sub(first_claim).map(|position| claim_numbers[position]);
@@ -405,15 +379,11 @@ impl StoreTask {
     /// `retry_timeout` is for how long the error is worth trying again.
     fn fail(&mut self, plan: Plan, error: &str, retry_timeout: Duration, began: Duration) {
         let has_timed_out = uptime() - began >= plan.time_limit;
-        if has_timed_out {
-            self.time_limit = (self.time_limit * 2).min(ACQUIRE_TIMEOUT).min(self.jobs.shortest_lease());
-        }
+        self.backoff.note_failure(has_timed_out, self.jobs.shortest_lease());
         // A connection that the server has closed while it was idle is no outage.
-        if self.retry.is_some() || has_timed_out {
+        if self.backoff.failures > 1 || has_timed_out {
             self.outage.note_failure(&self.handles, &self.jobs.all, error.to_owned(), began);
         }
-        let delay = self.retry.map_or(RETRY_DELAY.0, |(_, delay)| RETRY_DELAY.1.min(delay * 2));
-        self.retry = Some((uptime() + with_jitter(delay), delay));
         self.jobs.to_probe.extend(plan.to_probe);
         self.reports.put_back(plan.operations);
         let is_overdue = |_, job: &Job, unanswered| {

@@ -61,6 +61,8 @@ pub struct UnsettledRun {
     pub events: Vec<Event>,
     /// How it is settled unless some host starts it.
     pub skip: Option<Box<Event>>,
+    /// An attempt that was taken for lost has turned out to have succeeded, so none is owed after the present one.
+    pub has_succeeded: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

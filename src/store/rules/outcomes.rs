@@ -84,6 +84,12 @@ impl Records {
             self.job.claims.withdraw(slot.as_second(), request.run);
             self.former.job.claims.withdraw(slot.as_second(), request.run);
         }
+        // The claim for a later attempt stays, and is no longer this run's.
+        self.job.claims.disown(request.run);
+        if self.runs.unsettled[position].has_succeeded {
+            self.drop_overtaken(position);
+            return None;
+        }
         if request.due_slot().is_none() {
             self.runs.unsettled.remove(position);
             return None;
@@ -197,6 +203,9 @@ impl Records {
             if has_succeeded {
                 self.note_outcome(last);
             }
+            if let Some(position) = others {
+                self.runs.unsettled[position].has_succeeded |= has_succeeded;
+            }
             return self.archive_events(events.to_vec());
         }
         let position = self.entry_for(request);
@@ -217,6 +226,7 @@ impl Records {
             self.job.claims.disown(run);
         }
         match exit.retry_in_ms.filter(|_| is_due) {
+            Some(_) if entry.has_succeeded => self.drop_overtaken(position),
             Some(_) if must_stop => self.settle_stopped(position, &last.job, &last.host),
             Some(delay) => {
                 let lease = entry.running().map_or(Duration::MAX, |running| running.lease);

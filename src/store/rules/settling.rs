@@ -33,7 +33,7 @@ impl Records {
     pub(super) fn new_entry(&self, request: &Request) -> UnsettledRun {
         let Request { run, trigger, slot, attempt, .. } = *request;
         let state = RunState::Skipped { settle_at: self.now };
-        UnsettledRun { run, trigger, slot, attempt, state, events: Vec::new(), skip: None }
+        UnsettledRun { run, trigger, slot, attempt, state, events: Vec::new(), skip: None, has_succeeded: false }
     }
 
     /// Notes that some host has spoken for the run's slot.

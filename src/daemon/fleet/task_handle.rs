@@ -1,0 +1,28 @@
+//! How a store's task is told things.
+
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::daemon::fleet_message::ToFleet;
+use crate::model::{Job, Table};
+
+pub enum ToTask {
+    Message(ToFleet),
+    /// With its jobs that have this store.
+    Table(Arc<Table>, Vec<Arc<Job>>),
+    Started,
+    Stopping,
+    /// Answered once the store has all that is pending, or has failed.
+    TellWhenIdle(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct TaskHandle(pub mpsc::UnboundedSender<ToTask>);
+
+impl TaskHandle {
+    pub fn send(&self, message: ToTask) {
+        // The task lasts as long as the daemon.
+        let _ = self.0.send(message);
+    }
+}
