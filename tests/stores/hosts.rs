@@ -21,7 +21,9 @@ pub fn hosts_are_available() -> bool {
 
 pub struct Host {
     sandbox: Sandbox,
-    name: &'static str,
+    pub name: &'static str,
+    /// The `solocron` that it runs.
+    pub binary: PathBuf,
     pub url: String,
     pub fleet: &'static str,
     /// By how many seconds its clock is ahead.
@@ -39,7 +41,8 @@ impl Deref for Host {
 impl Host {
     /// In the table, `{dir}` is the `shared` folder, whose `work` is the witness for all hosts.
     pub fn new(name: &'static str, url: String, shared: &Sandbox, table: &str) -> Self {
-        Self { sandbox: Sandbox::with_table(&shared.fill(table)), name, url, fleet: "shop", ahead: 0.0 }
+        let sandbox = Sandbox::with_table(&shared.fill(table));
+        Self { sandbox, name, binary: SOLOCRON.into(), url, fleet: "shop", ahead: 0.0 }
     }
 
     /// Two hosts with one table.
@@ -55,7 +58,7 @@ impl Host {
             command.env("FAKETIME", format!("{:+}", self.ahead));
             command.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").env("NO_FAKE_STAT", "1");
         }
-        command.arg(SOLOCRON).args(args).env("SOLOCRON_LOCK_STORE", &self.url).env("SOLOCRON_FLEET", self.fleet);
+        command.arg(&self.binary).args(args).env("SOLOCRON_LOCK_STORE", &self.url).env("SOLOCRON_FLEET", self.fleet);
         command
     }
 
@@ -70,6 +73,17 @@ impl Host {
     #[track_caller]
     pub fn daemon(&self) -> Background {
         self.daemon_from(&mut self.solocron(&["daemon"]))
+    }
+
+    /// Ends all of its processes, like a machine that is lost. None gets to act on the end of another.
+    pub fn power_off(&self) {
+        // The second round stops those that were forked during the first.
+        for _ in 0..2 {
+            self.processes().iter().for_each(|process| _ = process.id.signal(Signal::SIGSTOP));
+        }
+        eventually("the host's processes to end", || {
+            self.processes().iter().filter(|process| process.id.signal(Signal::SIGKILL)).count() == 0
+        });
     }
 
     /// Asks again if the store was too slow for `status` to wait.

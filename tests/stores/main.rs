@@ -28,11 +28,15 @@ macro_rules! on_each_store {
 
 mod access;
 mod addresses;
+mod burst;
 mod by_hand;
+mod chaos;
+mod connections;
 mod contract;
 mod failover;
 mod faults;
 mod hosts;
+mod mixed;
 mod owed;
 mod relay;
 mod replicas;

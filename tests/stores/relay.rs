@@ -2,8 +2,11 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::thread::spawn;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{eventually, new_address};
 
@@ -25,6 +28,21 @@ struct State {
     is_closed: bool,
     /// Ends that were cut off, and are kept open so that nobody learns of it.
     stranded: Vec<TcpStream>,
+    /// The host's connections, some of which it may have closed since.
+    connections: Vec<TcpStream>,
+    most_connections: usize,
+    /// Each text that is replaced as it passes, and its replacement.
+    replacements: Vec<(String, String)>,
+}
+
+impl State {
+    /// The kernel is asked which are still open. The threads that forward them may learn of a close much later.
+    fn count_connection(&mut self, new: &TcpStream) {
+        let closed_by_peer = PollFlags::from_bits_retain(libc::POLLRDHUP);
+        self.connections.push(new.try_clone().unwrap());
+        self.connections.retain(|it| poll(&mut [PollFd::new(it.as_fd(), closed_by_peer)], PollTimeout::ZERO) == Ok(0));
+        self.most_connections = self.most_connections.max(self.connections.len());
+    }
 }
 
 impl Relay {
@@ -36,13 +54,17 @@ impl Relay {
                 let mut now = state.lock().unwrap();
                 if now.is_closed {
                     break;
-                } else if now.is_cut {
+                }
+                now.count_connection(&near);
+                if now.is_cut {
                     now.stranded.push(near);
                 } else if let Ok(far) = TcpStream::connect(server) {
                     for (from, to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
                         let (state, cuts) = (state.clone(), now.cuts);
                         spawn(move || forward(from, to, &state, cuts));
                     }
+                } else {
+                    let _ = near.shutdown(Shutdown::Both);
                 }
             }
         });
@@ -78,6 +100,17 @@ impl Relay {
         eventually("the server's answer", || reads() > before);
     }
 
+    /// The most connections that the host has had open at once.
+    pub fn most_connections(&self) -> usize {
+        self.state.lock().unwrap().most_connections
+    }
+
+    /// For a relay to a Sentinel: has it name `relay` in place of `server`. The two differ only in their ports.
+    pub fn rename(&self, server: SocketAddr, relay: SocketAddr) {
+        let [server, relay] = [server, relay].map(|address| format!("\r\n{}\r\n", address.port()));
+        self.state.lock().unwrap().replacements.push((server, relay));
+    }
+
     pub fn has_lost_answer(&self) -> bool {
         self.state.lock().unwrap().lose_answer_to.is_none()
     }
@@ -101,6 +134,11 @@ fn forward(mut from: TcpStream, mut to: TcpStream, state: &Mutex<State>, cuts: u
         if state.lose_answer_to.take_if(is_meant).is_some() {
             let _ = (from.shutdown(Shutdown::Write), to.write_all(&buffer[..length]));
             return state.stranded.extend([from, to]);
+        }
+        for (old, new) in &state.replacements {
+            if let Some(at) = buffer[..length].windows(old.len()).position(|part| part == old.as_bytes()) {
+                buffer[at..at + old.len()].copy_from_slice(new.as_bytes());
+            }
         }
         drop(state);
         if length == 0 || to.write_all(&buffer[..length]).is_err() {

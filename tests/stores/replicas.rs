@@ -100,6 +100,18 @@ impl Replicated {
         self.rebuild_replica();
     }
 
+    /// Crashes the primary, starts it again, and waits until the replica follows it as before.
+    pub fn restart(&mut self) {
+        self.primary.crash();
+        self.primary.launch();
+        // By itself, MariaDB's replica would try again only after a minute.
+        self.replica.ask_each(self.primary.kind.pick("", "STOP SLAVE; START SLAVE", ""));
+        if self.is_synchronous {
+            self.make_synchronous();
+        }
+        self.await_caught_up();
+    }
+
     /// Makes the replica the primary, with all that it has received. The old primary is left as it is.
     pub fn promote(&mut self) {
         let replica = &self.replica;
@@ -211,7 +223,7 @@ fn member(kind: Kind) -> Server {
         "--log-bin=binlog --log-slave-updates --relay-log=relay --rpl-semi-sync-slave-enabled \
          --rpl-semi-sync-master-wait-point=AFTER_SYNC --rpl-semi-sync-master-timeout=3600000"
             .into(),
-        "--wal_keep_size=64MB".into(),
+        "--wal_keep_size=64MB --wal_retrieve_retry_interval=200ms".into(),
     );
     server.options.extend(options.split(' ').map(str::to_owned));
     server

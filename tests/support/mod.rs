@@ -18,7 +18,7 @@ pub use cgroup::Cgroup;
 pub use fuse::{DeadMount, FailingMount};
 pub use mounts::{Mount, Stall, StateDisk, private_mounts};
 pub use nix::sys::signal::Signal;
-pub use one_slot::{RARELY, WITNESS};
+pub use one_slot::{Attempt, RARELY, WITNESS};
 pub use serde_json::Value;
 use solocron::sys::proc::{self, Process};
 
