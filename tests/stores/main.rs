@@ -35,6 +35,8 @@ mod connections;
 mod contract;
 mod failover;
 mod faults;
+mod fleet;
+mod fleet_alerts;
 mod hosts;
 mod mixed;
 mod owed;
