@@ -117,12 +117,15 @@ fn each_version_honours_the_others_locks_records_and_pauses(kind: Kind) {
         let mut run = one.start(&["run", "report"]);
         shared.entered(round + 1);
         assert_has(&other.run(&["run", "report"]).expect(75).stderr, one.name);
-        assert_eq!(other.status("report")["running"][0]["host"], one.name);
+        // 0.1.0 lists a run once the store has its PID, which is a moment after its start.
+        eventually("the run to be listed", || other.status("report")["running"][0]["host"] == one.name);
         shared.release();
         assert_eq!(run.wait(), 0);
         std::fs::remove_file(shared.path("release")).unwrap();
-        let last = &other.status("report")["last_exit"];
-        assert_eq!([&last["host"], &last["outcome"]], [one.name, "success"]);
+        let last = until("the exit to be listed", || {
+            Some(other.status("report")["last_exit"].clone()).filter(|last| last["host"] == one.name)
+        });
+        assert_eq!(last["outcome"], "success");
 
         for pause in ["tick", "--all"] {
             one.run(&["pause", pause]).expect(0);

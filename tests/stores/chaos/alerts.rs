@@ -10,7 +10,7 @@ on_each_store!(a_rolling_restart_is_no_alert_and_a_failing_job_is_one: redis Red
 const TABLE: &str = r#"
 [defaults]
 lease = '10s'
-notify = [{ command = ['sh', '-c', 'echo "$(cat)" >>{dir}/alerts'] }]
+notify = [{ command = ['sh', '-c', 'printf "%s\n" "$(cat)" >>{dir}/alerts'] }]
 
 [jobs.report]
 schedule = '*/2 * * * * *'
