@@ -80,9 +80,11 @@ fn measure(kind: Kind, jobs: usize) -> Vec<String> {
 /// The mean size of a settled run's record, and of all other records of a job. Names count, and the server's own
 /// overhead does not.
 fn stored_bytes(server: &Server, jobs: usize) -> (usize, usize) {
+    // In SQL, a record is an empty row just before it is first written.
+    let is_written = |(_, size): &(String, usize)| *size > 0;
     until("each run to be settled in the store", || {
         let (runs, others): (Vec<_>, Vec<_>) =
-            record_sizes(server).into_iter().partition(|(name, _)| name.starts_with("shop/run/"));
+            record_sizes(server).into_iter().filter(is_written).partition(|(name, _)| name.starts_with("shop/run/"));
         let mean =
             |records: &[(String, usize)]| records.iter().map(|(name, size)| name.len() + size).sum::<usize>() / jobs;
         (runs.len() >= jobs).then(|| (mean(&runs), mean(&others)))

@@ -135,8 +135,10 @@ fn each_version_honours_the_others_locks_records_and_pauses(kind: Kind) {
             eventually("a slot in the pause", || other.skips("tick", "paused").iter().any(is_later));
             let has_started = || [one, other].iter().any(|host| host.all("start", "tick").iter().any(is_later));
             assert!(!has_started());
-            other.run(&["resume", pause]).expect(0);
-            assert_eq!(one.status("tick")["pause"], Value::Null, "{} has resumed {pause}", other.name);
+            // 0.1.0 knows no pause of the whole fleet, so only a new host can end one.
+            let resumer = if pause == "--all" { &new } else { other };
+            resumer.run(&["resume", pause]).expect(0);
+            assert_eq!([one, other].map(|host| host.status("tick")["pause"].clone()), [Value::Null, Value::Null]);
             eventually("a slot after the pause", has_started);
         }
     }
