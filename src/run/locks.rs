@@ -240,6 +240,11 @@ impl HeldLocks {
         self.lease.as_ref()?.expiry()
     }
 
+    /// Tells the store of a retry, and returns whether it may start. [`Self::expiry_changed`] is ready when that changes.
+    pub fn announce_attempt(&self, number: u32) -> bool {
+        self.lease.as_ref().is_none_or(|lease| lease.shared.announce_attempt(number))
+    }
+
     /// The cause to give for a `lock_lost`.
     pub fn loss_reason(&self) -> Option<String> {
         self.lease.as_ref().map(Lease::loss_reason)

@@ -46,7 +46,7 @@ pub fn make_attempts(
         // Between attempts the runner is the run's only process.
         let holder = context.holder(context.me.pid);
         locks.set_holder(context, holder);
-        match wait_for_retry(context, &locks, uptime() + delay) {
+        match wait_for_retry(context, &locks, number + 1, uptime() + delay) {
             None => number += 1,
             Some(_) if stays_owed(context) => {
                 locks.release(context);
@@ -69,8 +69,9 @@ pub fn make_attempts(
     }
 }
 
-/// Waits until the uptime given. Returns the outcome for a run that must end instead.
-fn wait_for_retry(context: &mut RunContext, locks: &HeldLocks, until: Duration) -> Option<Outcome> {
+/// Waits until the uptime given, and then until the store knows of the attempt. Returns the outcome for a run that must
+/// end instead.
+fn wait_for_retry(context: &mut RunContext, locks: &HeldLocks, attempt: u32, until: Duration) -> Option<Outcome> {
     loop {
         let (now, lease_end) = (uptime(), locks.expiry().map(|expiry| expiry.term));
         if context.signals.is_stopping() {
@@ -79,10 +80,11 @@ fn wait_for_retry(context: &mut RunContext, locks: &HeldLocks, until: Duration) 
         if lease_end.is_some_and(|end| now >= end) {
             return Some(Outcome::LockLost);
         }
-        if now >= until {
+        if now >= until && locks.announce_attempt(attempt) {
             return None;
         }
-        context.wait(Some(lease_end.map_or(until, |end| end.min(until))), [locks.expiry_changed(), None]);
+        let deadline = lease_end.into_iter().chain((now < until).then_some(until)).min();
+        context.wait(deadline, [locks.expiry_changed(), None]);
     }
 }
 

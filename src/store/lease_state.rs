@@ -27,6 +27,8 @@ pub struct SharedLease {
     pub(super) changed: EventFd,
     /// Wakes the thread when the store should be told of a new holder.
     pub(super) has_news: Notify,
+    /// Wakes the thread when the store should be told of a retry.
+    pub(super) has_retry: Notify,
     /// A daemon has taken it, and will release it.
     pub is_from_daemon: bool,
     state: Mutex<LeaseState>,
@@ -38,6 +40,8 @@ pub struct LeaseState {
     pub is_held: bool,
     /// The daemon has made the latest renewal, and can be expected to make the next.
     pub is_renewed_by_daemon: bool,
+    /// The latest attempt that the store is known to have recorded.
+    pub recorded_attempt: u32,
     /// The uptime from which the native lock counts.
     pub native_held_at: Option<Duration>,
     /// Set once someone else has the lock.
@@ -60,10 +64,12 @@ impl SharedLease {
             may_lapse: job.store.on_store_down == OnStoreDown::Run || !request.is_exclusive(),
             changed: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
             has_news: Notify::new(),
+            has_retry: Notify::new(),
             is_from_daemon,
             state: Mutex::new(LeaseState {
                 is_held: request.is_exclusive() || request.is_of_job(),
                 is_renewed_by_daemon: is_from_daemon,
+                recorded_attempt: request.attempt,
                 native_held_at: None,
                 lost: None,
                 last_error: None,
@@ -88,6 +94,15 @@ impl SharedLease {
     pub fn set_holder(&self, holder: &Holder) {
         self.state().grant.request.holder = holder.clone();
         self.has_news.notify_one();
+    }
+
+    /// Has the store told that this attempt is about to start, and returns whether it may. Were the host lost with an
+    /// attempt that the store does not know of, the fleet would make that attempt again.
+    pub fn announce_attempt(&self, number: u32) -> bool {
+        let mut state = self.state();
+        state.grant.request.attempt = number;
+        self.has_retry.notify_one();
+        state.recorded_attempt >= number || self.may_lapse
     }
 
     /// The daemon has renewed the lease, so that it counts from this uptime.

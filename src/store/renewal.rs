@@ -77,12 +77,15 @@ impl Renewer {
         Connected::close(&mut self.first_connection.take()).await;
     }
 
-    /// A renewal is due six times per lease and when the holder changes, or once the daemon is late with its own. Returns
-    /// the uptime of the previous one.
+    /// A renewal is due six times per lease and when the holder changes, or once the daemon is late with its own, and
+    /// before each retry. Returns the uptime of the previous one.
     async fn wait_until_due(&self) -> Duration {
         loop {
             let (since, has_daemon) = {
                 let state = self.shared.state();
+                if state.recorded_attempt < state.grant.request.attempt {
+                    return state.grant.renewed_at;
+                }
                 (state.grant.renewed_at, state.is_renewed_by_daemon)
             };
             let due = since + self.shared.length / if has_daemon { 5 } else { 6 };
@@ -93,7 +96,10 @@ impl Renewer {
                 self.shared.has_news.notified().await;
                 sleep(HOLDER_UPDATE_DELAY).await;
             };
-            let _ = timeout(due.saturating_sub(uptime()), holder_changed).await;
+            tokio::select! {
+                _ = timeout(due.saturating_sub(uptime()), holder_changed) => {}
+                () = self.shared.has_retry.notified() => continue,
+            }
             if self.shared.state().grant.renewed_at == since {
                 return since;
             }
@@ -106,6 +112,7 @@ impl Renewer {
                 self.shared.note_renewal(|state| {
                     state.grant.renewed_at = sent_at.max(state.grant.renewed_at);
                     state.is_renewed_by_daemon = false;
+                    state.recorded_attempt = request.attempt;
                 });
                 if let Some(runner) = must_stop.then(ProcessId::me).and_then(Result::ok) {
                     runner.signal(StopMode::Immediate.signal().0);

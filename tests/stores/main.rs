@@ -42,6 +42,7 @@ mod mixed;
 mod owed;
 mod relay;
 mod replicas;
+mod retries;
 mod scripts;
 mod security;
 mod servers;

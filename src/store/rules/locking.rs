@@ -180,6 +180,8 @@ impl Records {
             None => self.entry_for(request),
         };
         self.add_events(position, &grant.events);
+        // The runner announces a retry itself, and the daemon's copy of the grant learns of it only once it has started.
+        let attempt = attempt.max(self.runs.unsettled[position].attempt);
         Renewal::Renewed { must_stop: self.mark_running(position, request, attempt) }
     }
 

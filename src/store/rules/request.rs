@@ -22,7 +22,7 @@ pub struct Request {
     pub(super) lock: Option<Name>,
     pub(super) former: Option<FormerName>,
     pub(super) slot: Option<Timestamp>,
-    pub(super) attempt: u32,
+    pub(in crate::store) attempt: u32,
     /// Up to when the slot is owed if it has to wait, on this host's clock.
     pub(super) owed_until: Option<Timestamp>,
     /// The name of the native lock, from `store_key`.
