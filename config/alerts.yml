@@ -24,7 +24,14 @@ groups:
         annotations:
           summary: "An edit on {{ $labels.instance }} is not in force; see `solocron check`"
 
-      # Fires until the job succeeds on that host, however rarely it runs, or until a worker has run for a minute.
+      - alert: SolocronStoreDown
+        expr: min by (instance) (solocron_store_up) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "solocron on {{ $labels.instance }} cannot use its store; see `solocron status`"
+
+      # Fires until the job succeeds, however rarely it runs, or until a worker has run for a minute.
       # A worker that crashes once is therefore back before `for` has passed.
       - alert: SolocronJobFailing
         expr: solocron_last_run_failed == 1 and solocron_enabled == 1
@@ -66,11 +73,13 @@ groups:
 
       # Copy this one for each important job, with its name and the longest acceptable time between successes.
       # `max` makes a success on any host of a fleet count, and `absent` catches a job that has never succeeded.
+      # A new host that cannot ask its store knows of no success, which is left to SolocronStoreDown.
       # For a chain, name its last job. A worker never finishes, so watch `solocron_running` for it instead.
       - alert: SolocronBackupOverdue
         expr: >
           time() - max by (job_name) (solocron_last_success_timestamp_seconds{job_name="backup"}) > 26 * 3600
-          or absent(solocron_last_success_timestamp_seconds{job_name="backup"})
+          or (absent(solocron_last_success_timestamp_seconds{job_name="backup"})
+          unless on (job_name) max by (job_name) (solocron_store_up) == 0)
         for: 15m
         labels: { severity: critical }
         annotations:

@@ -138,11 +138,16 @@ impl Context {
         self.jobs_with_store(Some(name)).map(|(table, mut jobs)| (table, jobs.remove(0)))
     }
 
-    fn load_with_store(&self) -> Result<Loaded> {
+    /// Whether the daemon had its store from a variable that this process does not have.
+    pub fn lacks_daemons_store(&self) -> bool {
         let had_store = LastTable::load(&self.state)
             .is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
+        had_store && !matches!(StoreVariable::read(), StoreVariable::Url | StoreVariable::Disabled)
+    }
+
+    fn load_with_store(&self) -> Result<Loaded> {
         ensure!(
-            !had_store || matches!(StoreVariable::read(), StoreVariable::Url | StoreVariable::Disabled),
+            !self.lacks_daemons_store(),
             "the daemon had SOLOCRON_LOCK_STORE and this shell does not; set it and SOLOCRON_FLEET as the daemon had them, or set it to `none` to act on this host alone"
         );
         let mut loaded = self.load();

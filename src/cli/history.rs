@@ -7,12 +7,13 @@ use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
 use super::context::{Context, TableArgs};
-use super::print;
 use super::screen::{Screen, style_of};
-use crate::history::{self, Class, Listing, Position, Selection, TimeSpan};
+use super::{job_stores, print};
+use crate::history::{Class, FleetHistory, Listing, Position, Selection, TimeSpan, Wanted};
 use crate::model::text::printable;
 use crate::model::{Name, unknown_job};
 use crate::state::StateDir;
+use crate::sys::hostname;
 
 /// How many events are listed when nothing says how far back to go.
 const DEFAULT_COUNT: u32 = 50;
@@ -48,19 +49,24 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         (false, true) => &[Class::Skipped],
         (true, true) => &[Class::Failed, Class::Skipped],
     };
-    let mut selection = Selection::of(args.job.as_ref(), classes);
-    match args.since.as_ref().map(|text| TimeSpan::parse(text, &zone, Timestamp::now())) {
-        Some(Ok(since)) => selection.from = Position::at(since.from),
+    let since = match args.since.as_ref().map(|text| TimeSpan::parse(text, &zone, Timestamp::now())) {
+        Some(Ok(since)) => since.from,
         Some(Err(error)) => return Ok(usage_error(&error)),
-        None => {}
-    }
+        None => Timestamp::MIN,
+    };
+    let selection = Selection { from: Position::at(since), ..Selection::of(args.job.as_ref(), classes) };
     let count = args.count.or(args.since.is_none().then_some(DEFAULT_COUNT));
-    let mut listing = Listing::open(&state, selection, count)?;
+    let context = Context::new(state.clone(), &args.table)?;
+    let stores = job_stores::find(&context, &context.load(), args.job.as_slice());
+    let fleet = FleetHistory::read(&stores, Wanted { since, latest: count.map(|count| (count, classes)), run: None });
+    warn_if_incomplete(&fleet);
+    let mut listing = Listing::open(&state, &fleet, selection, count)?;
     if listing.page().is_empty() && count != Some(0) {
         if let Some(job) = &args.job {
-            check_known(&Context::new(state.clone(), &args.table)?, job)?;
+            check_known(&context, &fleet, job)?;
         }
-        print::to_stderr(format_args!("no such events in {}", state.root().display()));
+        let in_store = if stores.is_empty() || !fleet.errors.is_empty() { "" } else { " or in the store" };
+        print::to_stderr(format_args!("no such events in {}{in_store}", state.root().display()));
     } else if listing.is_truncated() && args.count.is_none() {
         print::to_stderr(format_args!("these are the last {DEFAULT_COUNT} events; -n or --since lists more"));
     }
@@ -70,7 +76,11 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
             if args.json {
                 print::json(&mut screen.out, event)?;
             } else {
-                screen.line(&event.line(&zone), (event.kind.name(), style_of(Class::of(&event.kind))), 27)?;
+                let mut line = event.line(&zone);
+                if event.host != hostname() && fleet.job(&event.job).is_some() {
+                    line += &format!(" host={}", printable(&event.host));
+                }
+                screen.line(&line, (event.kind.name(), style_of(Class::of(&event.kind))), 27)?;
             }
         }
         if !listing.next_page()? {
@@ -79,6 +89,12 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     screen.out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn warn_if_incomplete(fleet: &FleetHistory) {
+    for error in &fleet.errors {
+        print::to_stderr(format_args!("other hosts' runs may be missing: {}", printable(error)));
+    }
 }
 
 /// Reports a bad argument that clap could not check, with the exit status that clap would give.
@@ -92,15 +108,13 @@ pub fn uses_roots_daemon(context: &Context) -> Result<bool> {
     Ok(context.daemon()?.is_some() && context.any_daemon()?.is_none())
 }
 
-/// Fails for a name that neither history nor the table has.
-pub fn check_known(context: &Context, name: &Name) -> Result<()> {
-    let known =
-        history::query(
-            &context.state,
-            |history| {
-                if history.has_name(name)? { Ok(None) } else { history.names().map(Some) }
-            },
-        )?;
+/// Fails for a name that neither history, the table nor a store has.
+pub fn check_known(context: &Context, fleet: &FleetHistory, name: &Name) -> Result<()> {
+    if fleet.error_of(name).is_some() || fleet.job(name).is_some_and(|job| job.records.known_since().is_some()) {
+        return Ok(());
+    }
+    let known = fleet
+        .query(&context.state, |history| if history.has_name(name)? { Ok(None) } else { history.names().map(Some) })?;
     let Some(known) = known else { return Ok(()) };
     ensure!(
         !uses_roots_daemon(context)?,

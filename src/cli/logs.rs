@@ -3,14 +3,14 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use serde_json::json;
 
 use super::context::{Context, TableArgs};
 use super::screen::Screen;
-use super::{history, print};
-use crate::history::{OutputSink, RunOutput};
+use super::{history, job_stores, print};
+use crate::history::{Class, FleetHistory, ForeignOutput, FoundRun, OutputSink, RunOutput, Wanted, query};
 use crate::model::text::printable;
 use crate::model::{Name, RunId};
 use crate::state::StateDir;
@@ -38,17 +38,39 @@ pub struct Args {
 }
 
 pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
-    let Some(output) = RunOutput::find(&state, args.job.as_ref(), args.run, &print::zone())? else {
+    let context = Context::new(state.clone(), &args.table)?;
+    let loaded = context.load();
+    let is_own = |run| Ok::<_, anyhow::Error>(!query(&state, |history| history.run(run))?.is_empty());
+    let fleet = if args.run.map(is_own).transpose()? == Some(true) {
+        FleetHistory::default()
+    } else {
+        let latest = args.run.is_none().then_some((1, &[Class::Start][..]));
+        let stores = job_stores::find(&context, &loaded, args.job.as_slice());
+        FleetHistory::read(&stores, Wanted { latest, run: args.run, ..Wanted::ALL })
+    };
+    history::warn_if_incomplete(&fleet);
+    let Some(found) = RunOutput::find(&state, &fleet, args.job.as_ref(), args.run, &print::zone())? else {
+        ensure!(fleet.errors.is_empty(), "this host has no such run, and it is not known whether another has");
         let (None, Some(job)) = (args.run, &args.job) else {
             bail!("there is no such run, or it has expired; `solocron history` lists the runs")
         };
-        history::check_known(&Context::new(state.clone(), &args.table)?, job)?;
+        history::check_known(&context, &fleet, job)?;
+        ensure!(fleet.job(job).is_none(), "history has no run of {job}; `solocron why {job}` tells why");
         bail!("{job} has not run here; `solocron why {job}` tells why");
     };
-    let run = output.run;
-    let mut printer =
-        Printer { screen: Screen::new(), json: args.json, job: output.job.clone(), run, unfinished: Vec::new() };
-    let has_output = output.copy_to(&mut printer, args.follow)?;
+    let (job, run, limit_key) = match &found {
+        FoundRun::Here(output) => (output.job.clone(), output.run, "keep_output"),
+        FoundRun::Elsewhere { job, run, .. } => (job.clone(), *run, "store_output"),
+    };
+    let mut printer = Printer { screen: Screen::new(), json: args.json, job, run, limit_key, unfinished: Vec::new() };
+    let has_output = match found {
+        FoundRun::Here(output) => output.copy_to(&mut printer, args.follow)?,
+        FoundRun::Elsewhere { job, run, host } => {
+            let stores = job_stores::find(&context, &loaded, std::slice::from_ref(&job));
+            let on_wait = || print::to_stderr(format_args!("waiting for run {run} to end on {}", printable(&host)));
+            ForeignOutput { job: &job, run, host: &host, stores }.copy_to(&mut printer, args.follow, on_wait)?
+        }
+    };
     printer.finish()?;
     if !has_output {
         print::to_stderr(format_args!("run {run} has printed nothing"));
@@ -62,6 +84,8 @@ struct Printer {
     json: bool,
     job: Name,
     run: RunId,
+    /// The key that limits how much is kept.
+    limit_key: &'static str,
     /// The start of a line whose end has not been read yet.
     unfinished: Vec<u8>,
 }
@@ -97,7 +121,7 @@ impl Printer {
         if self.json {
             print::json(&mut self.screen.out, &json!({ "job": self.job, "run": self.run, "omitted_bytes": bytes }))
         } else {
-            writeln!(self.screen.out, "\n[solocron: {} not kept; see `keep_output`]", ByteSize(bytes))
+            writeln!(self.screen.out, "\n[solocron: {} not kept; see `{}`]", ByteSize(bytes), self.limit_key)
         }
     }
 

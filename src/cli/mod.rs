@@ -11,6 +11,7 @@ mod doctor;
 mod exit_status;
 mod history;
 mod import;
+mod job_stores;
 mod lock;
 mod logs;
 mod manual;

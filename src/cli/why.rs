@@ -1,5 +1,6 @@
 //! `solocron why`: explains why a job did or did not run.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -9,10 +10,10 @@ use serde::Serialize;
 
 use super::context::{Context, TableArgs};
 use super::screen::{Screen, fold};
-use super::{history, print};
-use crate::history::TimeSpan;
+use super::{history, job_stores, print};
 use crate::history::why::{self, Answer, JobInfo};
-use crate::model::Name;
+use crate::history::{FleetHistory, TimeSpan, Wanted};
+use crate::model::{Name, Table};
 use crate::state::StateDir;
 
 #[derive(clap::Args)]
@@ -34,6 +35,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let table = context.load();
     let health = context.health();
     let status = |name: &Name| context.status(Some(name)).ok()?.jobs.pop();
+    let stores = job_stores::find(&context, &table, &with_upstreams(&table.table, &args.job));
     let job = JobInfo::gather(args.job, &context.state, &context.sources, table, health, status);
     let mut span = None;
     if !args.at.is_empty() {
@@ -42,10 +44,11 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
             Err(error) => return Ok(history::usage_error(&error)),
         }
     }
+    let fleet = FleetHistory::read(&stores, Wanted::ALL);
     if job.is_absent_from_valid_table() || history::uses_roots_daemon(&context)? {
-        history::check_known(&context, &job.name)?;
+        history::check_known(&context, &fleet, &job.name)?;
     }
-    let answer = crate::history::query(&context.state, |history| why::explain(history, &job, span))?;
+    let answer = fleet.query(&context.state, |history| why::explain(history, &fleet, &job, span))?;
     let mut screen = Screen::new();
     if args.json {
         print::json(&mut screen.out, &JsonAnswer { job: &job.name, at: span.map(|span| span.from), answer: &answer })?;
@@ -54,6 +57,17 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     screen.out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// A job, and all that it runs after, however indirectly.
+fn with_upstreams(table: &Table, job: &Name) -> Vec<Name> {
+    let (mut found, mut to_visit) = (BTreeSet::new(), vec![job]);
+    while let Some(name) = to_visit.pop() {
+        if found.insert(name.clone()) {
+            to_visit.extend(table.job(name).into_iter().flat_map(|job| &job.timing.after));
+        }
+    }
+    found.into_iter().collect()
 }
 
 #[derive(Serialize)]

@@ -47,6 +47,7 @@ pub fn revert_forbidden(settings: &mut Settings, before: &Settings) -> Vec<Strin
     revert!(alerts.notify if settings.alerts.notify.iter().any(acts_as_root), "use `mail`, or a `webhook` with its URL written out");
     revert!(alerts.ping if settings.alerts.ping.as_ref().is_some_and(is_indirect), "write the URL out");
     revert!(store.lock_store if settings.store.lock_store.is_some(), "only root chooses a store, and `false` leaves it");
+    revert!(store.store_output if settings.store.store_output > before.store.store_output, "only root can have more output kept in a store");
     revert!(process.nice if settings.process.nice.is_some_and(|nice| nice < 0), "use 0 to 19");
     revert!(supervision.kill_after if settings.supervision.kill_after > Some(Duration::from_mins(1)), "use at most \"1m\"");
     revert!(supervision.keep_output if settings.supervision.keep_output > Settings::default().supervision.keep_output, "use at most \"1MiB\"");

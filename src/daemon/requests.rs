@@ -162,7 +162,8 @@ impl RequestHandler {
         if jobs.iter().all(|job| job.store.lock_store.is_none()) {
             return Ok(local);
         }
-        Ok(run_blocking(move || status::add_fleet_state(&jobs, local)).await)
+        let table = self.scheduler.table();
+        Ok(run_blocking(move || status::add_fleet_state(&table, &jobs, local)).await)
     }
 
     async fn run(&self, peer: &Peer, request: ManualRun, socket: &mut UnixStream) -> Result<()> {

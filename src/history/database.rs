@@ -3,6 +3,8 @@
 //! One process has it open at a time, under a flock on `history.lock`, so that a damaged file can be replaced safely.
 //! Whoever opens it must therefore be brief, and must not wait for a terminal or a client meanwhile.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::time::Duration;
@@ -13,12 +15,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::row::{Class, Json, nanos};
-use crate::model::{Event, EventKind, Notice};
+use crate::model::{Event, EventKind, Notice, RunId};
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 
 pub const FILE: &str = "history.db";
 const JOURNAL: &str = "history.db-journal";
+/// The class of a second row for a success that has no start, by which the index of slots finds its run. It is never saved.
+pub(super) const SLOT_MARKER: &str = "slot";
 const SCHEMA_VERSION: u32 = 1;
 /// How long to wait for the lock: long enough for another process to index a full state folder from nothing.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(180);
@@ -73,6 +77,8 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
 /// An open database.
 pub struct History {
     pub(super) db: Connection,
+    /// The runs that only a store has. Their process ids mean nothing on this host.
+    foreign: RefCell<HashSet<RunId>>,
 }
 
 impl History {
@@ -92,7 +98,7 @@ impl History {
             // Any error of SQLite's would do: it makes `is_damage` true, and the file is then rebuilt.
             _ => bail!(rusqlite::Error::InvalidQuery),
         }
-        Ok(Self { db })
+        Ok(Self { db, foreign: RefCell::default() })
     }
 
     /// How far the logs had been read at the last [`Self::commit`].
@@ -119,21 +125,51 @@ impl History {
         Ok(self.db.execute_batch("COMMIT")?)
     }
 
-    pub fn add_event(&self, event: &Event) -> Result<()> {
+    /// Does some work, and then undoes its changes.
+    pub(super) fn temporarily<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.db.execute_batch("SAVEPOINT temporary")?;
+        let result = work()?;
+        self.db.execute_batch("ROLLBACK TO temporary; RELEASE temporary")?;
+        Ok(result)
+    }
+
+    /// Only for [`Self::temporarily`]. The run does not become one of the open ones.
+    pub(super) fn replace_run(&self, run: RunId, events: &[&Event]) -> Result<()> {
+        self.db.prepare_cached("DELETE FROM events WHERE run = ?")?.execute([run.as_str()])?;
+        for event in events {
+            self.insert(event, Class::of(&event.kind).as_str())?;
+        }
+        if let [only] = events
+            && Class::of(&only.kind) == Class::Success
+        {
+            self.insert(only, SLOT_MARKER)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn mark_foreign(&self, run: RunId) {
+        self.foreign.borrow_mut().insert(run);
+    }
+
+    /// Whether only a store has the run, and this host's log does not.
+    pub fn is_foreign(&self, run: RunId) -> bool {
+        self.foreign.borrow().contains(&run)
+    }
+
+    /// Returns how many rows were added, which is 0 for an event that is there already.
+    fn insert(&self, event: &Event, class: &str) -> Result<usize> {
         let Event { time, kind, job, host, run, trigger, slot } = event;
-        let added = self
+        let (slot, kind) = (slot.map(nanos), serde_json::to_string(kind)?);
+        let row = params![nanos(*time), job.as_str(), run.as_str(), class, slot, trigger.as_str(), host, kind];
+        Ok(self
             .db
             .prepare_cached("INSERT OR IGNORE INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?
-            .execute(params![
-                nanos(*time),
-                job.as_str(),
-                run.as_str(),
-                Class::of(kind).as_str(),
-                slot.map(nanos),
-                trigger.as_str(),
-                host,
-                serde_json::to_string(kind)?
-            ])?;
+            .execute(row)?)
+    }
+
+    pub fn add_event(&self, event: &Event) -> Result<()> {
+        let Event { kind, run, .. } = event;
+        let added = self.insert(event, Class::of(kind).as_str())?;
         let change = match kind {
             _ if added == 0 => return Ok(()),
             _ if kind.is_final() => "DELETE FROM open WHERE run = ?",

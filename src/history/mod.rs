@@ -2,11 +2,13 @@
 //!
 //! The database holds nothing that cannot be read from the logs again. [`query`] brings it up to date and runs the
 //! queries of `query` on it. `listing`, `run_output` and `why` are what the commands `history`, `logs` and `why` call.
-//! `slots` judges the slots that `run` is asked to run.
+//! `fleet` adds the runs of other hosts to a query. `slots` judges the slots that `run` is asked to run.
 //! `retention` removes what is old, from the database, the logs and the runs' output.
 
 mod database;
 mod expiry;
+mod fleet;
+mod foreign_output;
 mod index;
 mod listing;
 mod query;
@@ -18,9 +20,11 @@ mod time_span;
 pub mod why;
 
 pub use database::History;
+pub use fleet::{FleetHistory, JobStores, Wanted};
+pub use foreign_output::ForeignOutput;
 pub use index::{query, query_read_only};
 pub use listing::Listing;
 pub use query::{Density, Position, Selection, Trend};
 pub use row::Class;
-pub use run_output::{OutputSink, RunOutput};
+pub use run_output::{FoundRun, OutputSink, RunOutput};
 pub use time_span::{Shift, TimeSpan};

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Params, params};
 use serde::Serialize;
 
-use super::database::History;
+use super::database::{History, SLOT_MARKER};
 use super::row::{self, COLUMNS, Class, Json, Text, from_nanos, nanos};
 use crate::model::{Blocked, Event, EventKind, Milestone, Name, Notice, Reason, RunId};
 
@@ -118,7 +118,8 @@ impl History {
 
     /// The events of one run, in the order in which they were logged.
     pub fn run(&self, run: RunId) -> Result<Vec<Event>> {
-        self.events(&format!("SELECT {COLUMNS} FROM events WHERE run = ? ORDER BY id"), [run.as_str()])
+        let sql = format!("SELECT {COLUMNS} FROM events WHERE run = ? AND class != '{SLOT_MARKER}' ORDER BY id");
+        self.events(&sql, [run.as_str()])
     }
 
     /// The latest event of each run that has started or is owed, and has not been seen to end.
@@ -181,7 +182,7 @@ impl History {
     pub fn runs_of_slot(&self, job: &Name, slot: Timestamp) -> Result<Vec<RunId>> {
         let mut statement = self
             .db
-            .prepare(&format!("SELECT run FROM {EVENTS_BY_SLOT} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
+            .prepare_cached(&format!("SELECT run FROM {EVENTS_BY_SLOT} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
         let runs =
             statement.query_map(params![job.as_str(), nanos(slot)], |row| Ok(row.get::<_, Text<RunId>>(0)?.0))?;
         Ok(runs.collect::<Result<_, _>>()?)

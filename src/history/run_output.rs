@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::database::History;
-use super::index::query;
+use super::fleet::FleetHistory;
 use super::query::Selection;
 use super::row::Class;
 use crate::model::{Event, EventKind, Name, Outcome, RunId, Trigger};
@@ -44,15 +44,38 @@ pub struct RunOutput<'a> {
     has_printed: bool,
 }
 
+pub enum FoundRun<'a> {
+    Here(Box<RunOutput<'a>>),
+    /// Only the job's store has it.
+    Elsewhere {
+        job: Name,
+        run: RunId,
+        host: String,
+    },
+}
+
 impl<'a> RunOutput<'a> {
     /// Finds `run`, or else the latest run of `job`. None if history has no such run. `zone` is for times in errors.
-    pub fn find(state: &'a StateDir, job: Option<&Name>, run: Option<RunId>, zone: &Zone) -> Result<Option<Self>> {
+    pub fn find(
+        state: &'a StateDir,
+        fleet: &FleetHistory,
+        job: Option<&Name>,
+        run: Option<RunId>,
+        zone: &Zone,
+    ) -> Result<Option<FoundRun<'a>>> {
         // Opened before history is queried, so that the run's end is seen in one or the other.
         let log = Follower::from_now(state)?;
-        let events = query(state, |history| match run {
-            Some(run) => history.run(run),
-            None => latest_run(history, job),
+        let (events, is_foreign, unlisted) = fleet.query(state, |history| {
+            let events = match run {
+                Some(run) => history.run(run)?,
+                None => latest_run(history, job)?,
+            };
+            let is_foreign = events.last().is_some_and(|last| history.is_foreign(last.run));
+            Ok((events, is_foreign, unlisted_run(history, fleet, job, run)?))
         })?;
+        if unlisted.is_some() {
+            return Ok(unlisted);
+        }
         let Some(last) = events.last() else { return Ok(None) };
         let run = last.run;
         ensure!(job.is_none_or(|job| *job == last.job), "run {run} is a run of {}", last.job);
@@ -61,14 +84,18 @@ impl<'a> RunOutput<'a> {
             "run {run} was made by `solocron lock`, whose output goes to its caller and is not kept"
         );
         ensure!(
-            events.iter().any(|event| event.runner().is_some()),
+            events.iter().any(|event| event.runner().is_some() || is_foreign && is_end_of_attempt(event)),
             "run {run} has not started: {}",
             last.detail(zone)
         );
+        if is_foreign {
+            let attempt = events.iter().rfind(|event| event.runner().is_some()).unwrap_or(last);
+            return Ok(Some(FoundRun::Elsewhere { job: last.job.clone(), run, host: attempt.host.clone() }));
+        }
         let runner = last.runner();
         let has_printed =
             events.iter().any(|event| matches!(&event.kind, EventKind::Exit(exit) if exit.output_bytes > 0));
-        Ok(Some(Self {
+        Ok(Some(FoundRun::Here(Box::new(Self {
             job: last.job.clone(),
             run,
             state,
@@ -77,7 +104,7 @@ impl<'a> RunOutput<'a> {
             runner_gone_at: None,
             has_ended: last.kind.is_final(),
             has_printed,
-        }))
+        }))))
     }
 
     /// Copies the output so far, or with `follow` until the run has ended. Returns false if the run has printed
@@ -134,11 +161,39 @@ impl<'a> RunOutput<'a> {
     }
 }
 
+fn is_end_of_attempt(event: &Event) -> bool {
+    matches!(&event.kind, EventKind::Exit(exit) if exit.outcome != Outcome::SpawnFailed)
+}
+
+/// A run that has a lease and no start in the store: it has only just begun, or its host runs 0.1.0.
+fn unlisted_run(
+    history: &History,
+    fleet: &FleetHistory,
+    job: Option<&Name>,
+    run: Option<RunId>,
+) -> Result<Option<FoundRun<'static>>> {
+    let Some((job, stored)) = job.and_then(|job| Some((job, fleet.job(job)?))) else { return Ok(None) };
+    for leased in stored.records.leased_runs(job).into_iter().filter(|it| run.is_none_or(|run| run == it.run)) {
+        if history.run(leased.run)?.iter().all(|event| history.is_foreign(event.run) && event.runner().is_none()) {
+            let host = leased.holder.host.unwrap_or_default();
+            return Ok(Some(FoundRun::Elsewhere { job: job.clone(), run: leased.run, host }));
+        }
+    }
+    Ok(None)
+}
+
 /// The events of a job's latest run. A run of `solocron lock` under its name is chosen only if there is no other.
 fn latest_run(history: &History, job: Option<&Name>) -> Result<Vec<Event>> {
     let mut starts = history.latest(Selection::of(job, &[Class::Start, Class::Failed]), MAX_EVENTS_SEARCHED)?;
     // A command that could not be started has only an exit, which stands in for its start.
     starts.retain(|event| !matches!(&event.kind, EventKind::Exit(exit) if exit.outcome != Outcome::SpawnFailed));
+    // So does the exit of another host's run, if the store has no more of it.
+    if let Some(exit) = history.last(Selection::of(job, Class::EXITS))?.filter(|exit| history.is_foreign(exit.run))
+        && starts.last().is_none_or(|start| start.time < exit.time)
+        && history.run(exit.run)?.len() == 1
+    {
+        return Ok(vec![exit]);
+    }
     match starts.iter().rfind(|event| event.trigger != Trigger::Lock).or(starts.last()) {
         Some(start) => history.run(start.run),
         None => Ok(Vec::new()),

@@ -269,6 +269,17 @@ impl Event {
         if let EventKind::Start { runner, .. } = self.kind { Some(runner) } else { None }
     }
 
+    pub fn is_success(&self) -> bool {
+        matches!(&self.kind, EventKind::Exit(exit) if exit.outcome == Outcome::Success)
+    }
+
+    /// Whether it is the end of a run that has not succeeded. Stopping a worker is no failure.
+    pub fn is_failure(&self) -> bool {
+        let EventKind::Exit(exit) = &self.kind else { return false };
+        let is_stopped_worker = self.trigger == Trigger::Always && exit.outcome == Outcome::Stopped;
+        self.kind.is_final() && exit.outcome != Outcome::Success && !is_stopped_worker
+    }
+
     /// The number of the attempt that a `queue` waits for, or that would follow an `exit`.
     pub fn next_attempt(&self) -> u32 {
         match &self.kind {

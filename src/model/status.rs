@@ -201,6 +201,12 @@ pub struct Waiting {
     pub reason: String,
 }
 
+impl Waiting {
+    pub fn of(run: WaitingRun, job: &Name, now: Timestamp) -> Self {
+        Self { reason: run.wait.describe(run.holder.as_ref(), job, now), run }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {

@@ -124,7 +124,7 @@ impl Writer {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
     Bytes(Vec<u8>),
     /// So many bytes were not kept.

@@ -77,7 +77,7 @@ fn status_of_runs(job: Name, LiveRuns { mut running, waiting }: LiveRuns, now: T
         (0, _) => JobState::Queued,
         _ => JobState::Running,
     };
-    let describe = |run: WaitingRun| Waiting { reason: run.wait.describe(run.holder.as_ref(), &job, now), run };
+    let describe = |run| Waiting::of(run, &job, now);
     JobStatus {
         state,
         schedule: Vec::new(),

@@ -6,6 +6,6 @@ mod fleet;
 mod jobs;
 mod sources;
 
-pub use fleet::add_fleet_state;
+pub use fleet::{FleetState, add_fleet_state};
 pub use jobs::{assemble, may_be_in_trouble};
 pub use sources::{from_daemon, from_state_folder};

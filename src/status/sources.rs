@@ -51,6 +51,6 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     status.include_removed(|job| name.is_none_or(|name| *name == job.job));
     match name {
         Some(name) if status.jobs.is_empty() => Err(unknown_job(name, table.jobs.iter().map(|job| &job.name))),
-        _ => Ok(add_fleet_state(&jobs, status)),
+        _ => Ok(add_fleet_state(&table, &jobs, status)),
     }
 }

@@ -38,7 +38,7 @@ pub use lease::Lease;
 pub use lease_state::{Expiry, SharedLease};
 pub use output::StoredOutput;
 pub use permit::{Priority, share_connections};
-pub use queries::{JobInStore, SlotsInStore, StoreProblem, by_store, group_by_store, key_of, probe, query, slots_of};
+pub use queries::{LeasedRun, StoreProblem, by_store, group_by_store, key_of, probe};
 pub use records::{GapCause, Keys, Records, RunState, RunningState, RunsRecord, SettledRun, UnsentAlert, UnsettledRun};
 pub use renewal::HOLDER_UPDATE_DELAY;
 pub use rules::{Decision, Grant, Renewal, Request, Sweep};

@@ -2,44 +2,106 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
 
 use super::client::Store;
-use super::records::{Claims, Keys};
+use super::records::{Keys, Records, RunState, UnsettledRun};
 use super::session::Session;
-use crate::model::{Event, Holder, Job, Level, Name, Pause, Settings, Trigger};
+use crate::model::{Event, EventKind, Holder, Job, Level, Name, Pause, RunId, Settings, Trigger, Wait, WaitingRun};
 
-/// What the store has on a job, from all hosts. Its times are converted to this host's clock.
-pub struct JobInStore {
-    /// Who holds its lock, which may be another job's run.
-    pub holder: Option<(Holder, Trigger)>,
-    pub pause: Option<Pause>,
-    pub last_exit: Option<Event>,
+/// A run of the job, on any host, whose lease is in force.
+pub struct LeasedRun {
+    pub run: RunId,
+    pub trigger: Trigger,
+    pub slot: Option<Timestamp>,
+    /// Its age is on this host's clock.
+    pub holder: Holder,
 }
 
-/// What the store has on a job's slots, from all hosts.
-pub struct SlotsInStore {
-    claims: Claims,
-    /// Who holds its lock, which may be another job's run.
-    pub holder: Option<(Holder, Trigger)>,
-    pub last_exit: Option<Event>,
-}
-
-impl SlotsInStore {
+impl Records {
     /// None if the slot is not claimed. Otherwise the host that claimed it, if that is still listed.
-    pub fn claim(&self, slot: Timestamp) -> Option<Option<&str>> {
-        self.claims.on(slot.as_second()).map(|claim| claim.host)
-    }
-
-    pub fn earliest_claim(&self) -> Option<Timestamp> {
-        Timestamp::from_second(self.claims.earliest()?).ok()
+    pub fn claimant(&self, slot: Timestamp) -> Option<Option<&str>> {
+        self.job.claims.on(slot.as_second()).map(|claim| claim.host)
     }
 
     pub fn latest_claim(&self) -> Option<Timestamp> {
-        Timestamp::from_second(self.claims.latest()?).ok()
+        Timestamp::from_second(self.job.claims.latest()?).ok()
     }
+
+    /// Since when the fleet is known to have had the job.
+    pub fn known_since(&self) -> Option<Timestamp> {
+        let claimed = self.job.claims.earliest().and_then(|second| Timestamp::from_second(second).ok());
+        claimed.into_iter().chain(self.runs.since).min()
+    }
+
+    /// Whether the fleet has yet to decide that no host ran a slot.
+    pub fn is_undecided(&self, slot: Timestamp) -> bool {
+        Some(slot) > self.runs.through || self.runs.gaps.iter().any(|gap| gap.after < slot && slot <= gap.last)
+    }
+
+    /// The pause that a slot fell in, if that is the job's latest or the fleet's.
+    pub fn pause_at(&self, job: &Name, slot: Timestamp) -> Option<&Pause> {
+        let mut pauses = self.job.pause.iter().chain(self.fleet.pause.as_ref().and_then(|fleet| fleet.of(job)));
+        pauses.find(|pause| pause.since <= slot && pause.until.is_none_or(|until| slot < until))
+    }
+
+    /// The runs whose commands are running, as far as their leases tell.
+    pub fn leased_runs(&self, job: &Name) -> Vec<LeasedRun> {
+        let leased = |entry: &UnsettledRun| {
+            let running = entry.running().filter(|it| self.now < it.expires && delay_of(entry).is_none())?;
+            let since = running.holder.since.map(|since| self.to_local_time(since));
+            let holder = Holder { since, ..running.holder.clone() };
+            Some(LeasedRun { run: entry.run, trigger: entry.trigger, slot: entry.slot, holder })
+        };
+        self.runs.unsettled.iter().filter_map(leased).chain(self.unlisted_run(job)).collect()
+    }
+
+    /// A host of 0.1.0 has only a lease, which does not name its slot. If a slot that fell due took it, that is the
+    /// job's latest claim.
+    fn unlisted_run(&self, job: &Name) -> Option<LeasedRun> {
+        let lease =
+            self.live_lease().filter(|it| it.holder.job.as_ref() == Some(job) && it.trigger != Trigger::Lock)?;
+        let is_listed = self.runs.unsettled.iter().any(|entry| entry.run == lease.run)
+            || self.runs.recent_ends.iter().any(|end| end.run == lease.run)
+            || self.last_exit().is_some_and(|exit| exit.run == lease.run && exit.kind.is_final());
+        let is_its_own = |slot: &Timestamp| self.claimant(*slot) == Some(lease.holder.host.as_deref());
+        let slot = self.latest_claim().filter(is_its_own).filter(|_| lease.trigger.has_slots());
+        (!is_listed).then_some(LeasedRun { run: lease.run, trigger: lease.trigger, slot, holder: lease.holder })
+    }
+
+    /// The runs that are owed in the fleet, with their times on this host's clock.
+    pub fn owed_runs(&self) -> Vec<WaitingRun> {
+        let owed = |entry: &UnsettledRun| {
+            let (wait, holder, until) = match &entry.state {
+                RunState::Running(running) => (delay_of(entry).filter(|_| self.now < running.expires)?, None, None),
+                RunState::Owed { not_before, until, .. } => {
+                    let (wait, holder) = match entry.events.last().map(|event| &event.kind) {
+                        _ if entry.attempt > 1 => {
+                            (Wait::Retry { attempt: entry.attempt, at: self.to_local_time(*not_before) }, None)
+                        }
+                        Some(EventKind::Queue { wait, holder, .. }) => {
+                            (wait.clone(), Some(holder.clone()).filter(|holder| *holder != Holder::default()))
+                        }
+                        _ => (Wait::Launch, None),
+                    };
+                    (wait, holder, Some(self.to_local_time(*until)))
+                }
+                RunState::Skipped { .. } => return None,
+            };
+            Some(WaitingRun { run: entry.run, trigger: entry.trigger, slot: entry.slot, wait, holder, until })
+        };
+        self.runs.unsettled.iter().filter_map(owed).collect()
+    }
+}
+
+/// The wait of a run that keeps its lease between two attempts.
+fn delay_of(entry: &UnsettledRun) -> Option<Wait> {
+    let Event { time, kind: EventKind::Exit(exit), .. } = entry.events.last()? else { return None };
+    let at = time.checked_add(Duration::from_millis(exit.retry_in_ms?)).ok()?;
+    (exit.attempt >= entry.attempt).then_some(Wait::Retry { attempt: exit.attempt + 1, at })
 }
 
 /// A fault in a job's store. The message has the cause and, after a `; `, the remedy.
@@ -87,21 +149,6 @@ impl StoreProblem {
 }
 
 impl Session {
-    /// What is known of each of these jobs, in their order.
-    fn query(&mut self, jobs: &[Arc<Job>]) -> Result<Vec<JobInStore>> {
-        let keys: Vec<Keys> = jobs.iter().map(|job| Keys::of_job(job)).collect();
-        let mut all = Vec::new();
-        for (job, records) in jobs.iter().zip(self.read_each(&keys)?) {
-            let records = records?;
-            all.push(JobInStore {
-                holder: records.live_lease().map(|lease| (lease.holder, lease.trigger)),
-                pause: records.pause(&job.name),
-                last_exit: records.last_exit(),
-            });
-        }
-        Ok(all)
-    }
-
     pub fn holder_of(&mut self, lock: &Name) -> Result<Option<Holder>> {
         let records = self.read(Keys { lock: Some(lock.clone()), ..Keys::default() })?;
         Ok(records.live_lease().map(|lease| lease.holder))
@@ -133,24 +180,4 @@ impl Session {
         }
         Ok(problems)
     }
-}
-
-/// The jobs of one store, and its answer for each.
-pub type QueryResult = (Vec<Arc<Job>>, Result<Vec<JobInStore>>);
-
-/// Asks each store what it knows of its jobs.
-pub fn query(jobs: &[Arc<Job>]) -> Vec<QueryResult> {
-    let answer = |(store, jobs): (Result<Store>, Vec<_>)| {
-        let in_store = store.and_then(Session::new).and_then(|mut session| session.query(&jobs));
-        (jobs, in_store)
-    };
-    by_store(jobs).into_iter().map(answer).collect()
-}
-
-/// None for a job with no store.
-pub fn slots_of(job: &Job) -> Result<Option<SlotsInStore>> {
-    let Some(store) = Store::of(job)? else { return Ok(None) };
-    let records = Session::new(store)?.read(Keys::of_job(job))?;
-    let (holder, last_exit) = (records.live_lease().map(|lease| (lease.holder, lease.trigger)), records.last_exit());
-    Ok(Some(SlotsInStore { claims: records.job.claims, holder, last_exit }))
 }

@@ -66,6 +66,7 @@ pub const KEY_SYNONYMS: &[(&str, &[&str])] = &[
 ];
 
 const MIN_DURATION: Duration = Duration::from_millis(1);
+const MAX_STORE_OUTPUT: u64 = 1 << 20;
 
 /// A key that sets a field in one of the groups of `Settings`. It has the field's name, or the one after `as`.
 macro_rules! setting {
@@ -134,6 +135,7 @@ pub const KEYS: &[Key] = &[
     setting!(store.store_key, Text, "The name that an existing script locks in the store.", |v| Some(v.text()?.to_owned())),
     setting!(store.on_store_down, Choice(&["skip", "run"]), "What to do when the store cannot be reached.",
         |v| v.choice(&[("skip", OnStoreDown::Skip), ("run", OnStoreDown::Run)])?),
+    setting!(store.store_output, TextOrNumber, "How much of a run's output is kept in the store, for other hosts to show. At most 1MiB.", |v| store_output(v)?),
     setting!(supervision.retries, Number, "Further attempts after a failure or timeout.", |v| v.number(0..=1000)?),
     setting!(supervision.retry_delay, Text, "The wait before the first retry. It doubles each time.", |v| v.duration()?),
     setting!(timing.catch_up, TextOrFalse, "After downtime, run the latest missed slot if no older than this.", |v| v.optional(Value::duration)?),
@@ -179,6 +181,13 @@ fn after(value: Value) -> Parsed<Vec<Name>> {
 
 fn success_codes(value: Value) -> Parsed<Vec<u8>> {
     value.set(|code| code.number(0..=255), "with no exit status here, no run could succeed; list some, as [0, 24]")
+}
+
+fn store_output(value: Value) -> Parsed<u64> {
+    match value.size()? {
+        bytes if bytes > MAX_STORE_OUTPUT => value.error("this is over the limit for a store; use at most \"1MiB\""),
+        bytes => Ok(bytes),
+    }
 }
 
 fn env(job: &mut Job, value: Value) -> Parsed<()> {

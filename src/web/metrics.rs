@@ -9,6 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::model::{Event, EventKind, JobState, JobStatus, Name, Outcome, Reason, Status, Trigger, Wait};
+use crate::status::FleetState;
 
 const DURATION_BUCKETS: [f64; 8] = [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 14_400.0, 86_400.0];
 const LATENESS_BUCKETS: [f64; 8] = [0.005, 0.025, 0.1, 1.0, 10.0, 60.0, 600.0, 3600.0];
@@ -43,8 +44,21 @@ pub struct Counters {
     duration: Histogram,
     lateness: Histogram,
     /// Unlike the counters, this covers earlier daemons too, once `has_asked_history` is set.
-    last_success: Option<Timestamp>,
+    last: LastEnds,
     pub has_asked_history: bool,
+}
+
+/// When a job's runs last ended in each way on this host.
+#[derive(Clone, Copy, Default)]
+pub struct LastEnds {
+    pub success: Option<Timestamp>,
+    pub failure: Option<Timestamp>,
+}
+
+impl LastEnds {
+    fn add(&mut self, other: Self) {
+        *self = Self { success: self.success.max(other.success), failure: self.failure.max(other.failure) };
+    }
 }
 
 impl Counters {
@@ -67,19 +81,19 @@ impl Counters {
                 if !matches!(exit.outcome, Outcome::SpawnFailed | Outcome::Lost) {
                     self.duration.observe(DURATION_BUCKETS, exit.duration_ms as f64 / 1000.0);
                 }
-                if exit.outcome == Outcome::Success {
-                    self.last_success = self.last_success.max(Some(event.time));
-                }
+                let (success, failure) = (event.is_success(), event.is_failure());
+                self.last
+                    .add(LastEnds { success: success.then_some(event.time), failure: failure.then_some(event.time) });
             }
         }
     }
 }
 
-/// Adds the times of the jobs' last successes, as found in history.
-pub fn add_last_successes(counters: &mut HashMap<Name, Counters>, successes: &[(Name, Option<Timestamp>)]) {
-    for (name, time) in successes {
+/// Adds the times of the jobs' last successes and failures, as found in history.
+pub fn add_last_ends(counters: &mut HashMap<Name, Counters>, ends: &[(Name, LastEnds)]) {
+    for (name, last) in ends {
         let counters = counters.entry(name.clone()).or_default();
-        counters.last_success = counters.last_success.max(*time);
+        counters.last.add(*last);
         counters.has_asked_history = true;
     }
 }
@@ -169,10 +183,13 @@ impl MetricsWriter<'_> {
     }
 }
 
-pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<String, fmt::Error> {
+/// `status` is this host's own.
+pub fn render(status: &Status, fleet: &FleetState, counters: &HashMap<Name, Counters>) -> Result<String, fmt::Error> {
     let none = Counters::default();
     let daemon = &status.daemon;
-    let jobs = status.jobs.iter().map(|job| (job, counters.get(&job.job).unwrap_or(&none))).collect();
+    let in_fleet = fleet.add_to(status.clone());
+    let counters_of = |job: &JobStatus| counters.get(&job.job).unwrap_or(&none);
+    let jobs = status.jobs.iter().map(|job| (job, counters_of(job))).collect();
     let mut out = MetricsWriter { text: String::new(), jobs };
     let errors = daemon.problems.iter().filter(|problem| problem.is_error()).count();
     out.gauge("healthy", "1 while the daemon can do all of its work.", daemon.is_healthy().into())?;
@@ -195,19 +212,27 @@ pub fn render(status: &Status, counters: &HashMap<Name, Counters>) -> Result<Str
         |job| &job.lateness,
     )?;
 
-    out.by_job("last_success_timestamp_seconds", "When the job last succeeded on this host.", |_, job| {
-        job.last_success.map(seconds)
-    })?;
-    let now = Timestamp::now();
-    out.by_job("last_run_failed", "1 if the job's last attempt did not succeed.", |job, _| {
-        job.has_failed(now).map(f64::from)
-    })?;
     out.by_job("next_run_timestamp_seconds", "When the job is due next.", |job, _| job.next.map(seconds))?;
     out.by_job("running", "Runs that are running now.", |job, _| Some(job.running.len() as f64))?;
     out.by_job("running_since_timestamp_seconds", "When the oldest of them started.", |job, _| {
         job.running.first().map(|run| seconds(run.since))
     })?;
     out.by_job("queued", "Runs that wait, for whatever reason.", |job, _| Some(job.queued.into()))?;
+
+    // Each host of a fleet gives the same for these.
+    out.jobs = in_fleet.jobs.iter().map(|job| (job, counters_of(job))).collect();
+    let stored = |job: &JobStatus| fleet.jobs.get(&job.job);
+    out.by_job("store_up", "1 if the job's store has answered.", |job, _| Some(stored(job)?.is_current.into()))?;
+    out.by_job("last_success_timestamp_seconds", "When the job last succeeded, on any host.", |job, own| {
+        own.last.success.max(stored(job).and_then(|job| job.last_success)).map(seconds)
+    })?;
+    out.by_job("last_failure_timestamp_seconds", "When a run of the job last failed, on any host.", |job, own| {
+        own.last.failure.max(stored(job).and_then(|job| job.last_failure)).map(seconds)
+    })?;
+    let now = Timestamp::now();
+    out.by_job("last_run_failed", "1 if the job's last attempt did not succeed.", |job, _| {
+        job.has_failed(now).map(f64::from)
+    })?;
     out.by_job("blocked", "1 while slots that did not run need attention.", |job, _| {
         Some(job.blocked.is_some().into())
     })?;

@@ -3,6 +3,7 @@
 //! Any local user can reach a loopback port, so every path but `/health`, `/ready` and `/metrics` needs the token. That
 //! is sent in the link and in a header, never in a cookie, which a browser would send to every other port of the host too.
 
+mod fleet_cache;
 mod metrics;
 mod page_data;
 mod routes;

@@ -73,10 +73,11 @@ function marksOf(job) {
     const own = job.events.filter(other => other.run === event.run);
     return own[own.indexOf(event) + step];
   };
-  const running = new Map(job.running.filter(run => !run.host).map(run => [run.run, ms(run.since)]));
+  const running = new Map(job.running.map(run => [run.run, ms(run.since)]));
+  const on = host => host && host !== data.host ? ` on ${host}` : "";
   for (const event of job.events) {
     const { run, holder } = event, time = ms(event.time);
-    const mark = (kind, from, to, text, more) => marks.push({ key: run + kind + from, run, kind, from, to, text, ...more });
+    const mark = (kind, from, to, text, more) => marks.push({ key: run + kind + from, run, kind, from, to, text: text + on(event.host), ...more });
     if (event.event === "exit") {
       const text = `${outcomeOf(event)} after ${length(event.duration_ms)}`;
       const start = event.outcome === "lost" && beside(event, -1)?.event === "start" && beside(event, -1);
@@ -96,7 +97,9 @@ function marksOf(job) {
       mark("wait", time - event.waited_ms, time, `waited ${length(event.waited_ms)}`);
     }
   }
-  running.forEach((from, run) => marks.push({ key: run, run, kind: "running", from, to: now, text: "running" }));
+  for (const { run, host } of job.running.filter(({ run }) => running.has(run))) {
+    marks.push({ key: run, run, kind: "running", from: running.get(run), to: now, text: "running" + on(host) });
+  }
   const step = (ms(data.until) - ms(data.from)) / data.parts;
   for (const { part, class: kind, count } of job.density) {
     const from = ms(data.from) + part * step, text = `${count} ${kind === "success" ? "succeeded" : kind}; click to zoom in`;
@@ -216,11 +219,13 @@ function draw() {
   drawLinks(times);
 }
 
-function drawRun({ job, run, answer, holder, output }) {
+function drawRun({ job, run, host, answer, holder, output }) {
   const pre = $("output"), atEnd = pre.scrollTop + pre.clientHeight >= pre.scrollHeight - 4;
   const gap = output?.omitted_bytes ? `\n[${output.omitted_bytes.toLocaleString()} bytes left out]\n` : "";
   const printed = answer.events.some(event => event.output_bytes > 0);
-  const text = output ? output.head + gap + output.tail : printed ? "Its output is not kept." : "It has printed nothing.";
+  const absent = host ? `Any output is on ${host}. \`store_output\` keeps it in the store when a run ends.`
+    : printed ? "Its output is not kept." : "It has printed nothing.";
+  const text = output ? output.head + gap + output.tail : absent;
   say($("title"), `${job} · run ${run}`);
   say($("story"), answer.explanation.join(" "));
   // Removes the terminal's escape sequences for colours and cursor movement.

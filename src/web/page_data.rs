@@ -1,14 +1,17 @@
 //! The data behind the status page, from history and the runs' output. All of it blocks.
 
 use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
+use super::fleet_cache::FleetCache;
 use crate::history::why::{self, JobInfo};
-use crate::history::{self, Class, Density, History, Selection};
+use crate::history::{self, Class, Density, FleetHistory, History, Selection};
 use crate::model::{Event, EventKind, Health, JobStatus, Name, RunId, Status, Table};
 use crate::schedule::Zone;
 use crate::state::StateDir;
@@ -49,16 +52,18 @@ struct Row<'a> {
 /// `on_page`, and those that are in trouble.
 pub fn timeline(
     state: &StateDir,
+    fleet: &FleetHistory,
     status: Status,
     total: usize,
     on_page: &[Name],
     query: &TimelineQuery,
 ) -> Result<String> {
     let shown = || status.jobs.iter().filter(|job| on_page.contains(&job.job));
-    let rows: Vec<Row> = history::query(state, |history| shown().map(|job| row(history, job, query)).collect())?;
+    let rows: Vec<Row> = fleet.query(state, |history| shown().map(|job| row(history, job, query)).collect())?;
     let in_trouble = status.jobs.iter().filter(|job| is_in_trouble(job)).count();
     let errors = status.daemon.problems.iter().filter(|problem| problem.is_error()).map(ToString::to_string);
-    let errors: Vec<String> = status.daemon.faults.iter().cloned().chain(errors).take(10).collect();
+    let errors: Vec<String> =
+        status.daemon.faults.iter().cloned().chain(errors).chain(fleet.errors.clone()).take(10).collect();
     let page = json!({
         "host": hostname(), "since": status.daemon.since, "errors": errors, "now": Timestamp::now(),
         "from": query.from, "until": query.until, "parts": DENSITY_PARTS, "rows": JOBS_PER_PAGE, "jobs": rows,
@@ -99,30 +104,46 @@ fn row<'a>(history: &History, status: &'a JobStatus, query: &TimelineQuery) -> R
 }
 
 /// One run as JSON: its explanation, the run that held its lock, and its output. None if history does not have it.
-pub fn run(state: &StateDir, table: &Table, daemon: Health, run: RunId) -> Result<Option<String>> {
-    let found = history::query(state, |history| {
-        let Some(Event { job: name, .. }) = history.run(run)?.pop() else { return Ok(None) };
-        let zone = table.job(&name).map_or_else(|| Zone::host().unwrap_or_default(), |job| job.timing.timezone.clone());
-        let info = JobInfo {
-            name,
-            zone,
-            timing: None,
-            status: None,
-            daemon: daemon.clone(),
-            horizon: None,
-            uncertain_until: None,
-            now: Timestamp::now(),
-        };
-        Ok(Some((why::explain_run(history, &info, run)?, info.name)))
-    })?;
-    let Some((answer, job)) = found else { return Ok(None) };
+pub fn run(
+    state: &StateDir,
+    cache: &mut FleetCache,
+    table: &Arc<Table>,
+    daemon: Health,
+    run: RunId,
+) -> Result<Option<String>> {
+    let own = history::query(state, |history| history.run(run))?.pop().map(|event| event.job);
+    let is_own = own.is_some();
+    let Some(job) = own.or_else(|| cache.job_of(run)) else { return Ok(None) };
+    let info = JobInfo {
+        name: job.clone(),
+        zone: table.job(&job).map_or_else(|| Zone::host().unwrap_or_default(), |job| job.timing.timezone.clone()),
+        timing: None,
+        status: None,
+        daemon,
+        horizon: None,
+        uncertain_until: None,
+        now: Timestamp::now(),
+    };
+    let fleet = cache.job(table, &job);
+    let answer = fleet.query(state, |history| why::explain_run(history, fleet, &info, run))?;
+    if answer.events.is_empty() {
+        return Ok(None);
+    }
     let holder = answer.events.iter().rev().find_map(|event| match &event.kind {
         EventKind::Queue { holder, .. } => holder.run,
         EventKind::Skip(skip) => skip.holder.as_ref().filter(|holder| holder.host.as_deref() == Some(hostname()))?.run,
         _ => None,
     });
-    let output = Reader::open(state, run).ok().map(head_and_tail).transpose()?;
-    Ok(Some(json!({ "job": job, "run": run, "answer": answer, "holder": holder, "output": output }).to_string()))
+    let output = if is_own {
+        Reader::open(state, run).ok().map(|mut reader| head_and_tail(std::iter::from_fn(|| reader.read().transpose())))
+    } else {
+        cache.output(table, &job, run).map(|pieces| head_and_tail(pieces.into_iter().map(Ok)))
+    };
+    let (output, host) = (output.transpose()?, answer.events.last().filter(|_| !is_own).map(|event| &event.host));
+    Ok(Some(
+        json!({ "job": job, "run": run, "host": host, "answer": answer, "holder": holder, "output": output })
+            .to_string(),
+    ))
 }
 
 #[derive(Serialize)]
@@ -132,12 +153,12 @@ struct Output {
     tail: String,
 }
 
-fn head_and_tail(mut reader: Reader) -> Result<Output> {
+fn head_and_tail(pieces: impl Iterator<Item = io::Result<Piece>>) -> Result<Output> {
     let mut head = Vec::new();
     let mut tail = VecDeque::new();
     let mut omitted_bytes = 0;
-    while let Some(piece) = reader.read()? {
-        match piece {
+    for piece in pieces {
+        match piece? {
             Piece::Bytes(bytes) if omitted_bytes == 0 && head.len() < SHOWN_OUTPUT_BYTES => head.extend(bytes),
             Piece::Bytes(bytes) => {
                 tail.extend(bytes);

@@ -3,18 +3,19 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
-use super::metrics::{self, Counters};
+use super::fleet_cache::FleetCache;
+use super::metrics::{self, Counters, LastEnds};
 use super::page_data::{self, JOBS_PER_PAGE, TimelineQuery};
 use crate::history::{self, Class, History, Selection};
 use crate::model::{Event, Health, Job, Name, RunId, Status, Table, Unready};
 use crate::state::StateDir;
-use crate::status;
+use crate::status::FleetState;
 use crate::sys::thread::run_blocking;
 use crate::sys::{self, hostname};
 
@@ -32,7 +33,7 @@ pub trait DaemonView {
     fn refresh(&self) -> Pin<Box<dyn Future<Output = bool> + '_>>;
     /// The status of the jobs that are `wanted`, as this host knows it.
     fn status(&self, wanted: &dyn Fn(&Job) -> bool) -> Status;
-    /// See [`status::may_be_in_trouble`].
+    /// See [`crate::status::may_be_in_trouble`].
     fn may_be_in_trouble(&self, job: &Job) -> bool;
 }
 
@@ -41,6 +42,8 @@ pub struct Site {
     daemon: Box<dyn DaemonView>,
     /// Only the table's jobs are counted, so that names given to `solocron lock` cannot add series without end.
     counters: RefCell<HashMap<Name, Counters>>,
+    /// It is locked only on other threads, and for as long as a store is asked, so that the site has one connection.
+    fleet: Arc<Mutex<FleetCache>>,
     /// Each permit lets one request at a time use a thread. The page has its own, so that requests for metrics, which
     /// need no token, cannot block it.
     metrics_permit: Arc<Semaphore>,
@@ -53,6 +56,7 @@ impl Site {
             state: state.clone(),
             daemon,
             counters: RefCell::default(),
+            fleet: Arc::default(),
             metrics_permit: Arc::new(Semaphore::new(1)),
             page_permit: Arc::new(Semaphore::new(1)),
         }
@@ -75,27 +79,28 @@ impl Site {
 
     pub(super) async fn metrics(&self) -> Result<String> {
         self.daemon.refresh().await;
-        let (text, last_successes) = with_permit(&self.metrics_permit, || {
-            let mut status = self.daemon.status(&|_| true);
-            let state = self.state.clone();
+        let (text, last_ends) = with_permit(&self.metrics_permit, || {
+            let status = self.daemon.status(&|_| true);
+            let (state, fleet) = (self.state.clone(), self.fleet.clone());
             let table = self.daemon.table();
             self.counters.borrow_mut().retain(|name, _| table.job(name).is_some());
             let mut counters = self.counters.borrow().clone();
             move || {
                 let is_new = |name: &&Name| !counters.get(name).is_some_and(|counters| counters.has_asked_history);
                 let new: Vec<&Name> = status.jobs.iter().map(|job| &job.job).filter(is_new).collect();
-                let last_successes = last_successes(&state, &new);
-                metrics::add_last_successes(&mut counters, &last_successes);
-                // A pause of the whole fleet is known only to the store. All else is counted for this host alone.
-                let with_fleet = status::add_fleet_state(&table.jobs, status.clone());
-                for (job, in_fleet) in status.jobs.iter_mut().zip(with_fleet.jobs) {
-                    job.pause = in_fleet.pause;
-                }
-                Ok((metrics::render(&status, &counters)?, last_successes))
+                let last_ends = last_ends(&state, &new);
+                metrics::add_last_ends(&mut counters, &last_ends);
+                // A host with no store does not wait for the page to let go of the cache.
+                let text = if table.jobs.iter().any(|job| job.has_store()) {
+                    metrics::render(&status, lock(&fleet).state(&table), &counters)?
+                } else {
+                    metrics::render(&status, &FleetState::default(), &counters)?
+                };
+                Ok((text, last_ends))
             }
         })
         .await?;
-        metrics::add_last_successes(&mut self.counters.borrow_mut(), &last_successes);
+        metrics::add_last_ends(&mut self.counters.borrow_mut(), &last_ends);
         Ok(text)
     }
 
@@ -104,7 +109,7 @@ impl Site {
         self.daemon.refresh().await;
         with_permit(&self.page_permit, || {
             let table = self.daemon.table();
-            let state = self.state.clone();
+            let (state, fleet) = (self.state.clone(), self.fleet.clone());
             let matches = |job: &Name| query.filter.is_empty() || job.as_str().to_lowercase().contains(&query.filter);
             let matching: Vec<&Arc<Job>> = table.jobs.iter().filter(|job| matches(&job.name)).collect();
             let page = matching.iter().skip(query.skip).take(JOBS_PER_PAGE);
@@ -124,7 +129,22 @@ impl Site {
             let removed = status.removed.iter().skip(query.skip.saturating_sub(matching.len()));
             on_page.extend(removed.take(JOBS_PER_PAGE - on_page.len()).map(|job| job.job.clone()));
             status.jobs.append(&mut status.removed);
-            move || page_data::timeline(&state, status::add_fleet_state(&jobs, status), total, &on_page, &query)
+            move || {
+                let mut fleet = lock(&fleet);
+                let in_fleet = fleet.state(&table);
+                let status = in_fleet.add_to(status);
+                // A store that has just failed to answer is not waited for again.
+                let mut to_ask = on_page.clone();
+                to_ask.retain(|job| in_fleet.jobs.get(job).is_some_and(|job| job.is_current));
+                page_data::timeline(
+                    &state,
+                    fleet.timeline(&table, &to_ask, query.from),
+                    status,
+                    total,
+                    &on_page,
+                    &query,
+                )
+            }
         })
         .await
     }
@@ -132,10 +152,10 @@ impl Site {
     /// One run, as JSON for the page. None for a run that history does not have.
     pub(super) async fn run(&self, run: RunId) -> Result<Option<String>> {
         with_permit(&self.page_permit, || {
-            let state = self.state.clone();
+            let (state, fleet) = (self.state.clone(), self.fleet.clone());
             let table = self.daemon.table();
             let health = self.daemon.health();
-            move || page_data::run(&state, &table, health, run)
+            move || page_data::run(&state, &mut lock(&fleet), &table, health, run)
         })
         .await
     }
@@ -159,12 +179,22 @@ async fn with_permit<T: Send + 'static, W: FnOnce() -> Result<T> + Send + 'stati
     .await
 }
 
-/// When each job last succeeded. A job that history cannot be asked about is left out, to be asked about next time.
-fn last_successes(state: &StateDir, jobs: &[&Name]) -> Vec<(Name, Option<Timestamp>)> {
+fn lock(cache: &Mutex<FleetCache>) -> MutexGuard<'_, FleetCache> {
+    cache.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// When each job last succeeded and failed on this host. A job that history cannot be asked about is left out, to be
+/// asked about next time.
+fn last_ends(state: &StateDir, jobs: &[&Name]) -> Vec<(Name, LastEnds)> {
     let mut found = Vec::new();
     for jobs in jobs.chunks(JOBS_PER_QUERY) {
         let answer: Result<Vec<_>> = history::query(state, |history| {
-            jobs.iter().map(|&job| Ok((job.clone(), last_success(history, job)?))).collect()
+            let ends = |job: &Name| {
+                let success = last_time(history, Selection::of(Some(job), &[Class::Success]), Event::is_success)?;
+                let failure = last_time(history, Selection::of(Some(job), &[Class::Failed]), Event::is_failure)?;
+                Ok((job.clone(), LastEnds { success, failure }))
+            };
+            jobs.iter().copied().map(ends).collect()
         });
         found.extend(answer.unwrap_or_default());
     }
@@ -172,10 +202,10 @@ fn last_successes(state: &StateDir, jobs: &[&Name]) -> Vec<(Name, Option<Timesta
 }
 
 /// Runs of `solocron lock` under the job's name do not count.
-fn last_success(history: &History, job: &Name) -> Result<Option<Timestamp>> {
-    let successes = Selection::of(Some(job), &[Class::Success]);
-    let last = match history.last(successes)? {
-        Some(event) if !event.is_about_job() => history.latest(successes, 1000)?.into_iter().rfind(Event::is_about_job),
+fn last_time(history: &History, selection: Selection, is_wanted: fn(&Event) -> bool) -> Result<Option<Timestamp>> {
+    let counts = |event: &Event| event.is_about_job() && is_wanted(event);
+    let last = match history.last(selection)? {
+        Some(event) if !counts(&event) => history.latest(selection, 1000)?.into_iter().rfind(counts),
         last => last,
     };
     Ok(last.map(|event| event.time))

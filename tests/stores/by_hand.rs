@@ -22,15 +22,14 @@ fn a_slot_that_another_host_ran_is_repeated_only_if_it_failed_or_with_again(kind
     b.run(&slot("2020-02-29")).expect(0);
     assert_has(&a.run(&slot("2020-02-29")).expect(75).stderr, "has succeeded on web-2");
 
-    // The store keeps only the latest exit.
     a.run(&slot("2016-02-29")).expect(0);
-    a.run(&slot("2024-02-29")).expect(0);
-    assert_has(&b.run(&slot("2016-02-29")).expect(75).stderr, "claimed by web-1, and the store cannot say");
-    assert_has(&a.run(&slot("2020-02-29")).expect(75).stderr, "claimed by web-2, and the store cannot say");
-    assert_has(
-        &b.run(&["run", "job", "--missed", "--since", "2000-01-01"]).expect(0).stderr,
-        "left out 1 slot claimed",
-    );
+    std::fs::remove_file(shared.path("fixed")).unwrap();
+    a.run(&slot("2024-02-29")).expect(1);
+    shared.write("fixed", "");
+    assert_has(&b.run(&slot("2016-02-29")).expect(75).stderr, "has succeeded on web-1");
+    assert_has(&a.run(&slot("2020-02-29")).expect(75).stderr, "has succeeded on web-2");
+    let missed = b.run(&["run", "job", "--missed", "--since", "2000-01-01", "--dry-run"]).expect(0);
+    assert_eq!(missed.stdout.lines().collect::<Vec<_>>(), ["2024-02-29T03:00:00+00:00  failure on web-1"]);
     b.run(&["run", "job", "--slot", "2016-02-29", "--again"]).expect(0);
     server.crash();
     assert_has(&b.run(&slot("2012-02-29")).expect(125).stderr, "cannot tell which slots other hosts have run");

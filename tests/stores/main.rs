@@ -28,6 +28,7 @@ macro_rules! on_each_store {
 
 mod access;
 mod addresses;
+mod answers;
 mod by_hand;
 mod contract;
 mod failover;

@@ -66,6 +66,7 @@ pub fn changed_keys(job: &Settings, defaults: &Settings) -> Vec<(&'static str, V
         store.lease: duration,
         store.store_key: text,
         store.on_store_down: choice,
+        store.store_output: |bytes: &u64| size(*bytes),
         supervision.retries: number,
         supervision.retry_delay: duration,
         timing.catch_up: some_duration,
@@ -163,6 +164,7 @@ mod tests {
         lock_store = { env = "STORE" }
         lease = "9s"
         on_store_down = "run"
+        store_output = "64KiB"
         retries = 2
         retry_delay = "3s"
         catch_up = "1h"

@@ -8,11 +8,10 @@ use jiff::Timestamp;
 use super::evidence::Evidence;
 use super::schedule::{JobSchedule, NANOSECOND};
 use super::verdict::{Place, SlotState, Verdict, judge};
-use crate::history::index;
+use crate::history::fleet::{FleetHistory, JobStores, Wanted};
 use crate::history::time_span::{Shift, TimeSpan};
 use crate::model::{Job, MissedSlot, MissedSlots, Refusal, RunSpec, SlotChoice, Table};
 use crate::state::StateDir;
-use crate::store::{self, SlotsInStore};
 use crate::sys::hostname;
 use crate::units::count;
 
@@ -34,13 +33,13 @@ impl SlotAttempt {
 
 /// The slot that was typed, if it may be run.
 pub fn choose(state: &StateDir, table: &Table, job: &Job, choice: &SlotChoice) -> Result<SlotAttempt> {
-    let slot = find_slot(state, &JobSchedule::of(job, table), job, &choice.time)?;
-    let in_store = match ask_store(job) {
-        // How the slot went makes no difference then, and the run applies `on_store_down` itself.
-        Err(_) if choice.again => None,
-        answer => answer?,
-    };
-    let evidence = Evidence::gather(state, job, slot..=slot, in_store)?;
+    let fleet = FleetHistory::read(&JobStores::of_jobs([job]), Wanted::ALL);
+    let slot = find_slot(state, &fleet, &JobSchedule::of(job, table), job, &choice.time)?;
+    // With `--again` it makes no difference how the slot went, and the run applies `on_store_down` itself.
+    if !choice.again {
+        check_answered(&fleet, job)?;
+    }
+    let evidence = Evidence::gather(state, job, slot..=slot, &fleet)?;
     let Verdict { state, attempts } = judge(&evidence, &job.name, slot, hostname());
     let fact = match state {
         SlotState::Running(place) => format!("is running {}", describe(&place)),
@@ -64,8 +63,9 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
     let since = parse_time(job, since, now)?.from;
     ensure!(since <= now, Refusal::BadTime(format!("{} is in the future", zone.rfc3339(since))));
     ensure!(schedule.first_from(since).is_some(), has_no_slots(job));
-    let in_store = ask_store(job)?;
-    let Some(from) = known_since(state, job, in_store.as_ref(), now)?.map(|known| known.max(since)) else {
+    let fleet = FleetHistory::read(&JobStores::of_jobs([job]), Wanted::ALL);
+    check_answered(&fleet, job)?;
+    let Some(from) = known_since(state, job, &fleet, now)?.map(|known| known.max(since)) else {
         let note = format!("no daemon has had {} yet, so none of its slots was due", job.name);
         return Ok(MissedSlots { notes: vec![note], ..MissedSlots::default() });
     };
@@ -76,7 +76,7 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
             job.name
         )));
     }
-    let evidence = Evidence::gather(state, job, from..=now, in_store)?;
+    let evidence = Evidence::gather(state, job, from..=now, &fleet)?;
     slots.retain(|slot| may_have_been_due(&evidence, job, *slot));
     // These may be from an earlier schedule.
     slots.extend(evidence.logged.slots.keys());
@@ -102,14 +102,9 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
 }
 
 /// Since when the job has existed, on this host or in its fleet.
-fn known_since(
-    state: &StateDir,
-    job: &Job,
-    in_store: Option<&SlotsInStore>,
-    now: Timestamp,
-) -> Result<Option<Timestamp>> {
-    let here = Evidence::gather(state, job, now..=now, None)?.accounted_for.map(|span| *span.start());
-    Ok(here.into_iter().chain(in_store.and_then(SlotsInStore::earliest_claim)).min())
+fn known_since(state: &StateDir, job: &Job, fleet: &FleetHistory, now: Timestamp) -> Result<Option<Timestamp>> {
+    let logged = Evidence::gather(state, job, now..=now, fleet)?.accounted_for.map(|span| *span.start());
+    Ok(logged.into_iter().chain(fleet.job(&job.name).and_then(|job| job.records.known_since())).min())
 }
 
 /// Whether a slot of the present schedule that has no event of its own counts. If a daemon has dealt with its time and
@@ -119,10 +114,19 @@ fn may_have_been_due(evidence: &Evidence, job: &Job, slot: Timestamp) -> bool {
         || evidence.logged.missed_at(slot).is_some()
         || evidence.has_expired(slot)
         || !job.timing.after.is_empty()
+        || evidence.in_store.is_some_and(|job| {
+            job.records.claimant(slot).is_some() || job.records.is_undecided(slot) || job.has_expired(slot)
+        })
 }
 
 /// The one past slot in the time that was typed. A slot of an earlier schedule counts if history has it.
-fn find_slot(state: &StateDir, schedule: &JobSchedule, job: &Job, typed: &str) -> Result<Timestamp> {
+fn find_slot(
+    state: &StateDir,
+    fleet: &FleetHistory,
+    schedule: &JobSchedule,
+    job: &Job,
+    typed: &str,
+) -> Result<Timestamp> {
     let (now, name) = (Timestamp::now(), &job.name);
     let span = parse_time(job, typed, now)?;
     let mut spans = vec![span];
@@ -132,7 +136,7 @@ fn find_slot(state: &StateDir, schedule: &JobSchedule, job: &Job, typed: &str) -
     let mut slots = BTreeSet::new();
     for span in spans {
         slots.extend(schedule.between(span.from, span.until - NANOSECOND).take(2));
-        let logged = index::query(state, |history| history.due_slot_from(name, span.from))?;
+        let logged = fleet.query(state, |history| history.due_slot_from(name, span.from))?;
         slots.extend(logged.filter(|slot| *slot < span.until));
     }
     let show = |slot: Timestamp| job.timing.timezone.rfc3339(slot);
@@ -173,14 +177,13 @@ fn has_no_slots(job: &Job) -> Refusal {
     Refusal::BadTime(format!("{} has no slots, since {why}", job.name))
 }
 
-fn ask_store(job: &Job) -> Result<Option<SlotsInStore>, Refusal> {
-    store::slots_of(job)
-        .map_err(|error| Refusal::Store(format!("cannot tell which slots other hosts have run: {error:#}")))
+fn check_answered(fleet: &FleetHistory, job: &Job) -> Result<(), Refusal> {
+    match fleet.error_of(&job.name) {
+        Some(error) => Err(Refusal::Store(format!("cannot tell which slots other hosts have run: {error}"))),
+        None => Ok(()),
+    }
 }
 
 fn describe(Place { run, host }: &Place) -> String {
-    match run {
-        Some(run) => format!("on {host} (run={run})"),
-        None => format!("on {host}"),
-    }
+    format!("on {host} (run={run})")
 }

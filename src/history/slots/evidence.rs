@@ -8,17 +8,17 @@ use jiff::Timestamp;
 
 use crate::engine::Now;
 use crate::history::database::History;
-use crate::history::{index, retention};
+use crate::history::fleet::{FleetHistory, StoredJob};
+use crate::history::retention;
 use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, Trigger};
 use crate::state::{StateDir, checkpoint};
-use crate::store::SlotsInStore;
 use crate::sys::clock::uptime;
 use crate::sys::proc::{ProcessId, container_boot_id};
 
-pub struct Evidence {
+pub struct Evidence<'a> {
     pub logged: Logged,
     /// None for a job with no store.
-    pub in_store: Option<SlotsInStore>,
+    pub in_store: Option<&'a StoredJob>,
     /// Up to here, history has only each job's last runs.
     pub horizon: Option<Timestamp>,
     /// Up to here, a slot that history has nothing on may have started.
@@ -28,13 +28,13 @@ pub struct Evidence {
     pub accounted_for: Option<RangeInclusive<Timestamp>>,
 }
 
-/// What the events say.
+/// What the events say, of all hosts.
 #[derive(Default)]
 pub struct Logged {
     pub slots: BTreeMap<Timestamp, SlotLog>,
     /// The stretches of missed slots, by their last slot.
     missed: BTreeMap<Timestamp, MissedStretch>,
-    /// The runs that have started and not ended, with their slot and runner.
+    /// This host's runs that have started and not ended, with their slot and runner.
     open: HashMap<RunId, (Timestamp, ProcessId)>,
     /// The job's first and last slots that fell due, in all of history.
     due: Option<(Timestamp, Timestamp)>,
@@ -52,7 +52,13 @@ pub struct SlotLog {
     pub attempts: u32,
     /// History still has the first attempt, and so every later one.
     pub has_first_attempt: bool,
-    pub succeeded: Option<RunId>,
+    /// The hosts that have made attempts, and the one that made the latest if that is another.
+    pub hosts: HashSet<String>,
+    pub other_host: Option<String>,
+    /// The runs that have made attempts on this host.
+    pub own_runs: HashSet<RunId>,
+    /// The run, and its host.
+    pub succeeded: Option<(RunId, String)>,
     /// A run whose runner is alive.
     pub running: Option<RunId>,
     /// A run found that another had claimed the slot.
@@ -67,16 +73,16 @@ pub struct SlotLog {
     pub was_queued: bool,
 }
 
-impl Evidence {
-    /// `in_store` must have been read before this call, so that history has the start of each claim made by this host.
+impl<'a> Evidence<'a> {
+    /// `fleet` must have been read before this call, so that history has the start of each claim made by this host.
     pub fn gather(
         state: &StateDir,
         job: &Job,
         slots: RangeInclusive<Timestamp>,
-        in_store: Option<SlotsInStore>,
+        fleet: &'a FleetHistory,
     ) -> Result<Self> {
         let ledger = checkpoint::restore(state)?.ledger;
-        let logged = Logged::read_settled(state, job, &slots)?;
+        let logged = Logged::read_settled(state, fleet, job, &slots)?;
         let accounted_for = match (ledger.accounted_for(&job.name), logged.due) {
             (Some((since, through)), Some((first, last))) => Some(since.min(first)..=through.max(last)),
             (Some((first, last)), None) | (None, Some((first, last))) => Some(first..=last),
@@ -84,7 +90,13 @@ impl Evidence {
         };
         let now = Now { wall: Timestamp::now(), uptime: uptime() };
         let uncertain_until = ledger.uncertain_until(container_boot_id(), now);
-        Ok(Self { logged, in_store, horizon: retention::horizon(state), uncertain_until, accounted_for })
+        Ok(Self {
+            logged,
+            in_store: fleet.job(&job.name),
+            horizon: retention::horizon(state),
+            uncertain_until,
+            accounted_for,
+        })
     }
 
     pub fn has_expired(&self, slot: Timestamp) -> bool {
@@ -95,10 +107,15 @@ impl Evidence {
 impl Logged {
     /// A runner that is found dead may have logged a success just after history was read, so history is read again
     /// until each dead runner was already dead before the reading.
-    fn read_settled(state: &StateDir, job: &Job, slots: &RangeInclusive<Timestamp>) -> Result<Self> {
+    fn read_settled(
+        state: &StateDir,
+        fleet: &FleetHistory,
+        job: &Job,
+        slots: &RangeInclusive<Timestamp>,
+    ) -> Result<Self> {
         let mut known_dead = HashSet::new();
         loop {
-            let mut logged = index::query(state, |history| Self::read(history, job, slots))?;
+            let mut logged = fleet.query(state, |history| Self::read(history, job, slots))?;
             let mut has_new_death = false;
             for (run, (slot, runner)) in &logged.open {
                 if runner.is_alive() {
@@ -118,13 +135,15 @@ impl Logged {
         let mut logged = Self { due: first.zip(history.last_due_slot(&job.name)?), ..Self::default() };
         // A stretch of missed slots is indexed under its last one, which may be after those that are wanted.
         let until = history.due_slot_from(&job.name, *slots.end())?.unwrap_or(*slots.end());
-        history.for_events_of_slots(&job.name, *slots.start(), until, |event| logged.add(&event))?;
+        history.for_events_of_slots(&job.name, *slots.start(), until, |event| {
+            logged.add(&event, history.is_foreign(event.run))
+        })?;
         logged.slots.retain(|slot, _| slots.contains(slot));
         logged.open.retain(|_, (slot, _)| slots.contains(slot));
         Ok(logged)
     }
 
-    fn add(&mut self, event: &Event) {
+    fn add(&mut self, event: &Event, is_foreign: bool) {
         let Some(slot) = event.slot.filter(|_| event.trigger != Trigger::Boot) else { return };
         let log = self.slots.entry(slot).or_default();
         if event.kind.is_final() {
@@ -132,15 +151,18 @@ impl Logged {
         }
         match &event.kind {
             EventKind::Start { attempt, runner, .. } => {
-                log.note_attempt(*attempt);
+                log.note_attempt(*attempt, &event.host, is_foreign);
                 log.outcome = None;
-                self.open.insert(event.run, (slot, *runner));
+                if !is_foreign {
+                    log.own_runs.insert(event.run);
+                    self.open.insert(event.run, (slot, *runner));
+                }
             }
             EventKind::Exit(exit) => {
-                log.note_attempt(exit.attempt.max(1));
+                log.note_attempt(exit.attempt.max(1), &event.host, is_foreign);
                 (log.outcome, log.has_ended) = (Some(exit.outcome), true);
                 if exit.outcome == Outcome::Success {
-                    log.succeeded = Some(event.run);
+                    log.succeeded = Some((event.run, event.host.clone()));
                 }
             }
             EventKind::Skip(skip) => {
@@ -165,7 +187,9 @@ impl Logged {
 }
 
 impl SlotLog {
-    fn note_attempt(&mut self, attempt: u32) {
+    fn note_attempt(&mut self, attempt: u32, host: &str, is_foreign: bool) {
+        self.hosts.insert(host.to_owned());
+        self.other_host = is_foreign.then(|| host.to_owned());
         self.attempts = self.attempts.max(attempt);
         self.has_first_attempt |= attempt == 1;
     }

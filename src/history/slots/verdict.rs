@@ -3,8 +3,7 @@
 use jiff::Timestamp;
 
 use super::evidence::{Evidence, SlotLog};
-use crate::model::{Event, EventKind, Exit, Name, Outcome, RunId, Trigger};
-use crate::store::SlotsInStore;
+use crate::model::{Name, Outcome, RunId};
 
 pub struct Verdict {
     pub state: SlotState,
@@ -25,7 +24,7 @@ pub enum SlotState {
 
 /// A run, and the host that it was on.
 pub struct Place {
-    pub run: Option<RunId>,
+    pub run: RunId,
     pub host: String,
 }
 
@@ -36,36 +35,26 @@ pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) 
     let is_uncertain = log.is_uncertain
         || missed.is_some_and(|stretch| stretch.is_uncertain)
         || missed.is_none() && !log.has_ended && slot <= evidence.uncertain_until;
-    let store = evidence.in_store.as_ref();
-    let claim = store.and_then(|store| store.claim(slot));
-    let stored_exit = store.and_then(|store| exit_of(store, slot));
+    let store = evidence.in_store.map(|job| &job.records);
+    let claim = store.and_then(|store| store.claimant(slot));
 
     let may_have_started = is_uncertain || log.was_claimed || claim.is_some();
-    let attempts = log.attempts.max(stored_exit.map_or(0, |(_, exit)| exit.attempt)).max(may_have_started.into());
-    let verdict = |state| Verdict { state, attempts };
-    let here = |run| Place { run: Some(run), host: this_host.to_owned() };
+    let verdict = |state| Verdict { state, attempts: log.attempts.max(may_have_started.into()) };
 
     if let Some(run) = log.running {
-        return verdict(SlotState::Running(here(run)));
+        return verdict(SlotState::Running(Place { run, host: this_host.to_owned() }));
     }
-    if let Some(place) = store.and_then(|store| running_elsewhere(store, job, slot, this_host)) {
-        return verdict(SlotState::Running(place));
+    // A lease outlasts a runner that was killed. For this host's own runs, the runner is the better witness.
+    let mut leased = store.into_iter().flat_map(|store| store.leased_runs(job));
+    if let Some(leased) = leased.find(|it| it.slot == Some(slot) && !log.own_runs.contains(&it.run)) {
+        return verdict(SlotState::Running(Place { run: leased.run, host: leased.holder.host.unwrap_or_default() }));
     }
-    if let Some(run) = log.succeeded {
-        return verdict(SlotState::Succeeded(here(run)));
+    if let Some((run, host)) = log.succeeded.clone() {
+        return verdict(SlotState::Succeeded(Place { run, host }));
     }
+    // A claim is explained only by an attempt of its host, or by the loss of the events of one.
     let claimant = claim.flatten();
-    if let Some((event, exit)) = stored_exit {
-        if exit.outcome == Outcome::Success {
-            return verdict(SlotState::Succeeded(Place { run: Some(event.run), host: event.host.clone() }));
-        }
-        // If the claim has moved to another host, a later attempt has started there.
-        if claimant.is_none_or(|host| host == event.host) {
-            return verdict(SlotState::ToDo(format!("{} on {}", exit.outcome, event.host)));
-        }
-    }
-    // A claim is explained only by this host's own attempt, or by this host's loss of the events of one.
-    let is_explained = claimant.is_none_or(|host| host == this_host) && log.attempts > 0
+    let is_explained = claimant.map_or(log.attempts > 0, |host| log.hosts.contains(host))
         || claimant == Some(this_host) && is_uncertain;
     if store.is_some() && (claim.is_some() || log.was_claimed) && !is_explained {
         return verdict(SlotState::OutcomeUnknown(claimant.map(str::to_owned)));
@@ -73,29 +62,13 @@ pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) 
     if evidence.has_expired(slot) && !log.has_first_attempt {
         return verdict(SlotState::Expired);
     }
+    let place = log.other_host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
     verdict(SlotState::ToDo(match (log.outcome, log.skipped) {
-        (Some(outcome), _) => outcome.to_string(),
-        _ if log.attempts > 0 => Outcome::Lost.to_string(),
+        (Some(outcome), _) => format!("{outcome}{place}"),
+        _ if log.attempts > 0 => format!("{}{place}", Outcome::Lost),
         _ if may_have_started => "may have run".into(),
         (None, Some(reason)) => format!("skipped: {reason}"),
         _ if log.was_queued && missed.is_none() => "waiting".into(),
         _ => "missed".into(),
     }))
-}
-
-/// The fleet's latest exit, if it is of this slot.
-fn exit_of(store: &SlotsInStore, slot: Timestamp) -> Option<(&Event, &Exit)> {
-    let event = store.last_exit.as_ref().filter(|event| event.slot == Some(slot))?;
-    if let EventKind::Exit(exit) = &event.kind { Some((event, exit)) } else { None }
-}
-
-/// A lease does not name its slot. One that a slot falling due has taken belongs to the job's latest claim.
-fn running_elsewhere(store: &SlotsInStore, job: &Name, slot: Timestamp, this_host: &str) -> Option<Place> {
-    let (holder, trigger) = store.holder.as_ref()?;
-    let host = holder.host.as_deref().filter(|host| *host != this_host)?;
-    let is_of_slot = holder.job.as_ref() == Some(job)
-        && matches!(trigger, Trigger::Schedule | Trigger::CatchUp | Trigger::After)
-        && store.latest_claim() == Some(slot)
-        && store.claim(slot) == Some(Some(host));
-    is_of_slot.then(|| Place { run: holder.run, host: host.to_owned() })
 }

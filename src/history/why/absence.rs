@@ -16,6 +16,10 @@ impl Explainer<'_> {
     /// Explains a slot that is one of `slots` missed ones, which the daemon noticed at `noticed`.
     pub(super) fn explain_missed(&mut self, slot: Timestamp, slots: u64, noticed: Timestamp) -> Result<()> {
         let name = &self.info.name;
+        if self.has_store() {
+            self.explain_missed_in_fleet(slot, slots);
+            return Ok(());
+        }
         let mut text = format!("{name} was due at {} and did not run: ", self.format_time(slot));
         let restart = self.history.milestone_after(DaemonStarted, slot)?.filter(|start| start.time <= noticed);
         let cause = match (restart, self.downtime(slot)?) {
@@ -67,6 +71,9 @@ impl Explainer<'_> {
         let JobInfo { name, now, timing, horizon, daemon, .. } = self.info;
         let (enabled, jitter) =
             timing.as_ref().map_or((true, Default::default()), |timing| (timing.enabled, timing.jitter));
+        if self.explain_start_elsewhere(slot, &[]) {
+            return Ok(());
+        }
         let at = self.format_time(slot);
         let (cause, text) = if let Some(waiting) = self.present_wait(|waiting| waiting.run.slot == Some(slot)) {
             (Cause::Queued, format!("{name} was due at {at}. {}", self.describe_present_wait(&waiting)))
@@ -81,6 +88,8 @@ impl Explainer<'_> {
                     if jitter.is_zero() { "" } else { &jitter_note }
                 ),
             )
+        } else if self.has_store() {
+            self.describe_absence_in_fleet(slot)
         } else if let Some(horizon) = horizon.filter(|horizon| slot <= *horizon) {
             self.advise("Raise `keep_history` or `max_state_size` to keep more.");
             let horizon = self.format_time(horizon);

@@ -34,6 +34,7 @@ pub enum Cause {
     NotYet,
     Dst,
     Expired,
+    StoreUnavailable,
     #[default]
     Unknown,
 }

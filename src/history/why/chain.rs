@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::answer::Cause;
 use super::explainer::Explainer;
-use crate::model::{Event, EventKind, Name, Outcome, Skip, Upstream, run_slot_command};
+use crate::model::{Event, EventKind, Name, Skip, Upstream, run_slot_command};
 
 impl Explainer<'_> {
     /// The jobs in its `after`.
@@ -33,7 +33,7 @@ impl Explainer<'_> {
         let (name, at) = (&self.info.name, self.format_time(slot));
         let mut pending = Vec::new();
         for upstream in self.upstreams() {
-            if !self.ends_of_slot(upstream, slot)?.iter().any(is_success) {
+            if !self.ends_of_slot(upstream, slot)?.iter().any(Event::is_success) {
                 pending.push(upstream.to_string());
             }
         }
@@ -81,7 +81,7 @@ impl Explainer<'_> {
         if *paused {
             text += ", owing to a pause";
         }
-        if !ends.iter().any(is_success) {
+        if !ends.iter().any(Event::is_success) {
             self.advise(format!(
                 "`solocron why {origin} --at {slot:.0}` tells why. `{}` runs that slot, and the rest of the chain follows.",
                 run_slot_command(origin, slot)
@@ -97,8 +97,4 @@ impl Explainer<'_> {
         let runs = self.history.runs_of_slot(job, slot)?;
         runs.into_iter().filter_map(|run| self.history.run(run).map(|mut events| events.pop()).transpose()).collect()
     }
-}
-
-fn is_success(event: &Event) -> bool {
-    matches!(&event.kind, EventKind::Exit(exit) if exit.outcome == Outcome::Success)
 }

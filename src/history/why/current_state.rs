@@ -32,14 +32,16 @@ impl Explainer<'_> {
         {
             sentences.push(format!("Its run {} is owed now: {}.", waiting.run.run, waiting.reason));
         }
-        let pause = status.as_ref().and_then(|status| status.pause.as_ref());
-        if let Some(pause) = pause {
+        let pause = status.as_ref().and_then(|status| status.pause.clone());
+        if let Some(pause) = pause.or_else(|| self.stored()?.records.pause(name)) {
             sentences.push(format!("It is {}.", pause.describe(&self.info.zone)));
             self.advise(format!("`solocron resume {name}` lets it run again."));
         }
         if timing.as_ref().is_some_and(|timing| !timing.enabled) {
             sentences.push("It is disabled now.".into());
             self.advise("Take `enabled = false` out of the table to have it run on schedule.");
+        } else if daemon.pid.is_none() && daemon.faults.is_empty() && self.has_store() {
+            sentences.push("No daemon is running on this host.".into());
         } else if daemon.pid.is_none()
             && daemon.faults.is_empty()
             && timing.as_ref().is_some_and(|timing| !timing.schedules.is_empty() || !timing.after.is_empty())

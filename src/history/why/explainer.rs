@@ -5,11 +5,13 @@ use jiff::Timestamp;
 use super::answer::{Answer, Cause};
 use super::job_info::JobInfo;
 use crate::history::database::History;
+use crate::history::fleet::FleetHistory;
 use crate::model::run_slot_command;
 use crate::model::text::printable;
 
 pub struct Explainer<'a> {
     pub history: &'a History,
+    pub fleet: &'a FleetHistory,
     pub info: &'a JobInfo,
     pub answer: Answer,
 }

@@ -8,12 +8,13 @@ use super::exit::{describe_attempt, format_millis};
 use super::explainer::Explainer;
 use super::job_info::JobInfo;
 use crate::history::database::History;
+use crate::history::fleet::FleetHistory;
 use crate::model::{Event, EventKind, Exit, Holder, Reason, RunId, Skip, Trigger};
 use crate::units::format_age;
 
 /// Explains one run.
-pub fn explain_run(history: &History, info: &JobInfo, run: RunId) -> Result<Answer> {
-    let mut explainer = Explainer { history, info, answer: Answer::default() };
+pub fn explain_run(history: &History, fleet: &FleetHistory, info: &JobInfo, run: RunId) -> Result<Answer> {
+    let mut explainer = Explainer { history, fleet, info, answer: Answer::default() };
     explainer.explain_run(run, None)?;
     Ok(explainer.answer)
 }
@@ -30,9 +31,18 @@ impl Explainer<'_> {
     pub(super) fn explain_slot(&mut self, slot: Timestamp, runs: &[RunId]) -> Result<()> {
         let mut answers = Vec::new();
         for run in runs {
-            let mut explainer = Explainer { history: self.history, info: self.info, answer: Answer::default() };
+            let mut explainer = Explainer { answer: Answer::default(), ..*self };
             explainer.explain_run(*run, Some(slot))?;
             answers.push(explainer.answer);
+        }
+        let events: Vec<Event> = answers.iter().flat_map(|answer| answer.events.clone()).collect();
+        if answers.iter().all(|answer| answer.cause != Cause::Ran) && self.explain_start_elsewhere(slot, &events) {
+            // A skip or a miss is then only this host's view, but an earlier attempt did happen.
+            for answer in answers.into_iter().filter(|answer| last_exit(&answer.events).is_some()) {
+                answer.explanation.into_iter().for_each(|paragraph| self.add_paragraph(paragraph));
+                self.answer.events.extend(answer.events);
+            }
+            return Ok(());
         }
         let rank = |answer: &Answer| match answer.cause {
             Cause::Ran => 3,
@@ -81,6 +91,7 @@ impl Explainer<'_> {
                 Some((cause, format!("{attempt} {owed}")))
             }
             EventKind::Exit(exit) => Some(self.describe_exit(exit, last)),
+            EventKind::Start { .. } if self.history.is_foreign(run) => Some(self.describe_foreign_start(last)),
             EventKind::Start { runner, pid, .. } if runner.is_alive() => {
                 if last.trigger != Trigger::Lock {
                     self.advise(format!(
@@ -121,9 +132,10 @@ impl Explainer<'_> {
                 }
                 EventKind::Start { .. } if !has_started => {
                     has_started = true;
+                    let place = self.place_of(event);
                     sentences.push(match event.time.duration_since(first.slot.unwrap_or(first.time)).as_secs() {
-                        ..2 => format!("It started as run {}.", event.run),
-                        _ => format!("It started at {}, as run {}.", self.format_time(event.time), event.run),
+                        ..2 => format!("It started{place} as run {}.", event.run),
+                        _ => format!("It started{place} at {}, as run {}.", self.format_time(event.time), event.run),
                     });
                 }
                 EventKind::Exit(exit) if index + 1 < events.len() => {
@@ -133,6 +145,9 @@ impl Explainer<'_> {
                 _ => {}
             }
         }
+        if let Some(exit) = events.iter().rfind(is_exit).filter(|it| !has_started && self.history.is_foreign(it.run)) {
+            sentences.insert(1, format!("That was run {}{}.", exit.run, self.place_of(exit)));
+        }
         sentences.join(" ")
     }
 
@@ -141,7 +156,10 @@ impl Explainer<'_> {
         use Cause::*;
         let Some(slot) = last.slot.filter(|_| last.trigger != Trigger::Boot) else { return };
         let is_refused_caller = !last.is_about_job() && events.len() == 1;
-        if is_refused_caller || matches!(cause, Ran | Running | Queued | Claimed | Upstream | Superseded) {
+        if is_refused_caller
+            || self.is_unsettled(slot)
+            || matches!(cause, Ran | Running | Queued | Claimed | Upstream | Superseded)
+        {
             return;
         }
         if matches!(cause, Lost | LockLost) || last_exit(events).is_some_and(|exit| exit.shutdown) {
@@ -219,7 +237,8 @@ impl Explainer<'_> {
                 }
             }
             (Reason::Paused, _) => {
-                let pause = skip.pause.as_ref().map_or("paused".into(), |pause| pause.describe(&self.info.zone));
+                let pause = skip.pause.as_deref().or_else(|| self.stored()?.records.pause_at(name, event.slot?));
+                let pause = pause.map_or("paused".into(), |pause| pause.describe(&self.info.zone));
                 (Cause::Paused, format!("it was {pause}"))
             }
             (Reason::Upstream, _) => (Cause::Upstream, self.describe_upstream(skip, event)?),
@@ -237,7 +256,7 @@ impl Explainer<'_> {
             ),
         };
         let subject = if failed.is_some() { "Its retry" } else { "It" };
-        let mut text = format!("{subject} was skipped, because {why}.");
+        let mut text = format!("{subject} was skipped{}, because {why}.", self.place_of(event));
         match cause {
             Cause::Busy if !is_held => self.advise("Raise `queue_timeout` to have a run wait longer."),
             Cause::Busy => text += &self.describe_busy_holder(&holder, event)?,
@@ -270,7 +289,7 @@ impl Explainer<'_> {
                     format_millis(exit.duration_ms)
                 );
             }
-            Some((last, EventKind::Start { runner, .. })) if runner.is_alive() => {
+            Some((last, EventKind::Start { .. })) if self.is_running(last) => {
                 text += " That run is still running.";
                 if last.trigger != Trigger::Lock {
                     self.advise(format!(

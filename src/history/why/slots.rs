@@ -7,6 +7,7 @@ use super::answer::{Answer, Cause};
 use super::explainer::Explainer;
 use super::job_info::JobInfo;
 use crate::history::database::History;
+use crate::history::fleet::FleetHistory;
 use crate::history::query::Selection;
 use crate::history::row::Class;
 use crate::history::time_span::{Shift, TimeSpan};
@@ -18,12 +19,13 @@ use crate::units::count;
 const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
 
 /// Explains a span of time, or with none the job's latest slot or run.
-pub fn explain(history: &History, info: &JobInfo, span: Option<TimeSpan>) -> Result<Answer> {
-    let mut explainer = Explainer { history, info, answer: Answer::default() };
+pub fn explain(history: &History, fleet: &FleetHistory, info: &JobInfo, span: Option<TimeSpan>) -> Result<Answer> {
+    let mut explainer = Explainer { history, fleet, info, answer: Answer::default() };
     match span {
         Some(span) => explainer.explain_typed_span(span)?,
         None => explainer.explain_latest()?,
     }
+    explainer.admit_unavailable_store();
     explainer.explain_current_state();
     Ok(explainer.answer)
 }
@@ -49,6 +51,9 @@ impl Explainer<'_> {
         match manual_run {
             Some(event) if Some(event.time) > recorded => self.explain_run(event.run, None)?,
             None if slot.is_none() => {
+                if self.explain_unlisted_run() {
+                    return Ok(());
+                }
                 let is_broken = timing.is_none() && self.info.daemon.problems.iter().any(Problem::is_error);
                 let cause = if is_broken { Cause::TableRejected } else { Cause::NotDue };
                 self.add_cause(cause, format!("History has no run of {name}. {}", self.describe_schedule()));
@@ -107,7 +112,11 @@ impl Explainer<'_> {
         if recorded.is_none()
             && let Some(slot) = self.upstream_slot_from(span.from)?.filter(|slot| *slot < span.until)
         {
-            return self.explain_waiting_for_upstream(slot);
+            return if self.explain_start_elsewhere(slot, &[]) {
+                Ok(())
+            } else {
+                self.explain_waiting_for_upstream(slot)
+            };
         }
         let slot = match recorded {
             // If an earlier slot was due and has no record, that is the one to explain. The exception is a recorded
@@ -184,7 +193,7 @@ impl Explainer<'_> {
             _ => format!("on {}", zone.rules().to_datetime(span.from).date()),
         };
         let schedule = self.describe_schedule();
-        if let Some(rejection) = self.rejection_at(span.from)? {
+        if let Some(rejection) = self.rejection_at(span.from)?.filter(|_| !self.has_store()) {
             let fact = format!("{name} did not run {when}, and history has no slot of it then. {schedule}");
             self.add_cause(Cause::TableRejected, fact);
             self.add_paragraph(rejection);

@@ -26,13 +26,19 @@ impl Explainer<'_> {
 
     /// The present wait of the first of the job's runs that `is_wanted`.
     pub(super) fn present_wait(&self, is_wanted: impl Fn(&Waiting) -> bool) -> Option<Waiting> {
-        self.info.status.as_ref()?.waiting.iter().find(|waiting| is_wanted(waiting)).cloned()
+        let in_status = self.info.status.iter().flat_map(|status| status.waiting.iter().cloned());
+        let in_store = self.stored().into_iter().flat_map(|job| job.records.owed_runs());
+        let describe = |run| Waiting::of(run, &self.info.name, self.info.now);
+        in_status.chain(in_store.map(describe)).find(is_wanted)
     }
 
     /// How a run stands whose last event is a `queue`, or an exit with a retry.
     pub(super) fn describe_owed(&mut self, events: &[Event], last: &Event) -> (Cause, String) {
         if let Some(waiting) = self.present_wait(|waiting| waiting.run.run == last.run) {
             return (Cause::Queued, self.describe_present_wait(&waiting));
+        }
+        if let Some(handed_on) = self.describe_handed_on(last) {
+            return handed_on;
         }
         let daemon = &self.info.daemon;
         let has_runner =

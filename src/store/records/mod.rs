@@ -9,7 +9,7 @@ mod lock;
 mod runs;
 mod set;
 
-pub use claims::{Claim, Claims};
+pub use claims::Claim;
 pub use fleet::{Epoch, FleetRecord, Server};
 pub use format::Record;
 #[cfg(test)]

@@ -1,0 +1,38 @@
+//! Finds the stores that `history`, `logs` and `why` ask, even with a table that is broken or absent.
+
+use std::fs;
+use std::sync::Arc;
+
+use super::context::Context;
+use crate::history::JobStores;
+use crate::model::{Name, Table};
+use crate::table::{self, Loaded};
+
+/// The stores of these jobs, or with no names of all in the table.
+pub fn find(context: &Context, loaded: &Loaded, names: &[Name]) -> JobStores {
+    let mut table = Table::clone(&loaded.table);
+    if loaded.rejected && table.defaults.store.lock_store.is_none() && !names_a_store(context) {
+        table.defaults = Arc::new(table::base_settings());
+    }
+    let mut stores = match names {
+        [] => JobStores::of_jobs(table.jobs.iter().map(|job| &**job)),
+        names => JobStores::of_names(&table, names),
+    };
+    let cause = if context.lacks_daemons_store() {
+        "the daemon had SOLOCRON_LOCK_STORE and this shell does not; set it and SOLOCRON_FLEET as the daemon had them"
+    } else if loaded.rejected && (names_a_store(context) || table.defaults.store.lock_store.is_some()) {
+        "the table cannot be loaded, so its jobs and stores are not known; see `solocron check`"
+    } else {
+        return stores;
+    };
+    if stores.is_empty() {
+        stores.add_unknown(names.iter().cloned(), cause.to_owned());
+    }
+    stores
+}
+
+/// Whether a table that cannot be parsed may have a store of its own.
+fn names_a_store(context: &Context) -> bool {
+    let text = context.sources.config.as_ref().filter(|path| path.is_file()).and_then(|it| fs::read_to_string(it).ok());
+    text.is_some_and(|text| text.lines().any(|line| line.trim_start().starts_with("lock_store")))
+}

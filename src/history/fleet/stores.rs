@@ -1,0 +1,71 @@
+//! Which store to ask about each job.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+
+use crate::model::{Job, Name, Settings, Table};
+use crate::store::{self, Keys, Session, Store};
+
+/// Some jobs that have a store, grouped by it.
+#[derive(Default)]
+pub struct JobStores {
+    pub(super) groups: BTreeMap<String, Group>,
+}
+
+pub(super) struct Group {
+    /// The settings that name the store, or why they cannot be known.
+    settings: Result<Arc<Settings>, String>,
+    pub jobs: Vec<(Name, Keys)>,
+}
+
+impl JobStores {
+    pub fn of_jobs<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Self {
+        let mut stores = Self::default();
+        for job in jobs {
+            stores.add(&job.settings, &job.name, Keys::of_job(job));
+        }
+        stores
+    }
+
+    /// A name that is not in the table is looked for in the store of its `[defaults]`.
+    pub fn of_names<'a>(table: &Table, names: impl IntoIterator<Item = &'a Name>) -> Self {
+        let mut stores = Self::default();
+        for name in names {
+            match table.job(name) {
+                Some(job) => stores.add(&job.settings, name, Keys::of_job(job)),
+                None => stores.add(&table.defaults, name, Keys { lock: Some(name.clone()), ..Keys::of_slots(name) }),
+            }
+        }
+        stores
+    }
+
+    /// Adds jobs whose store cannot be found, for this reason.
+    pub fn add_unknown(&mut self, names: impl IntoIterator<Item = Name>, cause: String) {
+        let jobs = names.into_iter().map(|name| (name, Keys::default())).collect();
+        self.groups.insert(String::new(), Group { settings: Err(cause), jobs });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    fn add(&mut self, settings: &Arc<Settings>, name: &Name, keys: Keys) {
+        if let Some(key) = store::key_of(settings) {
+            let group = self.groups.entry(key).or_insert(Group { settings: Ok(settings.clone()), jobs: Vec::new() });
+            group.jobs.push((name.clone(), keys));
+        }
+    }
+}
+
+impl Group {
+    pub fn store(&self) -> Result<Store> {
+        let settings = self.settings.as_ref().map_err(|cause| anyhow!("{cause}"))?;
+        Store::of(settings)?.ok_or_else(|| anyhow!("no store is named"))
+    }
+
+    pub fn open(&self) -> Result<Session> {
+        Session::new(self.store()?)
+    }
+}
