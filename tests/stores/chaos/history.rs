@@ -13,8 +13,12 @@ pub struct History {
 impl History {
     /// None if the store was too slow to be asked.
     pub fn on(host: &Host) -> Option<Self> {
+        let listed = host.run(&["history", "--json", "--since", "1d"]).expect(0);
+        if listed.stderr.contains("may be missing") {
+            return None;
+        }
         let mut by_job = BTreeMap::<_, Vec<_>>::new();
-        for event in events_on(host)? {
+        for event in listed.json() {
             by_job.entry(event["job"].as_str().unwrap().to_owned()).or_default().push(event);
         }
         Some(Self { by_job })
@@ -32,23 +36,4 @@ pub fn is_about(event: &Value, slot: Timestamp) -> bool {
         true => (time(&event["first"])..=time(&event["last"])).contains(&slot),
         false => event.get("slot").is_some_and(|own| time(own) == slot),
     }
-}
-
-fn events_on(host: &Host) -> Option<Vec<Value>> {
-    use solocron::model::{Name, Secret, Settings};
-    use solocron::store::{Keys, Session, Store};
-    let mut settings = Settings::default();
-    settings.store.lock_store = Some(Secret::Text(host.url.clone()));
-    settings.store.fleet = Some(host.fleet.into());
-    let mut session = Session::new(Store::of(&settings).unwrap().unwrap()).unwrap();
-    let table = host.lines("table.toml");
-    let names: Vec<Name> =
-        table.iter().filter_map(|it| it.strip_prefix("[jobs.")?.strip_suffix(']')?.parse().ok()).collect();
-    let records = session.read_each(&names.iter().map(Keys::of_runs).collect::<Vec<_>>()).ok()?;
-    let wanted: Vec<_> =
-        names.into_iter().zip(records).map(|(name, it)| (name, it.unwrap().runs.kept_numbers())).collect();
-    let mut events: Vec<_> =
-        session.settled_runs(&wanted).ok()?.into_iter().flatten().flat_map(|run| run.events).collect();
-    events.sort_by_key(|event| event.time);
-    Some(events.iter().map(|event| serde_json::to_value(event).unwrap()).collect())
 }
