@@ -130,7 +130,7 @@ fn each_version_honours_the_others_locks_records_and_pauses(kind: Kind) {
         for pause in ["tick", "--all"] {
             one.run(&["pause", pause]).expect(0);
             let paused_at = Timestamp::now();
-            assert_eq!(other.status("tick")["state"], "paused");
+            assert!(other.status("tick")["pause"].is_object());
             let is_later = |event: &Value| time(&event["slot"]) > paused_at;
             eventually("a slot in the pause", || other.skips("tick", "paused").iter().any(is_later));
             let has_started = || [one, other].iter().any(|host| host.all("start", "tick").iter().any(is_later));

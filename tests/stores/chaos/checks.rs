@@ -25,6 +25,7 @@ pub fn await_settled_and_check(fleet: &Fleet, shared: &Sandbox, slots: &[Slot]) 
         if problems.is_empty() {
             return summary(slots, &witness, &histories[0].1);
         }
+        println!("after {:.0?} of calm, {} slots are still open or wrong", began.elapsed(), problems.len());
         let shown = problems[..problems.len().min(MAX_PROBLEMS_SHOWN)].join("\n");
         assert!(began.elapsed() < DEADLINE, "{} slots are wrong:\n{shown}", problems.len());
         sleep(Duration::from_secs(2));
