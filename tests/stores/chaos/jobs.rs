@@ -21,7 +21,7 @@ struct Group {
     work: &'static str,
 }
 
-/// Together they have about seven slots a second.
+/// Together they have about seven slots a second, in the long version.
 const GROUPS: [Group; 5] = [
     Group { name: "quick", jobs: 4, interval: 2, overlap: "skip", work: "true" },
     Group { name: "queued", jobs: 4, interval: 2, overlap: "queue", work: "sleep 0.3" },
@@ -38,7 +38,11 @@ flock -n 9 || echo $SOLOCRON_JOB $SOLOCRON_SLOT $SOLOCRON_RUN >>{dir}/overlaps
 {work} && echo $SOLOCRON_JOB $SOLOCRON_SLOT $SOLOCRON_ATTEMPT >>{dir}/completed"#;
 
 fn all() -> impl Iterator<Item = (String, &'static Group)> {
-    GROUPS.iter().flat_map(|group| (1..=group.jobs).map(move |number| (format!("{}-{number}", group.name), group)))
+    // The short version shares its machine with other tests.
+    let share = if std::env::var_os("SOLOCRON_TEST_SLOTS").is_some() { 1 } else { 3 };
+    GROUPS.iter().flat_map(move |group| {
+        (1..=group.jobs.div_ceil(share)).map(move |number| (format!("{}-{number}", group.name), group))
+    })
 }
 
 pub fn names() -> impl Iterator<Item = String> {
