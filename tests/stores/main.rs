@@ -28,16 +28,22 @@ macro_rules! on_each_store {
 
 mod access;
 mod addresses;
+mod answers;
+mod burst;
 mod by_hand;
+mod chaos;
+mod connections;
 mod contract;
 mod failover;
 mod faults;
 mod fleet;
 mod fleet_alerts;
 mod hosts;
+mod mixed;
 mod owed;
 mod relay;
 mod replicas;
+mod retries;
 mod scripts;
 mod security;
 mod servers;
