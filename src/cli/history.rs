@@ -58,7 +58,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let count = args.count.or(args.since.is_none().then_some(DEFAULT_COUNT));
     let context = Context::new(state.clone(), &args.table)?;
     let stores = job_stores::find(&context, &context.load(), args.job.as_slice());
-    let fleet = FleetHistory::read(&stores, Wanted { since, latest: count.map(|count| (count, classes)), run: None });
+    let fleet =
+        FleetHistory::read(&stores, Wanted { since, classes, latest: count.map(|count| (count, classes)), run: None });
     warn_if_incomplete(&fleet);
     let mut listing = Listing::open(&state, &fleet, selection, count)?;
     if listing.page().is_empty() && count != Some(0) {

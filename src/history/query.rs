@@ -182,10 +182,24 @@ impl History {
     pub fn runs_of_slot(&self, job: &Name, slot: Timestamp) -> Result<Vec<RunId>> {
         let mut statement = self
             .db
-            .prepare_cached(&format!("SELECT run FROM {EVENTS_BY_SLOT} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
+            .prepare(&format!("SELECT run FROM {EVENTS_BY_SLOT} AND slot = ?2 GROUP BY run ORDER BY min(id)"))?;
         let runs =
             statement.query_map(params![job.as_str(), nanos(slot)], |row| Ok(row.get::<_, Text<RunId>>(0)?.0))?;
         Ok(runs.collect::<Result<_, _>>()?)
+    }
+
+    /// The runs of a job's slots from one instant to another that have waited, failed or been skipped.
+    pub(super) fn unsuccessful_runs(
+        &self,
+        job: &Name,
+        from: Timestamp,
+        until: Timestamp,
+    ) -> Result<Vec<(RunId, Timestamp)>> {
+        let sql =
+            format!("SELECT DISTINCT run, slot FROM {EVENTS_BY_SLOT} AND slot BETWEEN ?2 AND ?3 AND class != 'start'");
+        let run = |row: &rusqlite::Row| Ok((row.get::<_, Text<RunId>>(0)?.0, from_nanos(row.get(1)?)));
+        let values = params![job.as_str(), nanos(from), nanos(until)];
+        Ok(self.db.prepare_cached(&sql)?.query_map(values, run)?.collect::<Result<_, _>>()?)
     }
 
     /// Every job and lock that has an event, in order.

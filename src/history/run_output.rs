@@ -174,7 +174,8 @@ fn unlisted_run(
 ) -> Result<Option<FoundRun<'static>>> {
     let Some((job, stored)) = job.and_then(|job| Some((job, fleet.job(job)?))) else { return Ok(None) };
     for leased in stored.records.leased_runs(job).into_iter().filter(|it| run.is_none_or(|run| run == it.run)) {
-        if history.run(leased.run)?.iter().all(|event| history.is_foreign(event.run) && event.runner().is_none()) {
+        let has_start = stored.events().any(|event| event.run == leased.run && event.runner().is_some());
+        if !has_start && (history.is_foreign(leased.run) || history.run(leased.run)?.is_empty()) {
             let host = leased.holder.host.unwrap_or_default();
             return Ok(Some(FoundRun::Elsewhere { job: job.clone(), run: leased.run, host }));
         }

@@ -360,6 +360,7 @@ fn a_users_keys_cannot_reach_roots_rights() {
         "shutdown_wait = 'forever'",
         "kill_after = '1d'",
         "keep_output = '1GiB'",
+        "store_output = '1KiB'",
         "queue_limit = 10000",
     ] {
         let (jobs, problems) = jobs_of(&[users("alice", format!("# solocron: {keys}\n@daily a").leak())]);

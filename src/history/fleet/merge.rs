@@ -50,13 +50,18 @@ fn merge_job(history: &History, name: &Name, job: &StoredJob) -> Result<()> {
     let accounted = by_run.values().flatten().filter(|event| !matches!(event.kind, EventKind::Missed { .. }));
     let running = job.records.runs.unsettled.iter().filter(|entry| entry.running().is_some());
     let slots: HashSet<_> = accounted.filter_map(|event| event.slot).chain(running.filter_map(|it| it.slot)).collect();
-    for slot in slots {
-        for run in history.runs_of_slot(name, slot)?.into_iter().filter(|run| !by_run.contains_key(run)) {
-            if history.run(run)?.iter().all(is_hosts_own_view) {
+    // These runs are in both accounts, and the fleet's may overrule how this host's ends.
+    let mut doubtful = HashSet::new();
+    if let Some((first, last)) = slots.iter().min().zip(slots.iter().max()) {
+        for (run, slot) in history.unsuccessful_runs(name, *first, *last)? {
+            if by_run.contains_key(&run) {
+                doubtful.insert(run);
+            } else if slots.contains(&slot) && history.run(run)?.iter().all(is_hosts_own_view) {
                 history.replace_run(run, &[])?;
             }
         }
     }
+    order.retain(|run| doubtful.contains(run) || by_run[run].iter().any(|event| job.is_wanted(event)));
     for run in order {
         let own = history.run(run)?;
         if own.is_empty() {

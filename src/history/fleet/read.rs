@@ -23,6 +23,8 @@ const MAX_RUNS_READ: u64 = 100_000;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Wanted {
     pub since: Timestamp,
+    /// Only runs that have an event of these classes.
+    pub classes: &'static [Class],
     /// Only so many of the latest events of these classes.
     pub latest: Option<(u32, &'static [Class])>,
     /// Only until this run has been found.
@@ -30,7 +32,7 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    pub const ALL: Self = Self { since: Timestamp::MIN, latest: None, run: None };
+    pub const ALL: Self = Self { since: Timestamp::MIN, classes: Class::ALL, latest: None, run: None };
 }
 
 /// What the stores have on some jobs. It is empty for jobs with no store.
@@ -49,6 +51,8 @@ pub struct StoredJob {
     settled: BTreeMap<u64, Vec<Event>>,
     /// The numbers that have been asked for.
     asked: Range<u64>,
+    /// With `since` as late as the other conditions allow.
+    wanted: Wanted,
 }
 
 impl FleetHistory {
@@ -143,6 +147,7 @@ fn read_settled(session: &mut Session, jobs: &mut [(Name, StoredJob)], wanted: W
         open.clear();
         for (position, numbers) in batches {
             let job = &mut jobs[position].1;
+            job.wanted = Wanted { since: from, ..wanted };
             let is_wanted = job.settled.range(numbers.clone()).flat_map(|(_, run)| run).any(|it| it.time >= from);
             if is_wanted && numbers.start > job.records.runs.kept_numbers().start {
                 open.push((position, numbers.start));
@@ -188,7 +193,12 @@ impl StoredJob {
                 && earlier.records.runs.settled <= records.runs.settled
         };
         let (settled, asked) = earlier.filter(is_same).map(|it| (it.settled, it.asked)).unwrap_or_default();
-        Self { records, store: store.clone(), settled, asked }
+        Self { records, store: store.clone(), settled, asked, wanted: Wanted::ALL }
+    }
+
+    /// Whether the query needs this event's run. Batches bring many that it does not.
+    pub(super) fn is_wanted(&self, event: &Event) -> bool {
+        event.time >= self.wanted.since && self.wanted.classes.contains(&Class::of(&event.kind))
     }
 
     /// Ends a reading that has gone back as far as this number.

@@ -75,11 +75,12 @@ impl Explainer<'_> {
             return Ok(());
         }
         let at = self.format_time(slot);
+        let may_have_daemon = daemon.pid.is_some() || self.stored().is_some();
         let (cause, text) = if let Some(waiting) = self.present_wait(|waiting| waiting.run.slot == Some(slot)) {
             (Cause::Queued, format!("{name} was due at {at}. {}", self.describe_present_wait(&waiting)))
         } else if !enabled {
             (Cause::Disabled, format!("{name} has a slot at {at}, but it is disabled, so nothing starts then."))
-        } else if slot + jitter > *now || daemon.pid.is_some() && slot + jitter + SignedDuration::from_secs(2) > *now {
+        } else if slot + jitter > *now || may_have_daemon && slot + jitter + SignedDuration::from_secs(2) > *now {
             let jitter_note = format!(", and `jitter` delays it by {} on this host", format_duration(jitter));
             (
                 Cause::NotYet,
