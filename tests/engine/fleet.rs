@@ -217,6 +217,7 @@ fn whatever_befalls_its_hosts_a_fleet_settles_every_slot_and_repeats_no_attempt(
         let mut hosts: Vec<Host> = (0..seed % 4 + 1).map(|_| fleet.new_host()).collect();
         fleet.records.now = at(0);
         fleet.records.account(job, at(0), at(0), GapCause::NoHost);
+        let mut last_success = None;
         for now in 0..STORM + CALM {
             (fleet.now, fleet.records.now) = (now, at(now) + SignedDuration::from_millis(1));
             for position in 0..hosts.len() {
@@ -230,6 +231,8 @@ fn whatever_befalls_its_hosts_a_fleet_settles_every_slot_and_repeats_no_attempt(
                 fleet.step(&mut host, hosts.iter().any(|other| other.running.as_ref().is_some_and(is_alive)));
                 hosts[position] = host;
             }
+            assert!(fleet.records.runs.last_success >= last_success, "the last success has moved back");
+            last_success = fleet.records.runs.last_success;
         }
         fleet.check_history();
         retried += fleet.started.values().filter(|attempts| attempts.len() > 1).count();

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::request::Request;
 use crate::model::{Event, EventKind, Outcome, Trigger};
 use crate::schedule::Zone;
@@ -104,12 +106,16 @@ impl Records {
 
     pub(super) fn note_outcome(&mut self, end: &Event) {
         let (EventKind::Exit(exit), time) = (&end.kind, self.to_store_time(end.time)) else { return };
+        // A report can be late. A time in the future is from a clock that has been corrected since.
+        let is_outdated = |known: Option<Timestamp>| known.is_some_and(|known| time < known && known <= self.now);
         match exit.outcome {
+            Outcome::Success if is_outdated(self.runs.last_success.map(|(_, ended)| ended)) => {}
             Outcome::Success => {
                 let began = time.checked_sub(Duration::from_millis(exit.duration_ms)).unwrap_or(time);
                 self.runs.last_success = Some((began, time));
             }
             Outcome::Stopped if end.trigger == Trigger::Always => {}
+            _ if is_outdated(self.runs.last_failure) => {}
             _ => self.runs.last_failure = Some(time),
         }
     }
