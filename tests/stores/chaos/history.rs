@@ -1,13 +1,15 @@
 //! The fleet's history as one host gives it, slot by slot.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
 use crate::*;
 
 pub struct History {
-    by_job: BTreeMap<String, Vec<Value>>,
+    /// In order, without those that say only that a slot waits or that another host has it.
+    by_slot: BTreeMap<(String, Timestamp), Vec<Value>>,
 }
 
 impl History {
@@ -17,23 +19,23 @@ impl History {
         if listed.stderr.contains("may be missing") {
             return None;
         }
-        let mut by_job = BTreeMap::<_, Vec<_>>::new();
-        for event in listed.json() {
-            by_job.entry(event["job"].as_str().unwrap().to_owned()).or_default().push(event);
+        let mut by_slot = BTreeMap::<_, Vec<_>>::new();
+        for event in listed.json().into_iter().filter(|it| it["event"] != "queue" && it["reason"] != "claimed") {
+            for second in seconds_of(&event) {
+                let slot = (event["job"].as_str().unwrap().to_owned(), Timestamp::from_second(second).unwrap());
+                by_slot.entry(slot).or_default().push(event.clone());
+            }
         }
-        Some(Self { by_job })
+        Some(Self { by_slot })
     }
 
-    /// A slot's events in order, without those that say only that it waits or that another host has it.
     pub fn of_slot(&self, job: &str, slot: Timestamp) -> Vec<&Value> {
-        let events = self.by_job.get(job).into_iter().flatten();
-        events.filter(|it| is_about(it, slot) && it["event"] != "queue" && it["reason"] != "claimed").collect()
+        self.by_slot.get(&(job.to_owned(), slot)).into_iter().flatten().collect()
     }
 }
 
-pub fn is_about(event: &Value, slot: Timestamp) -> bool {
-    match event["event"] == "missed" {
-        true => (time(&event["first"])..=time(&event["last"])).contains(&slot),
-        false => event.get("slot").is_some_and(|own| time(own) == slot),
-    }
+/// From the first to the last slot that an event is about. It must have a slot.
+pub fn seconds_of(event: &Value) -> RangeInclusive<i64> {
+    let [first, last] = if event["event"] == "missed" { ["first", "last"] } else { ["slot", "slot"] };
+    time(&event[first]).as_second()..=time(&event[last]).as_second()
 }
