@@ -96,7 +96,8 @@ fn no_slot_runs_twice_while_a_fleet_is_upgraded(kind: Kind) {
     let logged: Vec<Value> = hosts.iter().flat_map(|host| host.events()).filter(is_missed).collect();
     for start @ Start { job, slot, .. } in &starts {
         assert!(seen.insert((job, slot)), "{start:?} ran twice");
-        let in_logs = logged.iter().filter(|event| event["job"] == *job && seconds_of(event).contains(&slot.as_second()));
+        let in_logs =
+            logged.iter().filter(|event| event["job"] == *job && seconds_of(event).contains(&slot.as_second()));
         let missed = in_logs.chain(history.of_slot(job, *slot)).find(|event| is_missed(event));
         assert_eq!(missed, None, "{start:?}");
     }
