@@ -37,6 +37,7 @@ pub fn acquire(context: &mut RunContext, locks: &mut Locks) -> Result<HeldLocks,
             Ok(LockResult::Busy(_)) if context.signals.cancel_reason().is_some() => continue,
             Ok(LockResult::Busy(conflict)) => conflict,
             Ok(LockResult::Claimed(holder)) => return skip(Reason::Claimed, holder),
+            Ok(LockResult::CalledOff(skip)) => return Err(NotStarted::Settled(skip)),
             Ok(LockResult::Paused) => return Err(not_started(context, Interrupted::Cancelled(Reason::Paused))),
             Err(interrupted) => return Err(not_started(context, interrupted)),
         };

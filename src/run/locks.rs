@@ -57,12 +57,14 @@ impl Locks {
             LockResult::Busy(obstacle) => return Ok(LockResult::Busy(obstacle)),
             LockResult::Claimed(_) if request.spec.is_resumed => return Err(Interrupted::MayHaveRun),
             LockResult::Claimed(holder) => return Ok(LockResult::Claimed(holder)),
+            LockResult::CalledOff(skip) => return Ok(LockResult::CalledOff(skip)),
             LockResult::Paused => return Ok(LockResult::Paused),
         };
         let refusal = match self.try_rest(context, &request, &local) {
             Ok(LockResult::Granted(lease)) => return Ok(LockResult::Granted(HeldLocks { local, lease })),
             Ok(LockResult::Busy(holder)) => Ok(LockResult::Busy(Conflict::Known(holder))),
             Ok(LockResult::Claimed(holder)) => Ok(LockResult::Claimed(holder)),
+            Ok(LockResult::CalledOff(skip)) => Ok(LockResult::CalledOff(skip)),
             Ok(LockResult::Paused) => Ok(LockResult::Paused),
             Err(interrupted) => Err(interrupted),
         };
@@ -182,6 +184,7 @@ impl Locks {
                 LockResult::Busy(holder)
             }
             Some(AcquireOutcome::Decided(LockResult::Claimed(holder))) => LockResult::Claimed(holder),
+            Some(AcquireOutcome::Decided(LockResult::CalledOff(skip))) => LockResult::CalledOff(skip),
             Some(AcquireOutcome::Decided(LockResult::Paused)) => LockResult::Paused,
             Some(AcquireOutcome::Cancelled) => LockResult::Busy(Holder::default()),
             Some(AcquireOutcome::Unavailable(error) | AcquireOutcome::ClaimUnknown(error))

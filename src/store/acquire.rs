@@ -107,7 +107,7 @@ impl Store {
             Some(Ok(Decision::Paused)) => AcquireOutcome::Decided(LockResult::Paused),
             Some(Ok(Decision::ClaimUnknown)) => AcquireOutcome::ClaimUnknown(anyhow!(claim_unknown(&self.label))),
             Some(Ok(Decision::ClockSkew(skew))) => bail!("cannot use {}: {skew}", self.label),
-            Some(Ok(Decision::Stopped | Decision::Superseded)) => AcquireOutcome::Decided(LockResult::Claimed(None)),
+            Some(Ok(Decision::CalledOff(skip))) => AcquireOutcome::Decided(LockResult::CalledOff(skip)),
             Some(Ok(Decision::Granted { .. } | Decision::JustRestarted(_))) => unreachable!("neither gets this far"),
         })
     }

@@ -156,7 +156,7 @@ impl Fleet<'_> {
         self.records.account_before(self.job, &request);
         match self.records.acquire(&request) {
             Decision::Busy(_) => return,
-            Decision::Claimed(_) => {}
+            Decision::Claimed(_) | Decision::CalledOff(_) => {}
             // Its lock is busy on this host.
             Decision::Granted { .. } if self.random.u8(..10) == 0 => {
                 return self.records.give_back(&request.owed_until(Some(at(host.waiting[position].1))));
@@ -193,6 +193,8 @@ impl Fleet<'_> {
             assert!(attempts.is_sorted_by(|one, next| one < next), "{slot} had the attempts {attempts:?}");
             assert!(attempts.len() as u32 <= self.job.supervision.retries + 1, "{slot} had the attempts {attempts:?}");
             assert!(!ends.iter().any(is_success) || self.succeeded.contains(&slot), "{slot} has not succeeded");
+            let is_missed = ends.iter().any(|event| matches!(event.kind, EventKind::Missed { .. }));
+            assert!(!is_missed || attempts.is_empty(), "{slot} ran, and is called missed");
             let events = self.records.settled.iter().flat_map(|run| &run.events).filter(|it| it.slot == Some(slot));
             let has_exit = events.into_iter().any(|event| matches!(event.kind, EventKind::Exit(_)));
             assert_eq!(has_exit, !attempts.is_empty(), "{slot}: {ends:?}");

@@ -356,8 +356,7 @@ impl StoreRuns {
 pub fn skip_for(refusal: Decision) -> EventKind {
     match refusal {
         Decision::Claimed(holder) => EventKind::skip(Reason::Claimed, holder),
-        Decision::Stopped => EventKind::stopped(),
-        Decision::Superseded => EventKind::skip(Reason::Superseded, None),
+        Decision::CalledOff(skip) => *skip,
         _ => EventKind::skip(Reason::Paused, None),
     }
 }

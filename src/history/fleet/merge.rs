@@ -1,6 +1,6 @@
 //! Joins the fleet's account of each slot with this host's, for the length of one query.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
 
@@ -47,16 +47,22 @@ fn merge_job(history: &History, name: &Name, job: &StoredJob) -> Result<()> {
     }
 
     // What this host made of a slot that it did not start is no part of the fleet's account, where there is one.
-    let accounted = by_run.values().flatten().filter(|event| !matches!(event.kind, EventKind::Missed { .. }));
+    let accounted = by_run.values().flatten();
     let running = job.records.runs.unsettled.iter().filter(|entry| entry.running().is_some());
     let slots: HashSet<_> = accounted.filter_map(|event| event.slot).chain(running.filter_map(|it| it.slot)).collect();
+    let stretch = |event: &&Event| match event.kind {
+        EventKind::Missed { first, last, .. } => Some((first, last)),
+        _ => None,
+    };
+    let missed: BTreeMap<_, _> = by_run.values().flatten().filter_map(stretch).collect();
+    let is_missed = |slot| missed.range(..=slot).next_back().is_some_and(|(_, last)| slot <= *last);
     // These runs are in both accounts, and the fleet's may overrule how this host's ends.
     let mut doubtful = HashSet::new();
-    if let Some((first, last)) = slots.iter().min().zip(slots.iter().max()) {
+    if let Some((first, last)) = slots.iter().chain(missed.keys()).min().zip(slots.iter().max()) {
         for (run, slot) in history.unsuccessful_runs(name, *first, *last)? {
             if by_run.contains_key(&run) {
                 doubtful.insert(run);
-            } else if slots.contains(&slot) && history.run(run)?.iter().all(is_hosts_own_view) {
+            } else if (slots.contains(&slot) || is_missed(slot)) && history.run(run)?.iter().all(is_hosts_own_view) {
                 history.replace_run(run, &[])?;
             }
         }

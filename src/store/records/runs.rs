@@ -36,6 +36,8 @@ pub struct RunsRecord {
     /// The latest ends of runs and the latest slots settled, so that neither is recorded twice.
     pub recent_ends: Vec<RecentEnd>,
     pub recent_slots: Vec<RecentSlot>,
+    /// The first and last slots of the latest `missed` events, so that no host that comes back starts one of them.
+    pub recent_missed: Vec<(Timestamp, Timestamp)>,
     /// When the latest run that succeeded began and ended.
     pub last_success: Option<(Timestamp, Timestamp)>,
     /// When the latest run that failed ended.

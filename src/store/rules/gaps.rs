@@ -72,6 +72,7 @@ impl Records {
             return None;
         };
         self.runs.gaps[position].after = last;
+        self.note_missed(first, last);
         let uncertain = cause == GapCause::Uncertain
             || cause == GapCause::StoreDown && job.store.on_store_down == OnStoreDown::Run
             || self.is_claim_unknown(first);

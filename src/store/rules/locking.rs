@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::request::{Grant, Request};
-use crate::model::{Event, EventKind, Holder, Trigger};
+use crate::model::{Event, EventKind, Exit, Holder, Outcome, Reason, Skip, Trigger};
 use crate::store::records::{Claim, LeaseRecord, LockRecord, Records, RunState, RunningState};
 use crate::units::format_duration;
 
@@ -23,10 +23,8 @@ pub enum Decision {
     Busy(Holder),
     /// Another run has claimed the slot.
     Claimed(Option<Holder>),
-    /// `solocron stop` has called the slot off.
-    Stopped,
-    /// The slot was to be caught up on, and the job has succeeded since.
-    Superseded,
+    /// The slot is not to run, as this skip says: it was stopped, settled as missed, or superseded.
+    CalledOff(Box<EventKind>),
     Paused,
     /// The store may just have lost a lease. Its holder may still be running for this much longer.
     JustRestarted(Duration),
@@ -70,9 +68,25 @@ impl Records {
         self.extend_lease(request);
         if request.is_of_job() {
             let position = self.entry_for(request);
+            self.end_unreported_attempt(position, request);
             self.mark_running(position, request, request.attempt, fence);
         }
         Decision::Granted { fence }
+    }
+
+    /// A run can ask for its next attempt with the last one's end unreported, if its daemon stopped during an outage.
+    fn end_unreported_attempt(&mut self, position: usize, request: &Request) {
+        let entry = &self.runs.unsettled[position];
+        let attempt = entry.attempt;
+        let is_its_exit = |event: &Event| matches!(&event.kind, EventKind::Exit(exit) if exit.attempt == attempt);
+        if entry.running().is_none() || attempt >= request.attempt || entry.events.iter().any(is_its_exit) {
+            return;
+        }
+        let host = request.holder.host.as_deref().unwrap_or_default();
+        let error = Some(format!("{host} could not tell the store how it ended"));
+        let exit = Exit { outcome: Outcome::Lost, attempt, retry_in_ms: Some(0), error, ..Exit::default() };
+        let event = self.event_of(entry, &request.job, host, EventKind::Exit(exit));
+        self.runs.unsettled[position].add_event(&event);
     }
 
     /// Whether this run has been granted already, and the answer was lost or came too late.
@@ -117,7 +131,7 @@ impl Records {
         };
         let claims = [&self.job.claims, &self.former.job.claims];
         if request.due_slot().is_some() && self.runs.recent_slots.iter().any(|it| it.slot == slot && it.was_stopped) {
-            return Some(Decision::Stopped);
+            return Some(Decision::CalledOff(EventKind::stopped().into()));
         }
         // A crash has cost its host the log of that start.
         let own = self.runs.held_by(request.run).map(|position| &self.runs.unsettled[position]);
@@ -125,10 +139,9 @@ impl Records {
             return Some(on_host(request.holder.host.as_deref()));
         }
         if !request.is_repeat() {
-            let has_succeeded_since = self.runs.last_success.is_some_and(|(began, _)| began >= slot);
-            let is_superseded = request.trigger == Trigger::CatchUp && has_succeeded_since;
             let claimed = self.claim_of_another(request).map(|Claim { host }| on_host(host));
-            return claimed.or(is_superseded.then_some(Decision::Superseded));
+            return claimed
+                .or_else(|| Some(Decision::CalledOff(EventKind::Skip(self.too_late(request, slot)?).into())));
         }
         let claim = claims.iter().find_map(|claims| claims.on(slot.as_second()));
         let mut entries =
@@ -146,6 +159,22 @@ impl Records {
             }
         };
         is_taken.then(|| on_host(claim.and_then(|claim| claim.host)))
+    }
+
+    /// The skip for a first attempt that comes after the fleet has gone on without it.
+    fn too_late(&self, request: &Request, slot: Timestamp) -> Option<Skip> {
+        let is_missed = self.runs.recent_missed.iter().any(|(first, last)| (*first..=*last).contains(&slot));
+        match request.trigger {
+            Trigger::CatchUp if self.runs.last_success.is_some_and(|(began, _)| began >= slot) => {
+                Some(Skip::because(Reason::Superseded))
+            }
+            // Someone has been told that it did not run, and may be making up for that.
+            Trigger::Schedule if is_missed => {
+                let error = Some("the fleet has settled this slot as missed".to_owned());
+                Some(Skip { error, ..Skip::because(Reason::QueueTimeout) })
+            }
+            _ => None,
+        }
     }
 
     /// The claim on the run's slot, unless there is none or it is still this run's own.

@@ -69,6 +69,10 @@ impl Records {
         is_new
     }
 
+    pub(super) fn note_missed(&mut self, first: Timestamp, last: Timestamp) {
+        push_recent(&mut self.runs.recent_missed, (first, last), MAX_RECENT);
+    }
+
     /// Moves an entry into history, and has its end judged for an alert.
     pub(super) fn settle(&mut self, position: usize) {
         let entry = self.runs.unsettled.remove(position);

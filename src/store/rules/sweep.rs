@@ -160,7 +160,7 @@ impl Records {
         self.settle(position);
     }
 
-    fn event_of(&self, entry: &UnsettledRun, job: &Name, host: &str, kind: EventKind) -> Event {
+    pub(super) fn event_of(&self, entry: &UnsettledRun, job: &Name, host: &str, kind: EventKind) -> Event {
         let UnsettledRun { run, trigger, slot, .. } = *entry;
         Event { time: self.to_local_time(self.now), kind, job: job.clone(), host: host.to_owned(), run, trigger, slot }
     }

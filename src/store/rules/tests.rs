@@ -254,7 +254,7 @@ fn a_slot_that_is_given_back_can_be_claimed_by_another_host_or_stopped() {
     let other = granted(&mut records, attempt(0, 1, "web-2"));
     assert_eq!(records.stop(&job().name, "web-3").len(), 2);
     assert!(matches!(records.renew(&other), Renewal::Renewed { must_stop: true }));
-    assert_eq!(records.acquire(&request(10)), Decision::Stopped);
+    assert_eq!(records.acquire(&request(10)), Decision::CalledOff(EventKind::stopped().into()));
 }
 
 #[test]
@@ -297,4 +297,18 @@ fn a_run_that_has_started_keeps_its_claim_when_its_host_forgets_that() {
     for request in [grant.request, attempt(0, 1, "web-2")] {
         assert!(matches!(records.acquire(&request), Decision::Claimed(_)));
     }
+}
+
+#[test]
+fn an_attempt_whose_end_was_never_reported_is_lost_when_its_run_makes_the_next() {
+    let mut records = records();
+    let mut retry = granted(&mut records, request(0)).request;
+    retry.attempt = 2;
+    let second = granted(&mut records, retry);
+    release(&mut records, &second);
+    let exits = records.settled[0].events.iter().map(|event| match &event.kind {
+        EventKind::Exit(exit) => (exit.attempt, exit.outcome),
+        other => panic!("{other:?}"),
+    });
+    assert_eq!(Vec::from_iter(exits), [(1, Outcome::Lost), (2, Outcome::Success)]);
 }
