@@ -172,8 +172,8 @@ impl Scheduler {
                         false => self.launch(Launch { job, spec, number }, None),
                     }
                 }
-                Action::PassedOver { job, first, uncertain } => {
-                    self.tell_fleet(|| ToFleet::PassedOver { job, first, uncertain });
+                Action::PassedOver { job, slots, uncertain } => {
+                    self.tell_fleet(|| ToFleet::PassedOver { job, first: slots.first, uncertain });
                 }
                 Action::Checkpoint => drop(self.to_launch.send(ToLaunch::Checkpoint)),
                 Action::Stop(run, mode) => stops.push((run, mode)),

@@ -47,7 +47,7 @@ impl Dispatch<'_> {
                     self.registry.admit(self.context, self.ledger, spec);
                 }
                 Due::Missed { job, slots, uncertain } if table.job(&job).is_some_and(|job| job.has_store()) => {
-                    self.context.actions.push(Action::PassedOver { job, first: slots.first, uncertain });
+                    self.context.actions.push(Action::PassedOver { job, slots, uncertain });
                 }
                 Due::Missed { job, slots: Slots { count, first, last }, uncertain } => {
                     let uncertain =

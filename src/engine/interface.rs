@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use crate::model::{
     Event, EventKind, FleetPause, Holder, Job, Name, Pause, RunId, RunSpec, StopMode, Table, Trigger, Wait,
 };
+use crate::schedule::Slots;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -91,11 +92,11 @@ pub enum Action {
     Launch(Arc<Job>, RunSpec),
     Stop(RunId, StopMode),
     Log(Event),
-    /// This host has passed over slots of a job with a store, from this one on. They are missed unless another host
+    /// This host has passed over these slots of a job with a store. They are missed unless another host
     /// has spoken for them. `uncertain` is as in [`EventKind::Missed`].
     PassedOver {
         job: Name,
-        first: Timestamp,
+        slots: Slots,
         uncertain: bool,
     },
     /// Save the ledger before the next action: the log alone could not rebuild what has just changed in it.

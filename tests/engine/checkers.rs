@@ -14,6 +14,8 @@ pub struct History {
     pub log: Vec<Event>,
     /// The events that power cuts took from the end of the log.
     pub lost: Vec<Event>,
+    /// The first and last of the slots that were left to a job's store.
+    pub passed_over: Vec<(Name, Timestamp, Timestamp)>,
     pub work: Vec<Work>,
     pub tenures: Vec<Tenure>,
     pub rewinds: Vec<Rewind>,
@@ -159,6 +161,10 @@ fn each_slot_once(history: &History) -> u64 {
             }
             _ => {}
         }
+    }
+    // The store settles those of them that no host has spoken for.
+    for (job, first, last) in &history.passed_over {
+        slots.range_mut((job, *first)..=(job, *last)).for_each(|(_, slot)| slot.2 = slot.2.max(1));
     }
     for ((name, slot), (job, starts, accounted)) in &slots {
         let most = if *accounted > 1 { 1 + history.repeats(job, *slot) } else { 1 };

@@ -277,7 +277,7 @@ impl World {
                 }
                 Action::Log(event) => self.append(event),
                 Action::Checkpoint => self.checkpoint(),
-                Action::PassedOver { .. } => panic!("no simulated job has a store"),
+                Action::PassedOver { job, slots, .. } => self.history.passed_over.push((job, slots.first, slots.last)),
             }
         }
     }
