@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use crate::control::{self, Client, Frame, PUBLIC_SOCKET, Reply, Request};
-use crate::model::{Dialect, Health, Job, Name, Sources, Status, Table, unknown_job};
+use crate::model::{Dialect, Health, Job, Name, Sources, Status, Table, Unready, UnreadyCause, unknown_job};
 use crate::state::{LastTable, StateDir};
 use crate::sys::user;
 use crate::table::{self, InvalidTable, Loaded, StoreVariable};
@@ -107,6 +107,17 @@ impl Context {
     pub fn health(&self) -> Result<Option<Health>> {
         let Some(daemon) = self.daemon()? else { return Ok(None) };
         Ok(Some(status::from_daemon(&daemon, &Request::Health)?.daemon))
+    }
+
+    /// Why the daemon is not ready, if it is not.
+    pub fn unready(&self) -> Result<Vec<Unready>> {
+        let causes = self.health()?.unwrap_or_default().into_unready();
+        match self.daemon()? {
+            Some(daemon) if causes.iter().any(|it| matches!(it.cause, UnreadyCause::Starting)) => {
+                Ok(status::from_daemon(&daemon, &Request::Readiness)?.daemon.into_unready())
+            }
+            _ => Ok(causes),
+        }
     }
 
     /// The status of one job or of all: from the daemon, or with none from the state folder.

@@ -28,7 +28,7 @@ impl Client {
     pub fn ask(&self, request: &Request, each: impl FnMut(Frame<Reply>)) -> Result<String> {
         let timeout = match request {
             Request::Run { .. } | Request::RunWith(_) | Request::Missed { .. } | Request::Stop { .. } => None,
-            Request::Health | Request::Sources => Some(Duration::from_secs(5)),
+            Request::Health | Request::Readiness | Request::Sources => Some(Duration::from_secs(5)),
             _ => Some(Duration::from_secs(60)),
         };
         self.ask_within(request, timeout, each)

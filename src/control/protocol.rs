@@ -130,6 +130,8 @@ pub enum Request {
         job: Option<Name>,
     },
     Health,
+    /// The same, once the daemon has looked for the table's secrets.
+    Readiness,
     /// Which table the daemon runs.
     Sources,
     Reload,

@@ -1,7 +1,7 @@
 //! Finds out whether the table in force has jobs, and which of its secrets are missing, for the readiness check.
 //!
-//! Files are read when the table first names them and whenever inotify reports a change. So a probe waits for no disk,
-//! no client can make the daemon read a file, and an idle daemon is not woken. No value is kept.
+//! From the first probe on, files are read when the table first names them and whenever inotify reports a change. So
+//! later probes wait for no disk and cause no read, and an idle daemon is not woken. No value is kept.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
@@ -54,6 +54,8 @@ enum Need {
 type Needs = BTreeMap<Need, Option<Arc<Job>>>;
 
 pub async fn run(mut tables: watch::Receiver<Arc<Table>>, reporter: Rc<Reporter>) {
+    // On a mount that hangs, a job's look-up of a path waits behind the daemon's, where not even KILL ends it.
+    reporter.has_readiness_probe.notified().await;
     let take_in = |table: &Table| {
         reporter.set_has_jobs(!table.jobs.is_empty());
         needs_of(table)

@@ -3,9 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
 use super::console::Console;
 use super::disk::Disk;
@@ -17,6 +19,8 @@ use crate::units::format_age;
 const MAX_PROBLEMS_IN_HEALTH: usize = 200;
 const MAX_PROBLEMS_LOGGED: usize = 100;
 const MAX_DETAILS_PER_CAUSE: usize = 20;
+/// Long enough for a file that hangs to be reported.
+const SECRETS_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Reporter {
     pub console: Console,
@@ -29,7 +33,9 @@ pub struct Reporter {
     /// Why a store cannot be used now, by its label. These leave the daemon healthy, but not ready.
     store_faults: RefCell<BTreeMap<String, String>>,
     /// None until the secrets of the table in force have been looked for.
-    missing_secrets: RefCell<Option<Vec<String>>>,
+    missing_secrets: watch::Sender<Option<Vec<String>>>,
+    /// Someone has asked whether the daemon is ready.
+    pub has_readiness_probe: Notify,
     has_jobs: Cell<bool>,
     /// What is wrong with the table's files as they are now saved.
     problems: watch::Sender<Vec<Problem>>,
@@ -48,7 +54,8 @@ impl Reporter {
             disk,
             faults: RefCell::default(),
             store_faults: RefCell::default(),
-            missing_secrets: RefCell::default(),
+            missing_secrets: watch::Sender::default(),
+            has_readiness_probe: Notify::new(),
             has_jobs: Cell::new(true),
             problems: watch::Sender::default(),
             page: RefCell::default(),
@@ -121,7 +128,13 @@ impl Reporter {
     }
 
     pub fn set_missing_secrets(&self, missing: Option<Vec<String>>) {
-        self.missing_secrets.replace(missing);
+        self.missing_secrets.send_replace(missing);
+    }
+
+    /// Has the table's secrets looked for, if they have not been, and waits a little for the result.
+    pub async fn look_for_secrets(&self) {
+        self.has_readiness_probe.notify_one();
+        let _ = timeout(SECRETS_WAIT, self.missing_secrets.subscribe().wait_for(Option::is_some)).await;
     }
 
     pub fn set_has_jobs(&self, has_jobs: bool) {

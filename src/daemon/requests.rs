@@ -76,7 +76,10 @@ impl RequestHandler {
     /// Sends the parts of the answer, and returns the summary that ends it.
     pub async fn answer(&self, peer: &Peer, request: Request, socket: &mut UnixStream) -> Result<String> {
         match request {
-            Request::Health => {
+            Request::Health | Request::Readiness => {
+                if matches!(request, Request::Readiness) {
+                    self.reporter.look_for_secrets().await;
+                }
                 send_replies(socket, [Reply::Health(peer.visible_health(self.reporter.health()))]).await?
             }
             Request::Sources => send_replies(socket, [Reply::Sources(self.sources.clone())]).await?,

@@ -56,8 +56,11 @@ impl DaemonView for Handles {
         self.reporter.is_healthy()
     }
 
-    fn unready(&self) -> Vec<Unready> {
-        self.reporter.unready()
+    fn unready(&self) -> Pin<Box<dyn Future<Output = Vec<Unready>> + '_>> {
+        Box::pin(async {
+            self.reporter.look_for_secrets().await;
+            self.reporter.unready()
+        })
     }
 
     fn health(&self) -> Health {

@@ -198,8 +198,9 @@ impl Ledger {
             (_, None) => return,
         };
         match (event.trigger, &event.kind) {
-            // A slot that was run by hand while no daemon was running has not been missed.
-            (Trigger::Manual, EventKind::Start { .. }) if !self.recovered => {
+            // A slot that was run by hand while no daemon was running has not been missed. One that is ahead of the
+            // clock is from before that was set back.
+            (Trigger::Manual, EventKind::Start { .. }) if !self.recovered && first <= event.time => {
                 return self.replayed.entry(event.job.clone()).or_default().push((first, last));
             }
             (Trigger::Manual | Trigger::After, _) => return,

@@ -62,7 +62,7 @@ async fn route(site: &Site, path: &str, query: &Query, has_token: bool) -> Resul
     Ok(match path {
         "/health" if site.is_healthy() => text(StatusCode::OK, "ok\n"),
         "/health" => text(StatusCode::SERVICE_UNAVAILABLE, "unhealthy; `solocron status` tells why\n"),
-        "/ready" => readiness(site, has_token),
+        "/ready" => readiness(site, has_token).await,
         "/metrics" => reply(StatusCode::OK, METRICS, site.metrics().await?),
         // Every path below needs the token.
         _ if !has_token => {
@@ -87,8 +87,8 @@ async fn route(site: &Site, path: &str, query: &Query, has_token: bool) -> Resul
 }
 
 /// Without the token it names each kind of cause, but no file, variable or store.
-fn readiness(site: &Site, has_token: bool) -> Response<String> {
-    let causes = site.unready();
+async fn readiness(site: &Site, has_token: bool) -> Response<String> {
+    let causes = site.unready().await;
     if causes.is_empty() {
         return text(StatusCode::OK, "ready\n");
     }

@@ -27,7 +27,7 @@ pub trait DaemonView {
     fn table(&self) -> Arc<Table>;
     fn is_healthy(&self) -> bool;
     /// Why the daemon is not ready. It is empty if it is.
-    fn unready(&self) -> Vec<Unready>;
+    fn unready(&self) -> Pin<Box<dyn Future<Output = Vec<Unready>> + '_>>;
     fn health(&self) -> Health;
     /// Reads the events that have just been logged, unless the disk has stalled.
     fn refresh(&self) -> Pin<Box<dyn Future<Output = bool> + '_>>;
@@ -73,8 +73,8 @@ impl Site {
         self.daemon.is_healthy()
     }
 
-    pub(super) fn unready(&self) -> Vec<Unready> {
-        self.daemon.unready()
+    pub(super) async fn unready(&self) -> Vec<Unready> {
+        self.daemon.unready().await
     }
 
     pub(super) async fn metrics(&self) -> Result<String> {

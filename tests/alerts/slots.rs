@@ -198,7 +198,9 @@ fn a_failure_at_the_head_of_a_chain_is_one_alert_for_each_address() {
         let mut host = Host::with(vec![scheduled("dump", NIGHTLY), compress, upload]);
         host.log("dump", 0, exit(Outcome::Failure));
         host.log("compress", 0, upstream("dump", false));
-        host.log("upload", 0, upstream("compress", false));
+        let cause =
+            Upstream { job: "compress".parse().unwrap(), paused: false, earlier: vec!["dump".parse().unwrap()] };
+        host.log("upload", 0, EventKind::Skip(Skip { upstream: Some(cause), ..Skip::because(Reason::Upstream) }));
         host
     };
     for compress_notifies in [true, false] {

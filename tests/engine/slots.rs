@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use solocron::engine::Input;
+use solocron::engine::{Input, Ledger};
+use solocron::model::{EventKind, RunSpec, Trigger};
+use solocron::sys::proc::ProcessId;
 
 use crate::policies::{Bench, name};
 
@@ -94,6 +96,18 @@ fn a_step_back_repeats_only_wildcard_slots_and_those_only_beyond_a_minute() {
             "{schedule} by {step}s"
         );
     }
+}
+
+#[test]
+fn a_slot_run_by_hand_after_a_step_back_makes_no_future_slot_missed() {
+    let text = job("*/5 * * * *", "");
+    let mut bench = Bench::new(&text, "2027-01-01T01:00:01Z");
+    let mut ledger: Ledger = serde_json::from_value(serde_json::json!(bench.engine.ledger())).unwrap();
+    let spec = RunSpec::on_request(bench.engine.new_run(), name("a"), Trigger::Manual, bench.now.uptime, None);
+    let spec = RunSpec { slot: Some("2027-01-01T01:25:00Z".parse().unwrap()), ..spec };
+    let start = EventKind::Start { pid: 2, attempt: 2, waited_ms: 0, runner: ProcessId { pid: 1, stamp: 0 } };
+    ledger.apply(&spec.event(bench.now.wall, "host", start));
+    assert_eq!(Bench::stopped(&text, ledger, bench.now).input(Input::Start { boot: 1 }), "");
 }
 
 #[test]

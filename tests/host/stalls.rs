@@ -17,7 +17,7 @@ fn one_long_run(sandbox: &Sandbox, keys: &str) {
     sandbox.table(&(on_request(NOISY, &format!("schedule = '@reboot'\nkill_after = '200ms'\n{keys}")) + TICK));
 }
 
-fn fork_server(daemon: &Background) -> i32 {
+pub fn fork_server(daemon: &Background) -> i32 {
     // A runner has the same name for a moment, but another parent.
     let is_server = |process: &Process| process.name == FORK_SERVER_NAME && process.parent == daemon.pid();
     until("the fork server", || Process::descendants(daemon.pid(), &[]).into_iter().find(is_server)).id.pid

@@ -38,9 +38,8 @@ fn a_timeout_holds_when_the_runners_timer_cannot_be_set() {
 fn a_runner_that_cannot_set_itself_up_logs_the_cause() {
     let sandbox = Sandbox::with_table(&every_second("true", ""));
     let daemon = sandbox.daemon();
-    // The daemon has made its own timers by now.
     let Some(mut strace) = strace(&sandbox, "timerfd_create:error=EMFILE") else { return };
-    let _strace = sandbox.spawn(strace.args(["-p", &daemon.pid().to_string()]));
+    let _strace = sandbox.spawn(strace.args(["-p", &stalls::fork_server(&daemon).to_string()]));
     let exit =
         until("a failed start", || sandbox.all("exit", "job").into_iter().find(|exit| exit["outcome"] != "success"));
     assert!(

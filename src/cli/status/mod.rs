@@ -62,8 +62,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
 }
 
 fn readiness(context: &Context, screen: &mut Screen, json: bool) -> ExitCode {
-    let causes = match context.health() {
-        Ok(health) => health.unwrap_or_default().into_unready(),
+    let causes = match context.unready() {
+        Ok(causes) => causes,
         Err(error) => vec![Unready { cause: UnreadyCause::NoDaemon, details: vec![format!("{error:#}")] }],
     };
     // The exit status is the answer, even if the output cannot be written.
