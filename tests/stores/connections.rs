@@ -23,7 +23,7 @@ fn assert_few_connections(burst: &Burst) {
 fn a_burst_takes_few_connections_and_one_runner_for_each_slot(kind: Kind) {
     const JOBS: usize = 120;
     let server = Server::start(kind);
-    let mut burst = Burst::prepare(&server, 3, JOBS, "15s", LEAD);
+    let mut burst = Burst::prepare(&server, 3, JOBS, "1m", LEAD);
     assert!(burst.await_starts() >= burst.slot);
     burst.await_decisions();
     assert_eq!(burst.runners(), JOBS);

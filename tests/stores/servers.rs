@@ -264,9 +264,10 @@ impl Server {
 
     /// Ends the server with no chance to save anything.
     pub fn crash(&mut self) {
-        for mut process in self.processes.drain(..).rev() {
+        for (position, mut process) in self.processes.drain(..).enumerate().rev() {
             // PostgreSQL's immediate shutdown is a crash that leaves no shared memory behind.
-            process.signal(self.kind.pick(Signal::SIGKILL, Signal::SIGKILL, Signal::SIGQUIT));
+            let is_postgres = position == 0 && self.kind.pick(false, false, true);
+            process.signal(if is_postgres { Signal::SIGQUIT } else { Signal::SIGKILL });
             process.wait();
         }
     }
