@@ -28,6 +28,7 @@ use crate::model::{EventKind, Job, Outcome, Overlap, RunSpec};
 use crate::state::{Starting, StateDir, log};
 use crate::store::{self, SharedLease};
 use crate::sys::clock::{Timer, uptime};
+use crate::sys::fd;
 use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::{Reaped, reap};
@@ -81,6 +82,7 @@ impl Runner {
         store::share_connections(&state);
         let me = ProcessId::me()?;
         let timer = Timer::on_uptime().context("cannot create the run's timer")?;
+        fd::make_room_for_high_copies();
         let worker = Worker::start().context("cannot create a thread")?;
         let (for_lock, found_account) = std::sync::mpsc::channel();
         let identity = worker.submit({

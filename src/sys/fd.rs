@@ -46,6 +46,12 @@ pub fn copy_high(fd: impl AsFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
+/// Grows the process's table of descriptors to fit a [`copy_high`]. Once the process has a second thread, that makes the
+/// kernel wait about 10 ms.
+pub fn make_room_for_high_copies() {
+    let _ = copy_high(io::stderr());
+}
+
 /// A nameless file holding `content`, ready to be read.
 pub fn memory_file(content: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create(c"stdin", MFdFlags::MFD_CLOEXEC)?);
