@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
-use super::cgroup_name;
+use super::cgroup_name::{self, RunCgroup};
 use super::holder::{holder_of, is_trusted};
 use super::record::RecordedHolder;
 use crate::model::{Holder, Marker, Name, RUNNER_NAME, RunId};
@@ -36,11 +36,13 @@ pub struct Scan {
     unreadable: Vec<Process>,
 }
 
-/// A process that keeps a run alive, unless it only poses as one. See [`Self::is_genuine`].
+/// A process that a run has started, unless it only poses as one. See [`Self::is_genuine`].
 pub struct Marked {
     pub process: Process,
     pub marker: Marker,
     pub job: Option<Name>,
+    /// Its run detaches, and it is not known to be the command. It keeps that run alive only if the runner was killed.
+    pub may_be_detached: bool,
     evidence: Evidence,
 }
 
@@ -139,8 +141,11 @@ impl Scan {
         job_uid: u32,
     ) -> io::Result<Option<Holder>> {
         let (mut holders, proof) = (Vec::new(), killed.and_then(|run| run.proof));
+        // On a stalled disk, a runner that is alive may have ended its run without being able to record that.
+        let killed_run = killed.map(|run| run.marker).filter(|marker| !marker.runner.is_alive());
         for marked in self.marked().filter(|marked| marked.marker.exclusive && marked.marker.lock == lock) {
-            if marked.is_genuine(proof, || Some(job_uid))? {
+            let is_detached = marked.may_be_detached && killed_run != Some(marked.marker);
+            if !is_detached && marked.is_genuine(proof, || Some(job_uid))? {
                 holders.push(marked.process.clone());
             }
         }
@@ -165,22 +170,24 @@ fn is_other(process: &Process) -> bool {
     process.id.pid != std::process::id() as i32
 }
 
-/// The runs that a process keeps alive. In another PID namespace, only its cgroup counts.
+/// The runs that a process is inside. In another PID namespace, only its cgroup counts.
 fn markers_of(process: &Process, is_here: bool, reader: &mut MemoryReader) -> io::Result<Vec<Marked>> {
     let pid = process.id.pid;
     let mut found = Vec::new();
-    // Of a run that detaches, only the command counts, and a cgroup does not say which process that is.
-    for run in cgroup_name::around(pid)?.into_iter().filter(|run| !run.marker.detaches) {
-        found.push(Marked { process: process.clone(), marker: run.marker, job: run.job, evidence: Evidence::Cgroup });
+    for RunCgroup { marker, job, .. } in cgroup_name::around(pid)? {
+        // A cgroup does not say which process is the command.
+        let may_be_detached = marker.detaches;
+        found.push(Marked { process: process.clone(), marker, job, may_be_detached, evidence: Evidence::Cgroup });
     }
     // The daemon's runners have none, and on a frozen disk there can be thousands of them.
     let may_have_marker = is_here && process.name != RUNNER_NAME;
     let environment = if may_have_marker { process.environment(reader)? } else { proc::Environment::default() };
     let list = environment.get(Marker::VARIABLE).unwrap_or_default();
-    for marker in Marker::kept_alive_by(pid, &list) {
+    for (marker, command) in Marker::parse_with_commands(&list) {
+        let may_be_detached = marker.detaches && pid != command;
         let job = environment.get("SOLOCRON_JOB").and_then(|job| job.parse().ok());
         let evidence = Evidence::Variable { proofs: Marker::proofs_in(&list).collect() };
-        found.push(Marked { process: process.clone(), marker, job, evidence });
+        found.push(Marked { process: process.clone(), marker, job, may_be_detached, evidence });
     }
     Ok(found)
 }

@@ -15,7 +15,7 @@ pub struct Marker {
     pub runner: ProcessId,
     /// False under `overlap = "allow"`.
     pub exclusive: bool,
-    /// Under `background = "detach"`, where only the command itself keeps the run alive.
+    /// Under `background = "detach"`, where a run that ends cleanly lets go of what its command leaves running.
     pub detaches: bool,
 }
 
@@ -24,13 +24,12 @@ impl Marker {
     pub const VARIABLE: &str = "SOLOCRON_HOLDS";
 
     pub fn parse_list(list: &str) -> impl Iterator<Item = Self> {
-        list.split(',').filter_map(Self::parse).map(|(marker, _)| marker)
+        Self::parse_with_commands(list).map(|(marker, _)| marker)
     }
 
-    /// The markers in a process's list whose runs it keeps alive. If a run detaches, only its command does that.
-    pub fn kept_alive_by(pid: i32, list: &str) -> impl Iterator<Item = Self> {
-        let markers = list.split(',').filter_map(Self::parse);
-        markers.filter(move |(marker, command)| !marker.detaches || *command == pid).map(|(marker, _)| marker)
+    /// The markers in a process's list, each with the PID of its run's command.
+    pub fn parse_with_commands(list: &str) -> impl Iterator<Item = (Self, i32)> {
+        list.split(',').filter_map(Self::parse)
     }
 
     /// The entries that a run adds to the variable, for the command with this PID.

@@ -56,6 +56,7 @@ pub fn live_runs(
     for marked @ Marked { process, marker, job, .. } in scan.marked().filter(|marked| is_wanted(&marked.marker)) {
         if let Some(job) = job.as_ref().and_then(|name| table.job(name)).filter(|_| !runs.contains_key(&marker.run))
             && is_lock_of(state, job, *marker)
+            && (!marked.may_be_detached || was_killed(state, *marker)?)
             && !LocalLock::of(state, job, None).has_released(*marker)?
             && marked.is_genuine(proofs.get(&marker.run).copied().flatten(), || uid_of(job))?
         {
@@ -70,9 +71,15 @@ pub fn orphaned_runs(state: &StateDir, table: &Table) -> io::Result<BTreeMap<Run
     live_runs(state, table, |marker| !marker.runner.is_alive())
 }
 
-/// Every run whose marker is on some process, forged or not. It serves to keep files, where a forgery does no harm.
+/// Whether a run's runner has died without releasing its lock. The record is read last, when it can no longer be released.
+fn was_killed(state: &StateDir, marker: Marker) -> io::Result<bool> {
+    Ok(!marker.runner.is_alive() && lock::recorded_holder(state, marker.lock, marker.run)?.is_some())
+}
+
+/// Every run whose marker is on some process that it cannot have detached, forged or not. It serves to keep files, where
+/// a forgery does no harm.
 pub fn marked_runs() -> io::Result<HashSet<RunId>> {
-    Ok(Scan::for_runs()?.marked().map(|marked| marked.marker.run).collect())
+    Ok(Scan::for_runs()?.marked().filter(|marked| !marked.may_be_detached).map(|marked| marked.marker.run).collect())
 }
 
 /// Whether a marker is for this state folder's lock of the job. If the path of its `lock_file` hangs, its record decides.

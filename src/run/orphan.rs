@@ -8,7 +8,7 @@ use super::termination::{Termination, ask_to_end};
 use super::tree::ProcessTree;
 use crate::lock::LocalLock;
 use crate::lock::proc_scan::Scan;
-use crate::model::{Background, Job, RunId, Settings, StopMode};
+use crate::model::{Job, RunId, Settings, StopMode};
 use crate::state::StateDir;
 use crate::sys::clock::uptime;
 use crate::sys::proc::Process;
@@ -16,6 +16,8 @@ use crate::sys::signal::Signal;
 use crate::sys::worker::unless_stalled;
 
 /// The processes of a run whose runner is dead. They are nobody's children here, so their end has to be polled for.
+///
+/// Nor can the command's exit status be had. So it counts as killed, and detaches nothing whatever `background` says.
 ///
 /// It never scans `/proc` itself. It says when it wants a scan, so that one can serve many runs.
 pub struct OrphanedRun {
@@ -104,10 +106,6 @@ impl OrphanedRun {
         let Some(oldest) = self.oldest().map(|process| process.id) else { return };
         let (now, has_exited) = (uptime(), !oldest.is_alive());
         let is_due = self.terminate_at.is_some_and(|at| now >= at);
-        // Under `background = "detach"` the run ends with its command, which is its oldest process.
-        if has_exited && self.settings.supervision.background == Background::Detach && !self.is_terminating() {
-            self.tree.forget();
-        }
         if let Some(Ok(found)) = (has_exited || is_due).then(|| self.tree.find_without_scan()) {
             self.wants_scan |= found.is_empty();
             self.processes = found;

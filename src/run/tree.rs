@@ -111,8 +111,7 @@ impl ProcessTree {
 
         let mut found = Vec::new();
         // While one identified process is in the runner's session, that session's number cannot have gone to another.
-        let member =
-            identified.iter().find(|(process, marker)| !marker.detaches && process.session == marker.runner.pid);
+        let member = identified.iter().find(|(process, marker)| process.session == marker.runner.pid);
         if let Some((member, marker)) = member {
             let is_of_run = |process: &&Process| process.id != marker.runner && process.started >= member.started;
             found.extend(scan.in_session(member.session).iter().filter(is_of_run).cloned());
@@ -155,14 +154,10 @@ impl ProcessTree {
         }
     }
 
-    /// Stops counting the processes found so far, for a run whose command has detached them.
-    pub fn forget(&mut self) {
+    /// Stops counting the processes found so far, which an earlier attempt has detached.
+    pub fn begin_attempt(&mut self, cgroup: Option<Cgroup>) {
         self.known.clear();
         self.earlier_cgroups.append(&mut self.cgroups);
-    }
-
-    pub fn begin_attempt(&mut self, cgroup: Option<Cgroup>) {
-        self.forget();
         self.cgroups.extend(cgroup);
     }
 

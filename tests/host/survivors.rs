@@ -96,6 +96,54 @@ fn without_cgroups_a_survivor_of_another_user_holds_the_lock_until_its_timeout()
     }
 }
 
+/// Under `detach`: the first run leaves a daemon and ends cleanly, and the second has a child that does the work.
+/// Returns the PIDs of that daemon and that child, and solocron's daemon.
+fn kill_a_run_that_detaches(sandbox: &Sandbox, child: &str, keys: &str, restart: bool) -> (i32, i32, Background) {
+    sandbox.script("escape", ESCAPE);
+    Ran::of(&mut sandbox.shell("umask 0; touch witness entered overlaps")).expect(0);
+    let command = format!("cd {{dir}}; if [ -e left ]; then {child} & wait; else sleep 600 & echo $! >left; fi");
+    sandbox.table(&(every_second(&command, &format!("background = 'detach'\n{keys}")) + TICK));
+    let mut daemon = sandbox.daemon();
+    let (survivor, start) = (sandbox.entered(1), sandbox.nth(2, "start", "job"));
+    if restart {
+        daemon.kill();
+    }
+    kill("the runner", pid(&start["runner"]["pid"]));
+    kill("the command", pid(&start["pid"]));
+    if restart {
+        sandbox.run(&["lock", "job", "--", "./work", "0"]).expect(75);
+        assert_eq!(sandbox.run(&["status", "job", "--json"]).json()[0]["state"], "running");
+        daemon = sandbox.daemon();
+    }
+    (sandbox.read("left").trim().parse().unwrap(), survivor, daemon)
+}
+
+#[test]
+fn under_detach_a_killed_runs_survivor_holds_the_lock_until_it_is_stopped_and_an_earlier_runs_daemon_is_spared() {
+    if !as_root() {
+        return;
+    }
+    for (child, restart) in [("./escape", false), ("./escape", true), ("./work", false)] {
+        for sandbox in Sandbox::each_way() {
+            let (detached, survivor, _daemon) = kill_a_run_that_detaches(&sandbox, child, "", restart);
+            await_ticks(&sandbox, 2);
+            assert_eq!(sandbox.lines("entered").len(), 1, "{child}, after a restart: {restart}");
+            stop_run(&sandbox, "job");
+            sandbox.entered(2);
+            assert!(!is_alive(survivor) && is_alive(detached) && sandbox.overlaps() == 0);
+        }
+    }
+}
+
+#[test]
+fn under_detach_the_timeout_ends_a_killed_runs_survivor() {
+    for sandbox in Sandbox::each_way() {
+        let (detached, survivor, _daemon) = kill_a_run_that_detaches(&sandbox, "./work", "timeout = '4s'", false);
+        sandbox.entered(2);
+        assert!(!is_alive(survivor) && is_alive(detached) && sandbox.overlaps() == 0);
+    }
+}
+
 #[test]
 fn another_user_who_copies_a_killed_runs_marker_from_the_log_blocks_nothing() {
     if !as_root() {
