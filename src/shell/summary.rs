@@ -1,7 +1,8 @@
 //! Says in a few words what a command does: its real program, and its subcommand or what it works on.
 //!
-//! A summary is shown more widely than its command. So it takes no option, no option's value and no variable's value
-//! but a program's, and of the other arguments only plain words, a path, or a URL's host.
+//! A summary is shown more widely than its command, and a secret can look like any word or path. So of the arguments it
+//! takes only those whose place or form rules that out: a known tool's subcommand, the folder of `run-parts`, a script,
+//! or a URL's domain.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,23 +15,24 @@ use super::syntax::{self, Kind, lists};
 use super::words::base_name;
 use super::wrapper::Wrapper;
 
-/// The subcommands of these have up to `MAX_SUBCOMMAND_WORDS`. Any other program's second word may be a password.
-const TOOLS: &str = "apt apt-get artisan aws az borg cake certbot composer console craft django-admin docker drush gcloud git \
-    go helm kubectl magento make manage.py npm occ podman rails rake rclone restic service spark systemctl wp yarn yii zfs zpool";
-const MAX_SUBCOMMAND_WORDS: usize = 3;
+/// Known tools, by how many of their first operands name a subcommand or what that acts on. The next may be a password.
+const ONE_WORD_TOOLS: &str = "apt apt-get artisan borg cake certbot composer console craft django-admin drush flask git go \
+    magento make manage.py mix occ rails rake rclone restic spark wp yarn yii";
+const TWO_WORD_TOOLS: &str = "aws az docker gcloud helm kubectl npm podman service systemctl zfs zpool";
+const SCRIPT_ENDINGS: [&str; 7] = [".sh", ".py", ".php", ".pl", ".rb", ".js", ".jar"];
 const MAX_WORD_CHARS: usize = 48;
 /// How often a program's name may lead to another's: through a variable, or into a container.
 const MAX_DEPTH: u32 = 4;
 /// Besides [`VERBOSITY_OPTIONS`], these are known to take no value.
 const FLAGS: &str = "--report --force --yes -y --allow-root --system";
-/// What follows one of these words is likely to be a secret.
-const BEFORE_SECRETS: &str = "auth login password passwd token key";
+/// These are known to take one.
+const OPTIONS_WITH_VALUE: &str = "--env --namespace --profile --repo";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Summary {
     pub program: String,
     pub subcommand: Vec<String>,
-    /// A path or a URL's host, where there is no subcommand.
+    /// A script, a folder of scripts or a URL's domain, where there is no subcommand.
     pub target: Option<String>,
     /// As `docker exec` and the container's name, which is empty if it is computed.
     pub remote: Option<(String, String)>,
@@ -76,7 +78,7 @@ impl Summary {
         let arguments =
             if call.is_inline_code || is_computed || lists("echo printf", program) { &[] } else { arguments };
         let subcommand = subcommand(program, arguments);
-        let target = if subcommand.is_empty() { target(arguments) } else { None };
+        let target = if subcommand.is_empty() { target(program, arguments) } else { None };
         Some(Self { program: program.chars().take(MAX_WORD_CHARS).collect(), subcommand, target, remote: None })
     }
 
@@ -97,8 +99,7 @@ impl Summary {
     /// The words that a job's name can be made of.
     pub fn name_parts(&self) -> Vec<&str> {
         let place = self.remote.iter().filter_map(|(_, place)| base_name(place).split(':').next());
-        let script_endings = [".sh", ".py", ".php", ".pl", ".rb", ".js", ".jar"];
-        let program = script_endings.iter().find_map(|ending| self.program.strip_suffix(ending));
+        let program = SCRIPT_ENDINGS.iter().find_map(|ending| self.program.strip_suffix(ending));
         let target = self.target.as_deref().map(|target| base_name(target.trim_end_matches('/')));
         let words = match (self.program.as_str(), target) {
             ("run-parts", Some(folder)) => vec![folder],
@@ -132,18 +133,24 @@ fn expand_program(word: &str, scope: &Scope) -> Vec<String> {
     }
 }
 
-/// The arguments that are neither an option nor, as far as can be told, an option's value.
-fn operands(arguments: &[String]) -> impl Iterator<Item = &String> {
-    let may_take_value = |word: &str| {
-        word.starts_with('-')
-            && word != "--"
-            && !word.contains('=')
-            && !lists(VERBOSITY_OPTIONS, word)
-            && !lists(FLAGS, word)
-    };
-    let is_operand =
-        move |at: &usize| !arguments[*at].starts_with('-') && (*at == 0 || !may_take_value(&arguments[at - 1]));
-    (0..arguments.len()).filter(is_operand).map(|at| &arguments[at])
+/// The first arguments that are neither an option nor an option's value. They end at a word that could be either a value
+/// or a subcommand, since the place of those after it is unknown.
+fn leading_operands(arguments: &[String]) -> Vec<&str> {
+    let is_option = |word: &str| word.starts_with('-');
+    let is_flag =
+        |word: &str| word == "--" || word.contains('=') || lists(VERBOSITY_OPTIONS, word) || lists(FLAGS, word);
+    let (mut operands, mut words) = (Vec::new(), arguments.iter().map(String::as_str).peekable());
+    while let Some(word) = words.next() {
+        if !is_option(word) {
+            operands.push(word);
+        } else if let Some(next) = words.next_if(|next| !is_flag(word) && !is_option(next))
+            && !lists(OPTIONS_WITH_VALUE, word)
+            && !next.starts_with(['/', '.', '~'])
+        {
+            break;
+        }
+    }
+    operands
 }
 
 /// Whether a call only asks if something is up, as a watchdog does first.
@@ -153,22 +160,18 @@ fn is_probe(call: &Call) -> bool {
 }
 
 fn subcommand(program: &str, arguments: &[String]) -> Vec<String> {
-    let is_tool = lists(TOOLS, program);
-    let is_shown = |word: &&str| {
-        let parts = || word.split([':', '_', '-']);
-        let is_short = || parts().all(|part| part.len() <= 14) && (word.contains(':') || parts().count() <= 2);
-        let is_unit = lists("systemctl service", program) && word.len() <= MAX_WORD_CHARS;
-        is_unit
-            || is_plain_word(word)
-                && !parts().any(|part| lists(BEFORE_SECRETS, part) && !word.contains(':'))
-                && (is_tool || is_short() && !word.contains(|c: char| c == '/' || c.is_ascii_uppercase()))
+    let count = if lists(TWO_WORD_TOOLS, program) { 2 } else { usize::from(lists(ONE_WORD_TOOLS, program)) };
+    let is_unit = |word: &str| {
+        lists("systemctl service", program)
+            && word.len() <= MAX_WORD_CHARS
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    // A task of rake has its arguments in brackets.
-    let words = operands(arguments).filter_map(|word| word.split('[').next());
-    words.take_while(is_shown).take(if is_tool { MAX_SUBCOMMAND_WORDS } else { 1 }).map(str::to_owned).collect()
+    // A task of rake has its arguments in brackets, and a unit has its own after `@`.
+    let words = leading_operands(arguments).into_iter().filter_map(|word| word.split(['[', '@']).next());
+    words.take(count).take_while(|word| is_plain_word(word) || is_unit(word)).map(str::to_owned).collect()
 }
 
-/// Whether a word reads like `renew`, `s3` or `app:send-mail`, and so not like a password or a token.
+/// Whether a word reads like `renew`, `s3` or `app:send-mail`.
 fn is_plain_word(word: &str) -> bool {
     let is_plain_part = |part: &str| {
         let letters = part.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -181,17 +184,30 @@ fn is_plain_word(word: &str) -> bool {
         && !word.contains("://")
 }
 
-fn target(arguments: &[String]) -> Option<String> {
+fn target(program: &str, arguments: &[String]) -> Option<String> {
+    let is_script = |word: &str| SCRIPT_ENDINGS.iter().any(|ending| word.ends_with(ending));
     let url =
         arguments.iter().rev().filter(|word| word.starts_with("http")).find_map(|word| url::Url::parse(word).ok());
     if let Some(url) = url {
-        let file = url.path_segments()?.rfind(|segment| !segment.is_empty()).filter(|file| is_plain_word(file));
-        // A file's name says what is called. The rest of a path may be a token.
-        let file = file.filter(|file| file.contains('.')).map(|file| format!(" {file}")).unwrap_or_default();
-        return Some(format!("{}{file}", url.host_str()?));
+        // A script's name says what is called. The rest of a path may be a token.
+        let file = url.path_segments()?.rfind(|segment| !segment.is_empty());
+        let script = file.filter(|file| is_script(file) && is_plain_word(file));
+        let host = url.domain().map(without_subdomains).or(url.host_str())?;
+        return Some(script.map_or_else(|| host.to_owned(), |script| format!("{host} {script}")));
     }
-    let is_path = |word: &&String| word.starts_with('/') && word.len() <= MAX_WORD_CHARS && !word.starts_with("/dev/");
-    operands(arguments).find(is_path).cloned()
+    let is_shown = |word: &&str| {
+        word.starts_with('/') && word.len() <= MAX_WORD_CHARS && (program == "run-parts" || is_script(word))
+    };
+    leading_operands(arguments).into_iter().find(is_shown).map(str::to_owned)
+}
+
+/// As `example.com` or `example.co.uk`. Some services put the token in a subdomain.
+fn without_subdomains(domain: &str) -> &str {
+    let labels: Vec<&str> = domain.rsplit('.').collect();
+    let has_long_suffix =
+        matches!(labels[..], [country, kind, ..] if country.len() == 2 && lists("ac co com edu gov net org", kind));
+    let dot = domain.rmatch_indices('.').nth(if has_long_suffix { 2 } else { 1 });
+    dot.map_or(domain, |(at, _)| &domain[at + 1..])
 }
 
 #[cfg(test)]
@@ -223,11 +239,7 @@ mod tests {
             ("docker system prune -af", "docker system prune", "docker system prune"),
             ("ssh -i key db1 'cd /srv && ./dump.sh'", "dump.sh (ssh db1)", "db1 dump"),
             ("cd / && run-parts --report /etc/cron.daily", "run-parts /etc/cron.daily", "cron.daily"),
-            (
-                "curl -fsS https://hc.example/ping/abc/start; /opt/backup.sh nightly",
-                "backup.sh nightly",
-                "backup nightly",
-            ),
+            ("curl -fsS https://hc.example/ping/abc/start; /opt/backup.sh nightly", "backup.sh", "backup"),
             (
                 "wget -qO- https://me:swordfish@example.com/wp-cron.php?k=swordfish",
                 "wget example.com wp-cron.php",
@@ -246,7 +258,21 @@ mod tests {
             ("echo swordfish >/run/token", "echo", "echo"),
             ("curl -x http://proxy.internal https://example.com/cron", "curl example.com", "curl"),
             ("expdp system/swordfish directory=d", "expdp", "expdp"),
-            ("/opt/dump.sh root swordfish", "dump.sh root", "dump root"),
+            ("/opt/dump.sh root swordfish", "dump.sh", "dump"),
+            ("/opt/backup.sh swordfish", "backup.sh", "backup"),
+            ("/opt/backup.sh admin:swordfish", "backup.sh", "backup"),
+            ("/opt/backup.sh /wJalrXUtnFEMI/K7MDENG+bPxRfiCYEXAMPLEKEY", "backup.sh", "backup"),
+            ("/opt/with-lock /srv/jobs/sync.py swordfish", "with-lock /srv/jobs/sync.py", "with-lock"),
+            ("php artisan user:create admin swordfish", "artisan user:create", "artisan user:create"),
+            ("php artisan -n user:create swordfish", "artisan", "artisan"),
+            ("console --env prod app:import", "console app:import", "console app:import"),
+            ("git -C /srv pull swordfish", "git pull", "git pull"),
+            ("systemctl set-environment KEY=swordfish", "systemctl set-environment", "systemctl set-environment"),
+            ("systemctl start tunnel@swordfish", "systemctl start tunnel", "systemctl start tunnel"),
+            ("service app login swordfish", "service app login", "service app login"),
+            ("curl https://swordfish.m.example.net", "curl example.net", "curl"),
+            ("curl https://swordfish.example.co.uk/sword.fish", "curl example.co.uk", "curl"),
+            ("curl http://127.0.0.1:8080/cron.php", "curl 127.0.0.1 cron.php", "curl"),
             ("/opt/dump.sh mySwordfish", "dump.sh", "dump"),
             ("ddns-update correct-horse-battery", "ddns-update", "ddns-update"),
             ("rabbitmqctl change_password guest swordfish", "rabbitmqctl", "rabbitmqctl"),
@@ -255,7 +281,7 @@ mod tests {
             ("cd /srv && sleep 5", "sleep", "sleep"),
             ("$RUNTIME $APP/bin/console app:import", "console app:import", "console app:import"),
             ("sshpass -p swordfish rsync -a db1:/a .", "rsync", "rsync"),
-            ("dotnet /opt/App.dll sync", "App.dll sync", "App.dll sync"),
+            ("dotnet /opt/App.dll sync", "App.dll", "App.dll"),
             ("ping -c1 gateway", "ping", "ping"),
             ("uv run --env-file .env sync.py", "sync.py", "sync"),
             ("bundle exec rake 'reports:send[swordfish]'", "rake reports:send", "rake reports:send"),

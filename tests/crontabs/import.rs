@@ -47,7 +47,7 @@ odd.name='a "b" \ $x'
 @every 90m /opt/backup.sh other
 "#;
     let (before, after, imported) = round_trip(Dialect::User, text);
-    assert_eq!(after.iter().map(|job| job.name.as_str()).collect::<Vec<_>>(), ["backup", "backup-other", "全部"]);
+    assert_eq!(after.iter().map(|job| job.name.as_str()).collect::<Vec<_>>(), ["backup", "backup-2", "全部"]);
     for (mut before, after) in before.into_iter().zip(after) {
         before.settings_mut().alerts.mail = None;
         assert_eq!(
