@@ -4,16 +4,18 @@
 //! that has exited. So the modules' limits and hangs never reach the runner.
 
 use std::ffi::OsString;
-use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::SigSet;
+use nix::unistd::mkdtemp;
 
 use crate::model::{Job, PamService};
-use crate::sys::pam::{self, Transaction};
+use crate::sys::pam::{self, SERVICE_FOLDERS, Transaction};
 use crate::sys::user::{self, Account};
 use crate::sys::{credentials, fork, is_shortage};
 use crate::table::login_env;
@@ -30,29 +32,26 @@ pub struct Session {
 
 /// Fails if PAM bars the job's user. It opens no session.
 pub fn check_pam(job: &Job, account: Option<&Account>) -> Result<()> {
-    admit(job, account).map(drop)
+    service_of(job, account).map_or(Ok(()), |(service, account)| admit(service, account, None).map(drop))
 }
 
-/// None if the job has no service, or this process cannot use PAM.
-fn admit<'a>(job: &'a Job, account: Option<&'a Account>) -> Result<Option<(Transaction, &'a PamService, &'a Account)>> {
-    let (Some(service), Some(account), 0) = (&job.process.pam, account, user::uid()) else { return Ok(None) };
-    let started = Transaction::start(&service.name, &account.name);
+/// None if the job has no service, or this process is not root's.
+fn service_of<'a>(job: &'a Job, account: Option<&'a Account>) -> Option<(&'a PamService, &'a Account)> {
+    job.process.pam.as_ref().zip(account).filter(|_| user::uid() == 0)
+}
+
+/// Starts a transaction and checks the account. None if there is no library.
+fn admit(service: &PamService, account: &Account, folder: Option<&Path>) -> Result<Option<Transaction>> {
+    let started = Transaction::start(&service.name, &account.name, folder);
     let Some(transaction) = started.with_context(|| failure(service, "cannot be used for", account))? else {
         return Ok(None);
     };
-    unless_only_auditing(transaction.check_account()).with_context(|| failure(service, "refuses", account))?;
-    Ok(Some((transaction, service, account)))
+    transaction.check_account().with_context(|| failure(service, "refuses", account))?;
+    Ok(Some(transaction))
 }
 
 fn failure(service: &PamService, verb: &str, account: &Account) -> String {
     format!("the PAM service `{}` {verb} user {}", service.name, account.name)
-}
-
-/// Where it may not write to the audit log, as in many containers, PAM ends every step in this error.
-fn unless_only_auditing(result: Result<(), pam::Error>) -> Result<(), pam::Error> {
-    result.or_else(
-        |error| if error.is_system_error() && !credentials::can_write_audit_log() { Ok(()) } else { Err(error) },
-    )
 }
 
 /// Whether `pam_loginuid` is bound to fail, as it is in many containers. This does that module's work to find out.
@@ -61,19 +60,52 @@ fn cannot_set_login_uid(service: &PamService, account: &Account) -> bool {
     service.sets_login_uid && fs::read_to_string(file).is_ok_and(|old| old != uid) && fs::write(file, uid).is_err()
 }
 
+/// A temporary copy of the host's services, in which `pam_loginuid` always succeeds. PAM gives one result for all the
+/// modules, so ignoring that module's failure would ignore any other's refusal too.
+struct ServicesWithoutLoginUid(PathBuf);
+
+impl ServicesWithoutLoginUid {
+    fn create() -> io::Result<Self> {
+        let create_in = |parent: &str| mkdtemp(&Path::new(parent).join("solocron-pam.XXXXXX"));
+        let copy = Self(create_in("/run").or_else(|_| create_in("/dev/shm"))?);
+        let folders = SERVICE_FOLDERS.iter().rev().filter_map(|folder| fs::read_dir(Path::new("/").join(folder)).ok());
+        for entry in folders.flatten() {
+            let entry = entry?;
+            if entry.path().is_file() {
+                // The line stays, since other lines may jump over it by count.
+                let text =
+                    String::from_utf8_lossy(&fs::read(entry.path())?).replace("pam_loginuid.so", "pam_permit.so");
+                fs::write(copy.0.join(entry.file_name()), text)?;
+            }
+        }
+        Ok(copy)
+    }
+}
+
+impl Drop for ServicesWithoutLoginUid {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
 impl Session {
     /// Opens the job's session, if it has one, in this process.
     pub fn open(job: &Job, account: Option<&Account>) -> Result<Option<Self>> {
-        let Some((transaction, service, account)) = admit(job, account)? else { return Ok(None) };
+        let Some((service, account)) = service_of(job, account).filter(|_| pam::is_available()) else {
+            return Ok(None);
+        };
+        let copy = cannot_set_login_uid(service, account).then(ServicesWithoutLoginUid::create).transpose().context(
+            "cannot set the login uid, nor copy the PAM service to do without it; remove `pam_loginuid` from it",
+        )?;
+        let Some(transaction) = admit(service, account, copy.as_ref().map(|copy| &*copy.0))? else { return Ok(None) };
+        drop(copy);
         // The name is only for `ps`.
         let _ = nix::sys::prctl::set_name(c"solocron-pam");
         credentials::set_groups(&account.groups).context("cannot switch to its user")?;
-        unless_only_auditing(transaction.establish_credentials())
+        transaction
+            .establish_credentials()
             .with_context(|| failure(service, "cannot set the credentials of", account))?;
-        // The modules after that one are run regardless.
-        let is_bound_to_fail = cannot_set_login_uid(service, account);
-        let opened = unless_only_auditing(transaction.open_session());
-        if let Some(error) = opened.err().filter(|_| !is_bound_to_fail) {
+        if let Err(error) = transaction.open_session() {
             let _ = transaction.delete_credentials();
             return Err(error).with_context(|| failure(service, "cannot open a session for", account));
         }

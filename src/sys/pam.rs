@@ -1,14 +1,22 @@
 //! Calls Linux-PAM. The library is loaded when it is first needed, so neither the build nor the host has to have it.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::ptr;
 use std::sync::LazyLock;
 
+use anyhow::{Context, Result, ensure};
+
+/// Where services are defined, from the root. The first folder that has a file counts.
+pub const SERVICE_FOLDERS: [&str; 2] = ["etc/pam.d", "usr/lib/pam.d"];
+
 type Handle = *mut c_void;
 type Step = unsafe extern "C" fn(Handle, c_int) -> c_int;
+type StartInFolder =
+    unsafe extern "C" fn(*const c_char, *const c_char, *const Conversation, *const c_char, *mut Handle) -> c_int;
 
 const SUCCESS: c_int = 0;
-const SYSTEM_ERROR: c_int = 4;
 const CONVERSATION_ERROR: c_int = 19;
 const ITEM_TTY: c_int = 3;
 const ESTABLISH_CREDENTIALS: c_int = 0x2;
@@ -29,6 +37,8 @@ extern "C" fn refuse_to_converse(_: c_int, _: *const c_void, _: *mut c_void, _: 
 
 struct Library {
     start: unsafe extern "C" fn(*const c_char, *const c_char, *const Conversation, *mut Handle) -> c_int,
+    /// Since Linux-PAM 1.4.
+    start_confdir: Option<StartInFolder>,
     set_item: unsafe extern "C" fn(Handle, c_int, *const c_void) -> c_int,
     getenvlist: unsafe extern "C" fn(Handle) -> *const *const c_char,
     strerror: unsafe extern "C" fn(Handle, c_int) -> *const c_char,
@@ -61,6 +71,7 @@ fn load() -> Option<Library> {
         let library = library.as_ptr();
         Some(Library {
             start: function(library, c"pam_start")?,
+            start_confdir: function(library, c"pam_start_confdir"),
             set_item: function(library, c"pam_set_item")?,
             getenvlist: function(library, c"pam_getenvlist")?,
             strerror: function(library, c"pam_strerror")?,
@@ -77,26 +88,6 @@ pub fn is_available() -> bool {
     LIBRARY.is_some()
 }
 
-#[derive(Debug)]
-pub struct Error {
-    code: c_int,
-    message: String,
-}
-
-impl Error {
-    pub fn is_system_error(&self) -> bool {
-        self.code == SYSTEM_ERROR
-    }
-}
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Error {}
-
 /// One user's dealings with one service. Its modules may change anything about the calling process.
 pub struct Transaction {
     library: &'static Library,
@@ -104,40 +95,48 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    /// None if there is no library.
-    pub fn start(service: &str, user: &str) -> anyhow::Result<Option<Self>> {
+    /// Reads the service's files, from `folder` if it is given. None if there is no library.
+    pub fn start(service: &str, user: &str, folder: Option<&Path>) -> Result<Option<Self>> {
         let Some(library) = LIBRARY.as_ref() else { return Ok(None) };
         let (service, user) = (CString::new(service)?, CString::new(user)?);
+        let folder = folder.map(|folder| CString::new(folder.as_os_str().as_bytes())).transpose()?;
         let conversation = Conversation { function: refuse_to_converse, data: ptr::null_mut() };
         let mut transaction = Self { library, handle: ptr::null_mut() };
         // SAFETY: openlog keeps its string, which is static. PAM copies the rest.
         unsafe {
             // Modules log under cron's name, which is what filters and rules for the system's log expect.
             libc::openlog(c"CRON".as_ptr(), libc::LOG_PID, libc::LOG_CRON);
-            let started = (library.start)(service.as_ptr(), user.as_ptr(), &conversation, &mut transaction.handle);
+            let (service, user, handle) = (service.as_ptr(), user.as_ptr(), &mut transaction.handle);
+            let started = match &folder {
+                None => (library.start)(service, user, &conversation, handle),
+                Some(folder) => {
+                    let start = library.start_confdir.context("PAM before 1.4 cannot read a copy of the service")?;
+                    start(service, user, &conversation, folder.as_ptr(), handle)
+                }
+            };
             transaction.result(started)?;
             transaction.result((library.set_item)(transaction.handle, ITEM_TTY, c"cron".as_ptr().cast()))?;
         }
         Ok(Some(transaction))
     }
 
-    pub fn check_account(&self) -> Result<(), Error> {
+    pub fn check_account(&self) -> Result<()> {
         self.step(self.library.acct_mgmt, 0)
     }
 
-    pub fn establish_credentials(&self) -> Result<(), Error> {
+    pub fn establish_credentials(&self) -> Result<()> {
         self.step(self.library.setcred, ESTABLISH_CREDENTIALS)
     }
 
-    pub fn delete_credentials(&self) -> Result<(), Error> {
+    pub fn delete_credentials(&self) -> Result<()> {
         self.step(self.library.setcred, DELETE_CREDENTIALS)
     }
 
-    pub fn open_session(&self) -> Result<(), Error> {
+    pub fn open_session(&self) -> Result<()> {
         self.step(self.library.open_session, 0)
     }
 
-    pub fn close_session(&self) -> Result<(), Error> {
+    pub fn close_session(&self) -> Result<()> {
         self.step(self.library.close_session, 0)
     }
 
@@ -151,18 +150,16 @@ impl Transaction {
         }
     }
 
-    fn step(&self, step: Step, flags: c_int) -> Result<(), Error> {
+    fn step(&self, step: Step, flags: c_int) -> Result<()> {
         // SAFETY: the handle is the one that `pam_start` gave.
         self.result(unsafe { step(self.handle, flags | SILENT) })
     }
 
-    fn result(&self, code: c_int) -> Result<(), Error> {
-        if code == SUCCESS {
-            return Ok(());
-        }
+    fn result(&self, code: c_int) -> Result<()> {
         // SAFETY: this returns a static string for any code, and does not use the handle.
-        let message = unsafe { CStr::from_ptr((self.library.strerror)(self.handle, code)) };
-        Err(Error { code, message: message.to_string_lossy().into_owned() })
+        let message = || unsafe { CStr::from_ptr((self.library.strerror)(self.handle, code)) };
+        ensure!(code == SUCCESS, "{}", message().to_string_lossy());
+        Ok(())
     }
 }
 

@@ -80,6 +80,29 @@ fn jobs_go_on_in_a_container_that_can_neither_set_a_login_uid_nor_audit() {
     }
 }
 
+/// Runs `alice.job` as a container would that can neither set a login uid nor audit.
+fn run_in_container(machine: &Machine) -> Ran {
+    let run = "setpriv --bounding-set -audit_control,-audit_write solocron run --system alice.job";
+    machine.spool("alice", "# solocron: name = 'job'\n@daily true\n");
+    machine.sh(&format!("printf 4002 >/proc/self/loginuid; exec {run}"))
+}
+
+#[test]
+fn a_session_module_that_refuses_stops_the_job_in_such_a_container_too() {
+    let Some(machine) = Machine::with(Original::Debian12) else { return };
+    machine.sh("sed -i '1i session required pam_loginuid.so' /etc/pam.d/cron").expect(0);
+    run_in_container(&machine).expect(0);
+    machine.sh("echo session required pam_deny.so >>/etc/pam.d/common-session-noninteractive").expect(0);
+    assert_has(&run_in_container(&machine).expect(126).stderr, "cannot open a session for user alice");
+    assert_eq!(machine.sh("ls /run /dev/shm | grep -c solocron-pam").stdout, "0\n");
+}
+
+#[test]
+fn an_account_module_that_fails_bars_the_user_in_such_a_container_too() {
+    let Some(machine) = host("account required pam_exec.so /bin/false") else { return };
+    assert_has(&run_in_container(&machine).expect(126).stderr, "refuses user alice");
+}
+
 #[test]
 fn under_cronies_rules_roots_system_lines_have_no_session() {
     let Some(machine) = host("") else { return };

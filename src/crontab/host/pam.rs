@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Group;
 
 use crate::model::{PamService, Problem};
+use crate::sys::pam::SERVICE_FOLDERS;
 use crate::sys::user::Account;
 
 /// Debian's cron has the first, and cronie one of the others.
 const SERVICES: [&str; 3] = ["cron", "crond", "cronie"];
-const FOLDERS: [&str; 2] = ["etc/pam.d", "usr/lib/pam.d"];
 const MAX_INCLUDE_DEPTH: u32 = 4;
 
 /// The files of which one makes a host have such a service.
 pub fn service_files() -> impl Iterator<Item = PathBuf> {
-    SERVICES.into_iter().map(|service| Path::new("/").join(FOLDERS[0]).join(service))
+    SERVICES.into_iter().map(|service| Path::new("/").join(SERVICE_FOLDERS[0]).join(service))
 }
 
 /// The service of the host under `root`, if it has one.
@@ -101,7 +101,7 @@ fn stack(root: &Path, service: &str, depth: u32) -> Vec<String> {
         ["@include", other] | [_, "include" | "substack", other] if depth > 0 => stack(root, other, depth - 1),
         _ => vec![text],
     };
-    let file = FOLDERS.iter().map(|folder| root.join(folder).join(service)).find(|file| file.exists());
+    let file = SERVICE_FOLDERS.iter().map(|folder| root.join(folder).join(service)).find(|file| file.exists());
     file.iter().flat_map(|file| lines(file)).flat_map(expand).collect()
 }
 
