@@ -24,8 +24,7 @@ pub struct Base {
 /// Changes the defaults that do not suit this line.
 pub fn apply_defaults_for_command(job: &mut Job, entry: &Entry, calls: &[Call], base: &Base) {
     let Base { chooses_background, is_of_host, .. } = *base;
-    let words = || calls.iter().flat_map(|call| &call.words).flat_map(|word| word.split_whitespace());
-    if words().any(|word| word == "schedule:run") {
+    if calls.iter().any(runs_laravel_scheduler) {
         // Laravel starts whichever tasks are due in this minute, so a skipped slot would lose them.
         job.settings_mut().locking.overlap = Overlap::Allow;
     }
@@ -38,6 +37,21 @@ pub fn apply_defaults_for_command(job: &mut Job, entry: &Entry, calls: &[Call], 
     } else if chooses_background && ends_in_unconditional_ampersand(&entry.command) {
         job.settings_mut().supervision.background = Background::Wait;
     }
+}
+
+/// Whether a call has `artisan schedule:run`, also with `$ARTISAN` or inside a word that it gives to another shell.
+fn runs_laravel_scheduler(call: &Call) -> bool {
+    let mut words = call.words.iter().flat_map(|word| word.split_whitespace());
+    let mut previous = "";
+    while let Some(word) = words.next() {
+        match word {
+            "schedule:run" if previous.to_ascii_lowercase().contains("artisan") => return true,
+            "--env" => drop(words.next()),
+            _ if word.starts_with('-') => {}
+            _ => previous = word,
+        }
+    }
+    false
 }
 
 /// Also applies the line's standard input and cronie's `-n`.

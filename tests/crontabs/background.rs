@@ -46,11 +46,20 @@ fn watchdogs_run_parts_and_reboot_lines_start_daemons_freely_and_only_a_pile_is_
 }
 
 #[test]
-fn laravels_scheduler_may_overlap_under_any_shell() {
-    let lines = "SHELL=/usr/local/cpanel/bin/jailshell\n* * * * * php /a/artisan schedule:run\n\
-                 * * * * * docker exec app bash -lc 'php artisan schedule:run -q'\n* * * * * php /a/artisan queue:work\n";
-    let (jobs, _) = crate::parser::jobs_of(&[(None, solocron::model::Dialect::User.into(), lines)]);
-    assert_eq!(jobs.iter().map(|job| job.exclusive_lock().is_none()).collect::<Vec<_>>(), [true, true, false]);
+fn laravels_scheduler_may_overlap_under_any_shell_and_nothing_else_does() {
+    for (command, may_overlap) in [
+        ("php /a/artisan schedule:run", true),
+        ("docker exec app bash -lc 'php artisan schedule:run -q'", true),
+        ("php artisan --env production -q schedule:run", true),
+        ("$PHP $ARTISAN schedule:run", true),
+        ("php /a/artisan queue:work", false),
+        ("/opt/backup.sh; echo schedule:run done", false),
+        ("docker exec app bash -c 'php artisan migrate; echo schedule:run'", false),
+    ] {
+        let lines = format!("SHELL=/usr/local/cpanel/bin/jailshell\n* * * * * {command}\n");
+        let (jobs, _) = crate::parser::jobs_of(&[(None, solocron::model::Dialect::User.into(), &lines)]);
+        assert_eq!(jobs[0].exclusive_lock().is_none(), may_overlap, "{command}");
+    }
 }
 
 #[test]
