@@ -80,13 +80,20 @@ impl Address {
         json.ok()
     }
 
-    /// What to call it in the log, where no URL may appear.
-    pub fn label(&self) -> String {
+    /// What to call one of these settings' addresses where no URL may appear. A number is its place in `notify`.
+    pub fn label(&self, settings: &Settings) -> String {
         match self {
-            Self::Notify(Notify { target: Target::Webhook(_), .. }) => "the webhook".into(),
-            Self::Notify(Notify { target: Target::Command(_), .. }) => "the notify command".into(),
-            Self::Notify(Notify { target: Target::Mail(to), .. }) | Self::Mailto(Mail { to, .. }) => to.clone(),
-            Self::Ping(_) => "the ping URL".into(),
+            Self::Notify(entry) => {
+                let place = 1 + settings.alerts.notify.iter().take_while(|other| *other != entry).count();
+                let kind = match &entry.target {
+                    Target::Webhook(_) => "webhook",
+                    Target::Command(_) => "command",
+                    Target::Mail(to) => to,
+                };
+                format!("notify {place} ({kind})")
+            }
+            Self::Ping(_) => "ping".into(),
+            Self::Mailto(mail) => format!("MAILTO ({})", mail.to),
         }
     }
 

@@ -124,6 +124,7 @@ impl JobContext {
         for (name, value) in variables {
             environment.set(name, value);
         }
+        let program = argv.first().cloned().unwrap_or_default();
         let job = Job { command: Command::Argv(argv.into()), ..self.job.clone() };
         let launch = Launch::beside_runs(&job, self.account.as_ref(), [input.as_fd(), null.as_fd(), stderr.as_fd()]);
         let launched = launch.start(Variables::Complete(environment)).map_err(io_failure)?;
@@ -135,7 +136,7 @@ impl JobContext {
         let (status_sender, status) = mpsc::channel();
         std::thread::spawn(move || status_sender.send(waitpid(pid, None)));
         let (ending, is_permanent) = match status.recv_timeout(PROGRAM_TIMEOUT) {
-            Ok(Ok(WaitStatus::Exited(_, 0))) => return Ok(format!("{} exited with status 0", job.program())),
+            Ok(Ok(WaitStatus::Exited(_, 0))) => return Ok(format!("{program} exited with status 0")),
             Ok(Ok(WaitStatus::Exited(_, code))) => (format!("exited with status {code}"), is_refusal(code)),
             Ok(_) => ("was killed".into(), false),
             Err(_) => {
@@ -144,7 +145,7 @@ impl JobContext {
             }
         };
         let error_text = stderr_start.recv_timeout(STDERR_TIMEOUT).unwrap_or_default();
-        let cause = format!("{} {ending}: {}", job.program(), String::from_utf8_lossy(&error_text).trim());
+        let cause = format!("{program} {ending}: {}", String::from_utf8_lossy(&error_text).trim());
         Err(Failure { cause: cause.trim_end_matches([':', ' ']).to_owned(), is_permanent, retry_after: None })
     }
 }

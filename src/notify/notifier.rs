@@ -233,8 +233,8 @@ impl Notifier {
             self.notice(Level::Info, None, message.into());
         }
         for Dropped { notification, cause } in self.outbox.take_dropped() {
-            let address = route(&self.table, &notification).map(|(_, address)| address);
-            let message = format!("gave up sending {}: {cause}", describe(&notification, address.as_ref()));
+            let target = route(&self.table, &notification).map(|(job, address)| address.label(&job));
+            let message = format!("gave up sending {}: {cause}", describe(&notification, target));
             self.notice(Level::Error, notification.owner.as_ref(), message);
         }
         if !was_empty && self.outbox.is_empty() {
@@ -257,7 +257,7 @@ impl Notifier {
             let when = retry_after.map(|wait| format!(" in {}", format_duration(wait))).unwrap_or_default();
             let message = format!(
                 "cannot send {}, and will try again{when}: {cause}",
-                describe(&notification, Some(&request.address))
+                describe(&notification, Some(request.address.label(&request.job)))
             );
             self.notice(Level::Warning, notification.owner.as_ref(), message);
         }
@@ -335,11 +335,11 @@ fn route(table: &Table, notification: &Notification) -> Option<(Arc<Job>, Addres
     }
 }
 
-fn describe(notification: &Notification, address: Option<&Address>) -> String {
+fn describe(notification: &Notification, target: Option<String>) -> String {
     let subject = match notification.message {
         Message::Alert(_) => "an alert",
         Message::Ping(_) => "a ping",
         Message::Output(_) => "the output",
     };
-    address.map_or_else(|| subject.into(), |address| format!("{subject} to {}", address.label()))
+    target.map_or_else(|| subject.into(), |target| format!("{subject} to {target}"))
 }

@@ -97,7 +97,8 @@ impl DeliveryRequest {
         output: impl Fn(&Event, usize) -> Vec<u8>,
     ) -> Result<Payload, Failure> {
         let mut body = format!("{}\n", alert.text(&self.job));
-        if alert.job.is_some() {
+        // For a crontab's job, the text has that already.
+        if alert.job.is_some() && !self.job.origin.crontab {
             body += &format!("The job is at {}.\n", self.job.origin);
         }
         if let Some(tail) = output_tail(alert, MAIL_TAIL_BYTES, output) {

@@ -10,7 +10,7 @@ use super::alert::{Alert, AlertState};
 use super::notification::{Failure, Message};
 use super::payload::DeliveryRequest;
 use super::{formats, mail, webhook};
-use crate::model::{Format, Job, Name, Table, Target, TestReport, TestResult, Trouble};
+use crate::model::{Format, Job, Name, Table, TestReport, TestResult, Trouble};
 use crate::state::StateDir;
 use crate::sys::hostname;
 use crate::units::format_duration;
@@ -46,8 +46,9 @@ pub fn test_alerts(state: &StateDir, table: &Table, scope: TestScope) -> Vec<Tes
     };
     let (mut tests, mut seen) = (Vec::new(), HashSet::new());
     for (owner, job) in defaults.into_iter().chain(jobs.map(|job| (Some(job.name.clone()), job.clone()))) {
-        for (target, address) in addresses(&job) {
+        for address in addresses(&job) {
             if !(is_restricted && is_roots(&address)) && seen.insert(address.identity()) {
+                let target = address.label(&job);
                 let message = Message::Alert(Box::new(test_alert(owner.clone(), &address)));
                 let request = DeliveryRequest { state: state.clone(), job: job.clone(), address, message };
                 tests.push(TestAlert { owner: owner.clone(), target, is_for_named_job: is_named, request });
@@ -57,20 +58,9 @@ pub fn test_alerts(state: &StateDir, table: &Table, scope: TestScope) -> Vec<Tes
     tests
 }
 
-/// Each address with what to call it. A number is its place in `notify`.
-fn addresses(job: &Job) -> Vec<(String, Address)> {
-    let mut addresses = Vec::new();
-    for (place, entry) in (1..).zip(&job.alerts.notify) {
-        let label = match &entry.target {
-            Target::Webhook(_) => format!("notify {place} (webhook)"),
-            Target::Command(_) => format!("notify {place} (command)"),
-            Target::Mail(to) => format!("notify {place} ({to})"),
-        };
-        addresses.push((label, Address::Notify(entry.clone())));
-    }
-    addresses.extend(job.alerts.ping.clone().map(|url| ("ping".into(), Address::Ping(url))));
-    addresses.extend(job.alerts.mail.clone().map(|mail| (format!("MAILTO ({})", mail.to), Address::Mailto(mail))));
-    addresses
+fn addresses(job: &Job) -> impl Iterator<Item = Address> {
+    let notify = job.alerts.notify.iter().cloned().map(Address::Notify);
+    notify.chain(job.alerts.ping.clone().map(Address::Ping)).chain(job.alerts.mail.clone().map(Address::Mailto))
 }
 
 fn test_alert(job: Option<Name>, address: &Address) -> Alert {

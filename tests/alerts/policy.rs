@@ -168,8 +168,9 @@ fn a_bad_file_is_reported_to_the_defaults_and_once_to_each_address_of_its_own_jo
 fn a_waiting_notification_follows_its_address_through_a_reordering_and_a_correction() {
     let with = |list: [&str; 2]| job("a", |settings| settings.alerts.notify = list.map(Notify::mail).into());
     let channel = notifications(&with(["ops", "dba"]), [exit(Outcome::Failure)])[0].1.channel;
-    assert_eq!(channel.address(&with(["dba", "ops"])).unwrap().label(), "ops");
-    assert_eq!(channel.address(&with(["oops", "dba"])).unwrap().label(), "oops");
+    let label_among = |addresses| channel.address(&with(addresses)).unwrap().label(&with(addresses));
+    assert_eq!(label_among(["dba", "ops"]), "notify 2 (ops)");
+    assert_eq!(label_among(["oops", "dba"]), "notify 1 (oops)");
 }
 
 fn notification(job: &Arc<Job>, minute: i64) -> Notification {

@@ -97,7 +97,7 @@ fn an_alert_is_retried_through_a_crash_and_its_url_is_written_nowhere() {
     let sandbox = Sandbox::with_table(&notifying(&server, FAILING));
     let mut first = daemon(&sandbox);
     sandbox.run(&["run", "sync"]).expect(3);
-    first.await_output("cannot send an alert to the webhook, and will try again: it answered 503");
+    first.await_output("cannot send an alert to notify 1 (webhook), and will try again: it answered 503");
     eventually("a retry", || server.requests().len() > 1);
     eventually("the notification to be saved", || sandbox.read("state/alerts.json").contains(r#""outbox":[{"#));
     first.kill();
@@ -173,7 +173,7 @@ fn a_refusal_or_a_redirect_is_logged_and_not_retried() {
         let sandbox = Sandbox::with_table(&notifying(&server, FAILING));
         let daemon = daemon(&sandbox);
         sandbox.run(&["run", "sync"]).expect(3);
-        daemon.await_output(&format!("gave up sending an alert to the webhook: it answered {cause}"));
+        daemon.await_output(&format!("gave up sending an alert to notify 1 (webhook): it answered {cause}"));
         assert_eq!(server.requests().len(), 1);
     }
 }
@@ -251,7 +251,7 @@ fn a_command_gets_the_alert_on_stdin_and_in_variables_and_is_retried() {
     sandbox.run(&["run", "sync"]).expect(3);
     eventually("the command", || sandbox.read("told") == "sync new failure t\n");
     assert_eq!(serde_json::from_str::<Value>(&sandbox.read("json")).unwrap()["output"], "<!channel> row 7");
-    daemon.await_output("exited with status 9: not yet");
+    daemon.await_output("notify 1 (command), and will try again: /bin/sh exited with status 9: not yet");
 }
 
 #[test]

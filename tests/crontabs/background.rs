@@ -74,7 +74,7 @@ fn leftovers_that_pile_up_are_mailed_once_and_their_end_too() {
     assert_has(&mail, "leaves more processes behind with each run");
     assert_has(&mail, "piled_up=3Dwork");
     assert_has(&mail, "The job is: start-helper  /etc/cron.d/app:1");
-    assert!(!mail.contains("--slot"), "{mail}");
+    assert!(!mail.contains("--slot") && mail.matches("/etc/cron.d/app:1").count() == 1, "{mail}");
     machine.sandbox.release();
     eventually("the recovery", || {
         run();
