@@ -1,7 +1,7 @@
 //! `solocron notify --test`: sends a test to each target, and reports each answer.
 
 use std::io::{self, Write};
-use std::process::{ExitCode, Stdio};
+use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, bail};
 
@@ -11,9 +11,9 @@ use super::{job_name, print};
 use crate::control::{Frame, Reply, Request};
 use crate::model::text::printable;
 use crate::model::{Name, TestReport, TestResult};
-use crate::notify::{DeliveryRequest, Failure, TestScope, test_alerts};
+use crate::notify::{DeliveryOutput, TestScope, test_alerts};
 use crate::state::StateDir;
-use crate::sys::{fd, spawn};
+use crate::sys::spawn;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +54,12 @@ pub fn run(state: StateDir, Args { job, json, table, .. }: Args) -> Result<ExitC
         for test in tests {
             show(match test.skipped() {
                 Some(report) => report,
-                None => test.report(deliver_in_child(&test.request)?),
+                None => {
+                    let mut command = spawn::own_program();
+                    let output = DeliveryOutput::attach(&mut command, &test.request)?;
+                    command.status().context("cannot create a process")?;
+                    test.report(output.read())
+                }
             });
         }
     }
@@ -64,14 +69,6 @@ pub fn run(state: StateDir, Args { job, json, table, .. }: Args) -> Result<ExitC
         bail!("{owner} has no target for you to test; add one such as `notify = [{{ webhook = \"https://…\" }}]`");
     }
     Ok(if results.contains(&TestResult::Failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-/// A delivery may change its process's user, so each has its own.
-fn deliver_in_child(request: &DeliveryRequest) -> Result<Result<String, Failure>> {
-    let input = fd::memory_file(&serde_json::to_vec(request)?)?;
-    let output = spawn::own_program().arg("deliver").stdin(input).stderr(Stdio::inherit()).output();
-    let answer = output.context("cannot create a process")?.stdout;
-    Ok(serde_json::from_slice(&answer).unwrap_or_else(|_| Err(Failure::temporary("its process was killed"))))
 }
 
 fn print_report(screen: &mut Screen, report: &TestReport, json: bool) -> io::Result<()> {

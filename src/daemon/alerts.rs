@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::io::{BufReader, Seek};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,11 +19,11 @@ use super::reporter::Reporter;
 use super::scheduler::Scheduler;
 use crate::model::{Job, Level, Name, Table, TestReport};
 use crate::notify::{
-    Delivery, DeliveryRequest, Failure, Notification, Notifier, StoreNews, TestAlert, TestScope, test_alerts,
+    Delivery, DeliveryOutput, DeliveryRequest, Failure, Notification, Notifier, StoreNews, TestAlert, TestScope,
+    test_alerts,
 };
 use crate::state::{Snapshot, StateDir};
 use crate::sys::clock::uptime;
-use crate::sys::fd;
 use crate::sys::proc::Process;
 use crate::sys::signal::Signal;
 use crate::sys::spawn::{self, ProcessGroup};
@@ -199,14 +198,12 @@ impl Alerts {
     }
 
     async fn try_once(&self, request: &DeliveryRequest) -> Result<String, Failure> {
-        self.deliver_in_child(request).await.unwrap_or_else(|error| Err(Failure::temporary(format!("{error:#}"))))
+        self.run_child(request).await.map_err(|error| Failure::temporary(format!("{error:#}")))?.read()
     }
 
-    /// Returns the child's own result, or an error if it gave none.
-    async fn deliver_in_child(&self, request: &DeliveryRequest) -> Result<Result<String, Failure>> {
-        let (input, mut answer) = (fd::memory_file(&serde_json::to_vec(request)?)?, fd::memory_file(b"")?);
+    async fn run_child(&self, request: &DeliveryRequest) -> Result<DeliveryOutput> {
         let mut command = self.children.command();
-        command.arg("deliver").stdin(input).stdout(answer.try_clone()?);
+        let output = DeliveryOutput::attach(&mut command, request)?;
         let pid = spawn::start(&mut command, ProcessGroup::NewSession).context("cannot create a process")?;
         let (exit, child) = (self.children.exit_of(pid), Process::of(pid));
         drop(command);
@@ -215,7 +212,6 @@ impl Alerts {
         {
             child.id.signal(Signal::SIGKILL);
         }
-        answer.rewind()?;
-        serde_json::from_reader(BufReader::new(answer)).ok().context("the process that sends it hung or was killed")
+        Ok(output)
     }
 }

@@ -194,10 +194,10 @@ impl RequestHandler {
             return Ok(local);
         }
         let jobs = self.select_jobs(peer, name.as_ref())?;
-        if let (Some(_), [job], Some(listed)) = (&name, &jobs[..], local.jobs.iter_mut().find(|job| !job.removed))
+        if let (Some(_), [job]) = (&name, &jobs[..])
             && peer.may_read_file_of(job).await
         {
-            listed.command = Some(job.command_text());
+            local.show_command(job);
         }
         if jobs.iter().all(|job| job.store.lock_store.is_none()) {
             return Ok(local);

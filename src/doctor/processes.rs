@@ -12,11 +12,11 @@ use crate::crontab::host::cron::{self, OtherCron};
 use crate::lock::holder_of;
 use crate::state::StateDir;
 use crate::sys::flocks::{self, Flocked};
-use crate::sys::proc::Process;
+use crate::sys::proc::{self, Process};
 use crate::units::format_age;
 
 /// One process that waits for a lock is normal. This many are reported.
-const PILE_UP_COUNT: usize = 3;
+const MANY_WAITERS: usize = 3;
 
 /// Reports more than one cron daemon running or enabled.
 pub fn daemons(host: &HostFiles) -> Option<Finding> {
@@ -45,7 +45,7 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
     // By device and inode, the oldest holder of each file.
     let mut held: BTreeMap<(u64, u64), (Flocked, Process)> = BTreeMap::new();
     let mut processes: Vec<Process> = Process::all().collect();
-    processes.sort_by_key(|process| (process.started, process.id.pid));
+    proc::sort_oldest_first(&mut processes);
     for process in processes {
         for file in flocks::of(process.id.pid).unwrap_or_default() {
             held.entry((file.device, file.inode)).or_insert((file, process.clone()));
@@ -68,7 +68,7 @@ pub fn holders(state: &StateDir, triggers: &[Trigger]) -> Vec<Finding> {
         let waiting = waiters.get(&(file.device, file.inode)).into_iter().flatten();
         let mut waiting: Vec<Process> = waiting.filter_map(|pid| Process::of(*pid)).collect();
         waiting.sort_by_key(|waiter| waiter.started);
-        if waiting.len() >= PILE_UP_COUNT {
+        if waiting.len() >= MANY_WAITERS {
             let message = format!("{} processes are waiting for the lock {}", waiting.len(), file.path);
             let remedy =
                 "end the waiters, or they will all run in turn; then see why the holder is slow, and give flock -n";

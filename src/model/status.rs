@@ -32,6 +32,13 @@ impl Status {
         self.jobs.append(&mut self.removed);
         self.jobs.sort_by(|a, b| a.job.cmp(&b.job));
     }
+
+    /// Adds the whole command of a job that was asked for by name.
+    pub fn show_command(&mut self, job: &Job) {
+        if let Some(listed) = self.jobs.iter_mut().find(|listed| listed.job == job.name && !listed.removed) {
+            listed.command = Some(job.command_text());
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

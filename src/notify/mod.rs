@@ -6,7 +6,7 @@
 //!
 //! To add a kind of trouble:
 //!
-//! 1. Add a [`Trouble`] variant in `model/notify.rs`, from which `on` and the schema have it, and its headline in
+//! 1. Add a `Trouble` variant in `model/notify.rs`, from which `on` and the schema have it, and its headline in
 //!    `alert.rs`. If no output would show it, list it in `is_silent`, so that a crontab's `MAILTO` gets it.
 //! 2. Return it from `judge` in `trouble.rs`. Reminders follow, and the next success that is no trouble is the recovery.
 //! 3. The policy sees one event at a time. Trouble that arises while a run is running needs a timer, as `Slow` has in
@@ -32,6 +32,7 @@ mod alert;
 mod answer;
 mod chain;
 mod chat;
+mod child;
 mod deliver;
 mod formats;
 mod http;
@@ -55,6 +56,7 @@ pub use address::{Address, Channel};
 pub use alert::{Alert, AlertState};
 pub use answer::MAX_RETRY_AFTER;
 pub use chain::Dependents;
+pub use child::DeliveryOutput;
 pub use deliver::deliver;
 pub use formats::recognise;
 pub use incident::IncidentTracker;
@@ -65,5 +67,3 @@ pub use outbox::{Dropped, Outbox};
 pub use payload::{DeliveryRequest, Payload};
 pub use policy::{Policy, StoreNews};
 pub use test_alerts::{TestAlert, TestScope, test_alerts};
-
-pub use crate::model::Trouble;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::dir::StateDir;
 use super::lines::Lines;
 use super::log::{self, Entry, Files};
-use super::position::{self, Position, inode};
+use super::position::{self, Position, file_id};
 
 /// A position in each of a log's files: after the clock is set back, an older file grows again.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -143,14 +143,14 @@ impl Cursor {
     /// The position in the file with this head. If someone has left a copy of it in the folder, there are two.
     fn with_head(&self, head: Option<u64>, found: &Metadata) -> Option<&Position> {
         let candidates = self.positions.values().filter(|position| head.is_some() && position.head == head);
-        candidates.max_by_key(|position| (position.inode == inode(found), position.offset))
+        candidates.max_by_key(|position| (position.inode == file_id(found), position.offset))
     }
 
     /// Finds the file of each position that 0.1.0 stored: by its inode or, in a copy of the folder, by its name.
     fn positions_without_head<'a>(&self, files: &'a Files) -> HashMap<&'a String, &Position> {
         let mut matched = HashMap::new();
         for (name, position) in self.positions.iter().filter(|(_, position)| position.head.is_none()) {
-            let by_inode = || files.iter().find(|(_, found)| inode(found) == position.inode).map(|(name, _)| name);
+            let by_inode = || files.iter().find(|(_, found)| file_id(found) == position.inode).map(|(name, _)| name);
             // If it has been rotated since, it is the first file of its day that the cursor does not know.
             let day = name.trim_end_matches("jsonl");
             let is_same =

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use tracing_appender::rolling::{RollingFileAppender, Rotation};
 
 use super::dir::{StateDir, sync_folder};
-use super::position::inode;
+use super::position::file_id;
 use super::unlogged;
 use crate::model::{Event, EventKind, Notice};
 
@@ -128,7 +128,8 @@ impl<E: Entry> Writer<E> {
     fn appender(&mut self) -> io::Result<&mut RollingFileAppender> {
         self.state.verify()?;
         let folder = self.state.log_dir();
-        let todays_file = || fs::metadata(folder.join(file_name::<E>(Timestamp::now()))).ok().map(|file| inode(&file));
+        let todays_file =
+            || fs::metadata(folder.join(file_name::<E>(Timestamp::now()))).ok().map(|file| file_id(&file));
         let before = todays_file();
         let appender = match self.appender.take().filter(|(_, file)| file.is_some() && *file == before) {
             Some(kept) => kept,
@@ -163,7 +164,7 @@ fn sync_log<E: Entry>(state: &StateDir) -> io::Result<()> {
     *synced = with_files::<E, _>(state, |files| {
         let mut has_new_file = false;
         for (name, found) in &files {
-            let length = synced.get(&inode(found));
+            let length = synced.get(&file_id(found));
             let is_old = || Timestamp::now().as_second() - found.ctime() > WRITEBACK_SECONDS;
             if length.map_or_else(is_old, |length| *length == found.len()) {
                 continue;
@@ -179,7 +180,7 @@ fn sync_log<E: Entry>(state: &StateDir) -> io::Result<()> {
                 sync_folder(folder).map_err(|error| failure("sync", folder, error))?;
             }
         }
-        Ok(files.values().map(|found| (inode(found), found.len())).collect())
+        Ok(files.values().map(|found| (file_id(found), found.len())).collect())
     })?;
     Ok(())
 }
@@ -249,7 +250,7 @@ fn names<E: Entry>(state: &StateDir) -> io::Result<BTreeMap<String, u64>> {
 /// Fails with `NotFound` if the name has gone since it was listed, or has passed to another file.
 pub(super) fn open_listed(path: &Path, listed: &Metadata) -> io::Result<File> {
     let file = File::open(path)?;
-    if inode(&file.metadata()?) == inode(listed) { Ok(file) } else { Err(io::ErrorKind::NotFound.into()) }
+    if file_id(&file.metadata()?) == file_id(listed) { Ok(file) } else { Err(io::ErrorKind::NotFound.into()) }
 }
 
 /// The same kind of error, with the action and the path in its message.

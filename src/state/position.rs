@@ -16,7 +16,7 @@ const TAIL_BYTES: u64 = 256;
 /// One that 0.1.0 stored has neither `head` nor `tail`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Position {
-    /// See [`inode`]. It spares opening a file that has not grown, and does not survive a copy.
+    /// See [`file_id`]. It spares opening a file that has not grown, and does not survive a copy.
     #[serde(rename = "file")]
     pub inode: u64,
     pub offset: u64,
@@ -31,12 +31,12 @@ pub struct Position {
 impl Position {
     pub fn at(file: &File, found: &Metadata, offset: u64) -> io::Result<Self> {
         let tail = Some(stable_hash([bytes_before(file, offset)?]));
-        Ok(Self { inode: inode(found), offset, head: head(file)?, tail })
+        Ok(Self { inode: file_id(found), offset, head: head(file)?, tail })
     }
 
     /// Whether this is the end of a file, which is then known not to have changed.
     pub fn is_end_of(&self, found: &Metadata) -> bool {
-        self.tail.is_some() && self.inode == inode(found) && self.offset == found.len()
+        self.tail.is_some() && self.inode == file_id(found) && self.offset == found.len()
     }
 
     /// Whether the file still has what was read up to here.
@@ -58,7 +58,7 @@ pub fn head(file: &File) -> io::Result<Option<u64>> {
 }
 
 /// An inode number alone can be reused by the next file, so the time of creation is mixed in.
-pub fn inode(file: &Metadata) -> u64 {
+pub fn file_id(file: &Metadata) -> u64 {
     let born = file.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
     file.ino() ^ born.as_nanos() as u64
 }

@@ -23,7 +23,7 @@ struct LiveRuns {
 /// The status of the jobs that are `wanted`, and of all that have been removed, as this host knows it.
 pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) -> Status {
     let (now, table) = (Timestamp::now(), engine.table());
-    let mut runs = live_runs(engine, now);
+    let mut runs = runs_by_job(engine, now);
     let mut slot_cache = SlotCache::default();
     let mut jobs = Vec::new();
     for job in table.jobs.iter().filter(|job| wanted(job)) {
@@ -102,7 +102,7 @@ fn status_of_runs(job: Name, LiveRuns { mut running, waiting }: LiveRuns, now: T
 }
 
 /// Every run that has not ended, once.
-fn live_runs(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
+fn runs_by_job(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
     let open_runs = engine.ledger().open_runs();
     let mut by_job: HashMap<Name, LiveRuns> = HashMap::new();
     let mut listed: HashSet<RunId> = HashSet::new();

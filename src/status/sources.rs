@@ -49,8 +49,8 @@ pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) 
     let health = Health { problems, ..Health::default() };
     let mut status = assemble(&engine, health, wanted);
     status.include_removed(|job| name.is_none_or(|name| *name == job.job));
-    if let (Some(_), [job], [listed]) = (name, &jobs[..], &mut status.jobs[..]) {
-        listed.command = Some(job.command_text());
+    if let (Some(_), [job]) = (name, &jobs[..]) {
+        status.show_command(job);
     }
     match name {
         Some(name) if status.jobs.is_empty() => Err(unknown_job(name, table.jobs.iter().map(|job| &job.name))),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use solocron::model::*;
-use solocron::notify::{AlertState, Channel, Failure, Message, Notification, Outbox, Policy, Trouble};
+use solocron::notify::{AlertState, Channel, Failure, Message, Notification, Outbox, Policy};
 
 pub fn job(name: &str, change: impl FnOnce(&mut Settings)) -> Arc<Job> {
     let mut settings = Settings::default();

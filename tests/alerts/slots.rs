@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use solocron::model::*;
 use solocron::notify::AlertState::{New, Recovered};
-use solocron::notify::{Alert, AlertState, Channel, Message, Policy, Trouble};
+use solocron::notify::{Alert, AlertState, Channel, Message, Policy};
 
 use crate::policy::{at, busy, event, exit, notifying, start};
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
+use crate::crontab::host::{is_alpine, is_debian};
 use crate::model::{CronFlags, Dialect};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,7 +86,7 @@ impl Cron {
                 let no_mail = has("s") || value("m").is_some_and(|mailer| mailer == "off");
                 CommandLine {
                     foreground: has("f") || has("n") || value("x").is_some(),
-                    dialect: is_alpine().then_some(Dialect::User),
+                    dialect: is_alpine(Path::new("/")).then_some(Dialect::User),
                     flags: CronFlags { no_mail, any_file: has("p"), inherit_path: has("P"), ..CronFlags::default() },
                     unused_mail_option: (value("m").is_some() && !no_mail).then_some('m'),
                     ..CommandLine::default()
@@ -111,21 +112,16 @@ impl Cron {
     }
 }
 
-fn is_alpine() -> bool {
-    Path::new("/etc/alpine-release").exists()
-}
-
 /// The crons that go by this name, the most likely on this host first.
 fn candidates(name: &str) -> &'static [Cron] {
     if name == "cron" {
         // SUSE's is cronie.
-        let is_debian = Path::new("/etc/debian_version").exists();
-        return if is_debian { &[Cron::Debian, Cron::Cronie] } else { &[Cron::Cronie, Cron::Debian] };
+        return if is_debian(Path::new("/")) { &[Cron::Debian, Cron::Cronie] } else { &[Cron::Cronie, Cron::Debian] };
     }
     let packages = fs::read_to_string("/lib/apk/db/installed").unwrap_or_default();
     if packages.contains("\nP:dcron\n") {
         &[Cron::Dcron, Cron::Busybox, Cron::Cronie]
-    } else if is_alpine() && !packages.contains("\nP:cronie\n") {
+    } else if is_alpine(Path::new("/")) && !packages.contains("\nP:cronie\n") {
         &[Cron::Busybox, Cron::Cronie, Cron::Dcron]
     } else {
         &[Cron::Cronie, Cron::Busybox, Cron::Dcron]

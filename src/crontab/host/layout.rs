@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::distribution::{is_alpine, is_debian};
 use super::{debian_version, pam};
 use crate::model::{CronFlags, Dialect, PamService};
 use crate::sys::file;
@@ -54,8 +55,8 @@ impl Layout {
     pub fn of(root: &Path, dialect: Option<Dialect>, spool: Option<&Path>) -> Self {
         let flavour = match dialect {
             Some(Dialect::Busybox) => Flavour::Busybox,
-            None if root.join("etc/alpine-release").exists() => Flavour::Busybox,
-            _ if root.join("etc/debian_version").exists() => Flavour::Debian,
+            None if is_alpine(root) => Flavour::Busybox,
+            _ if is_debian(root) => Flavour::Debian,
             _ => Flavour::Cronie,
         };
         let own = match flavour {

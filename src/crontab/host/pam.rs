@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::Group;
 
+use super::distribution::is_debian;
 use crate::model::{PamService, Problem};
 use crate::sys::pam::SERVICE_FOLDERS;
 use crate::sys::user::Account;
@@ -121,7 +122,7 @@ fn is_limited(domain: &str, account: &Account) -> bool {
         None => false,
     };
     // Debian's module leaves root out of wildcards and groups.
-    let is_covered = account.uid != 0 || !Path::new("/etc/debian_version").exists();
+    let is_covered = account.uid != 0 || !is_debian(Path::new("/"));
     match domain.strip_prefix('@') {
         Some(group) => is_covered && (in_range(group, account.gid) || in_group(group, account)),
         None => domain == account.name || in_range(domain, account.uid) || is_covered && domain == "*",

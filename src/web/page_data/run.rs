@@ -80,7 +80,7 @@ pub fn run(
         "has_store": job.is_some_and(Job::has_store),
         "answer": answer,
         "waits": waits_of(events),
-        "holder": holder_of(events),
+        "holder": blocking_run(events),
         "previous": previous,
         "next": next,
         "output": output,
@@ -101,7 +101,7 @@ fn timing_of(job: &Job, table: &Table) -> Timing {
 }
 
 /// The run that held this one's lock, with its job.
-fn holder_of(events: &[Event]) -> Option<serde_json::Value> {
+fn blocking_run(events: &[Event]) -> Option<serde_json::Value> {
     events.iter().rev().find_map(|event| {
         let holder = match &event.kind {
             EventKind::Queue { holder, .. } => holder,
