@@ -10,9 +10,10 @@ use jiff::Timestamp;
 use super::context::{Context, JobOrAll, TableArgs};
 use super::{job_name, print};
 use crate::control::Request;
+use crate::crontab::edits;
 use crate::fleet;
 use crate::model::{Author, Level, Milestone, Name, Notice, Pause};
-use crate::state::{StateDir, log};
+use crate::state::{StateDir, log, pauses};
 use crate::sys::{hostname, user};
 use crate::units::parse_duration;
 
@@ -82,8 +83,15 @@ fn set(
 }
 
 fn set_without_daemon(context: &Context, job: Option<&Name>, pause: Option<&Pause>, author: &Author) -> Result<String> {
-    let (table, jobs) = context.jobs_with_store(job)?;
+    let (mut table, jobs) = context.jobs_with_store(job)?;
+    edits::follow_last_daemon(&context.state, &mut table);
     fleet::pause::set(&context.state, &table, &jobs, job.is_none(), pause)?;
+    // The next daemon follows each line from the name that the last one knew, however often it is edited until then.
+    let edited = || jobs.iter().filter_map(|job| table.earlier_names.get_key_value(&job.name));
+    match pause {
+        Some(_) => pauses::rename(&context.state, edited())?,
+        None => drop(pauses::change(&context.state, edited().map(|(_, earlier)| earlier), None)?),
+    }
     let summary = Pause::summary(pause, &jobs, &print::zone());
     let notice = Notice::new(Timestamp::now(), Level::Info, None, Pause::log_message(pause, &summary, author));
     // The change is in force, whether or not it can be logged.

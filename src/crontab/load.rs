@@ -21,6 +21,7 @@ pub fn load(sources: &Sources, loaded: &mut Loaded) {
     }
     let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).collect();
     let load_host_jobs = other_cron.is_none() || sources.preview;
+    loaded.table.left_to_cron = !load_host_jobs;
     let earlier_problems = loaded.problems.len();
     let Crontabs { jobs: mut merged, crontabs, .. } = collect(sources, loaded, inherited, load_host_jobs);
     if let Some(crontab) = crontabs.first().filter(|_| sources.flags.supercronic) {

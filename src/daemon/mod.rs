@@ -72,6 +72,7 @@ use state_lock::{LockedState, StateLock};
 use supervisor::Supervisor;
 use tokio::task::spawn_local;
 
+use crate::crontab::edits;
 use crate::engine::{Engine, Input};
 use crate::model::{Level, Milestone, Sources};
 use crate::run::Cgroups;
@@ -134,7 +135,7 @@ async fn start(
     disk: Rc<Disk>,
     reporter: &Rc<Reporter>,
 ) -> Result<Shutdown> {
-    let Loaded { table, problems, watch: watched, retry, .. } = loaded;
+    let Loaded { mut table, problems, watch: watched, retry, .. } = loaded;
     let Options { sources, listen, detach_runs, .. } = options;
     let (jobs, folder) = (count(table.jobs.len() as u64, "job"), state.root().display());
     let started = format!(
@@ -148,9 +149,8 @@ async fn start(
         // It may have been killed between starting its command and logging that.
         ledger.note_unlogged_start(time);
     }
+    let absent_lines = edits::follow_last_daemon(&state, &mut table);
     let table = Arc::new(table);
-    let renames = renames::since_last_daemon(&state, &table);
-    ledger.follow_renames(&table, renames.iter().map(|it| (&it.from, &it.to)));
     let engine = Engine::new(table.clone(), ledger, hostname(), random_generator());
     let events = Rc::new(EventFeed::new(follower));
     let children = Rc::new(Children::new()?);
@@ -172,7 +172,7 @@ async fn start(
     let (reloads, reload_requests) = ReloadHandle::new();
     reporter.milestone(Milestone::DaemonStarted, started);
     reporter.set_problems(problems);
-    renames::record(&state, &disk, reporter, renames, table);
+    renames::announce(&state, &disk, reporter, &table);
     if let Some(warning) = warning {
         reporter.notice(Level::Warning, None, warning);
     }
@@ -234,7 +234,7 @@ async fn start(
     spawn_local(ledger.clone().follow_log());
     spawn_local(log_sync::run(state.clone(), events.clone(), reporter.clone()));
     spawn_local(prestart::run(scheduler.clone(), launcher, pacer));
-    spawn_local(reloader.run(retry));
+    spawn_local(reloader.run(retry, absent_lines));
     spawn_local(readiness::run(scheduler.tables(), reporter.clone()));
     spawn_local(retention::run(state, scheduler.clone(), ledger.clone(), events, children.clone(), reporter.clone()));
     spawn_local(alerts.clone().run());

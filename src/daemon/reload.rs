@@ -18,7 +18,7 @@ use super::reporter::Reporter;
 use super::scheduler::Scheduler;
 use super::state_lock::LockedState;
 use super::systemd;
-use crate::crontab::edits;
+use crate::crontab::edits::{self, Lines};
 use crate::engine::Input;
 use crate::model::{Level, Milestone, Name, Sources, Table};
 use crate::sys::thread::run_blocking;
@@ -69,8 +69,10 @@ impl Reloader {
         Self { sources, watcher, watched, requests, pending: Vec::new(), locked_state, scheduler, reporter }
     }
 
-    /// The task. `should_retry` is [`Loaded::retry`] of the table that the daemon started with.
-    pub async fn run(mut self, mut should_retry: bool) {
+    /// The task. `should_retry` is [`Loaded::retry`] of the table that the daemon started with, and for
+    /// `absent_lines` see [`edits::follow_last_daemon`].
+    pub async fn run(mut self, mut should_retry: bool, mut absent_lines: Lines) {
+        self.locked_state.save_renames(absent_lines.clone()).await;
         self.update_watches().await;
         let mut is_due = self.was_saved_since_start();
         loop {
@@ -88,7 +90,7 @@ impl Reloader {
             self.locked_state.restore().await;
             let loaded = self.load_when_stable().await;
             should_retry = loaded.retry;
-            let summary = self.apply(loaded);
+            let summary = self.apply(loaded, &mut absent_lines).await;
             systemd::set_status(self.scheduler.table().jobs.len(), &self.reporter);
             for request in self.pending.drain(..) {
                 let _ = request.send(summary.clone());
@@ -187,7 +189,7 @@ impl Reloader {
     }
 
     /// Puts a good table in force, logs what has changed, and returns the summary.
-    fn apply(&self, Loaded { table, problems, rejected, .. }: Loaded) -> String {
+    async fn apply(&self, Loaded { mut table, problems, rejected, .. }: Loaded, absent_lines: &mut Lines) -> String {
         let (old, was_asked) = (self.scheduler.table(), !self.pending.is_empty());
         let had_errors = self.reporter.table_errors() > 0;
         let has_new_problems = self.reporter.set_problems(problems);
@@ -205,15 +207,12 @@ impl Reloader {
         self.scheduler.input(Input::Tick);
         let other_keys_differ = (old.listen, old.retention, &old.defaults, &old.system_defaults, &old.secret_variables)
             != (table.listen, table.retention, &table.defaults, &table.system_defaults, &table.secret_variables);
-        if changes.is_some() || other_keys_differ {
-            let renames = edits::between(&old, &table);
-            self.scheduler
-                .engine_mut()
-                .ledger_mut()
-                .follow_renames(&table, renames.iter().map(|it| (&it.from, &it.to)));
+        if changes.is_some() || other_keys_differ || old.left_to_cron != table.left_to_cron {
+            *absent_lines = edits::follow_reload(&old, std::mem::take(absent_lines), &mut table);
             self.scheduler.input(Input::Table(Arc::new(table)));
             self.locked_state.save_last_table();
-            self.locked_state.record_renames(renames);
+            self.locked_state.announce_renames();
+            self.locked_state.save_renames(absent_lines.clone()).await;
         }
         if rejected { REJECTED.into() } else { summary }
     }

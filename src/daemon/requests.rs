@@ -188,8 +188,7 @@ impl RequestHandler {
         self.ledger.read_log().await;
         let is_asked_for = |job: &Name| name.as_ref().is_none_or(|name| name == job);
         let mut local = self.scheduler.status(|job| is_asked_for(&job.name) && peer.owns(job));
-        let is_edited = |job: &Name| is_asked_for(self.scheduler.engine().ledger().present_name(job));
-        local.include_removed(|job| (is_asked_for(&job.job) || is_edited(&job.job)) && peer.owns_removed(job));
+        local.include_removed(|job| is_asked_for(&job.job) && peer.owns_removed(job));
         if local.jobs.iter().all(|job| job.removed) && !local.jobs.is_empty() {
             return Ok(local);
         }

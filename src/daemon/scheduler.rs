@@ -256,7 +256,8 @@ impl Scheduler {
             EventKind::Start { attempt, .. } => Some(attempt),
             _ => None,
         });
-        let (attempt, job) = (started.unwrap_or(0).max(spec.attempt), self.table().job(&spec.job).cloned());
+        let attempt = started.unwrap_or(0).max(spec.attempt);
+        let job = self.table().job(self.engine().ledger().present_name(&spec.job)).cloned();
         let delay =
             job.filter(|_| spec.trigger.has_slots()).and_then(|job| job.supervision.delay_before_retry(attempt));
         let retry_in_ms = delay.map(|delay| delay.as_millis() as u64);

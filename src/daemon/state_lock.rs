@@ -17,7 +17,7 @@ use super::disk::Disk;
 use super::requests::RequestHandler;
 use super::{renames, server};
 use crate::control::{self, PUBLIC_SOCKET};
-use crate::crontab::edits::Rename;
+use crate::crontab::edits::Lines;
 use crate::model::Level;
 use crate::state::{LastTable, Starting, StateDir, pauses};
 use crate::sys::clock::uptime;
@@ -142,9 +142,14 @@ impl LockedState {
         drop(self.disk.submit(move || last.save(&state)));
     }
 
-    pub fn record_renames(&self, renames: Vec<Rename>) {
+    pub fn announce_renames(&self) {
         let RequestHandler { state, scheduler, reporter, .. } = &*self.handler;
-        renames::record(state, &self.disk, reporter, renames, scheduler.table());
+        renames::announce(state, &self.disk, reporter, &scheduler.table());
+    }
+
+    pub async fn save_renames(&self, absent: Lines) {
+        let RequestHandler { state, scheduler, ledger, .. } = &*self.handler;
+        renames::save(state, &self.disk, ledger, scheduler.table(), absent).await;
     }
 
     fn report(&mut self, error: Option<anyhow::Error>) {

@@ -121,8 +121,8 @@ impl ActiveRuns {
         Some(removed)
     }
 
-    /// Makes each run count against the lock and pool that its job has now. If the job's name is gone, that is the lock of any
-    /// job that it may have been renamed to.
+    /// Makes each run count against the lock and pool that its job has now. If the job's name is gone, that is its edited
+    /// line, and any other job that it may have been renamed to.
     pub fn follow_jobs(&mut self, context: &Context, ledger: &Ledger, runs: &[RunId]) {
         let table = &context.table;
         let by_fingerprint = std::cell::LazyCell::new(|| {
@@ -135,18 +135,20 @@ impl ActiveRuns {
                 self.count_against_job(*run, job);
                 continue;
             }
+            let edited = table.job(ledger.present_name(&active.spec.job));
             let fingerprints = match &active.job {
                 JobIdentity::Job(job) => job.fingerprints(),
                 JobIdentity::Fingerprints(fingerprints) => fingerprints.clone(),
             };
             // A job with the same command that was in the table before the run began is another job, not a new name.
             let began = context.now.wall - context.now.uptime.saturating_sub(active.spec.due);
-            for (fingerprint, job) in by_fingerprint.iter() {
-                if fingerprints.contains(fingerprint)
-                    && ledger.slots(&job.name).is_none_or(|slots| slots.since >= began)
-                {
-                    self.count_against_job(*run, job);
-                }
+            let is_new = |job: &Job| {
+                table.earlier_names.contains_key(&job.name)
+                    || ledger.slots(&job.name).is_none_or(|it| it.since >= began)
+            };
+            let similar = by_fingerprint.iter().filter(|(hash, job)| fingerprints.contains(hash) && is_new(job));
+            for job in edited.into_iter().chain(similar.map(|(_, job)| *job)) {
+                self.count_against_job(*run, job);
             }
         }
     }

@@ -227,8 +227,9 @@ impl Agenda {
             let schedule = job.schedule_hash();
             let slots = &mut self.ledger.accounts.entry(job.name.clone()).or_default().slots;
             // A job that returns owes the slots of its absence, unless its schedule has changed or cron may have run it.
-            if previous.position(&job.name).is_none() {
-                slots.take_if(|slots| job.process.fresh_env || slots.schedule != schedule);
+            let was_in_table = |name: &Name| previous.position(name).is_some();
+            if !was_in_table(&job.name) && !table.earlier_names.get(&job.name).is_some_and(was_in_table) {
+                slots.take_if(|slots| previous.left_to_cron && job.process.fresh_env || slots.schedule != schedule);
             }
             slots.get_or_insert(SlotAccount { since: now, through: now, schedule, rewound: None }).schedule = schedule;
         }
@@ -278,7 +279,10 @@ impl Agenda {
         } else {
             lateness < MINUTE || lateness < THREE_HOURS && timetable.is_fixed_time(slots.last)
         };
+        // Only its claim would show that an uncertain slot has started, and that is under the line's earlier name.
+        let may_have_run = slots.last <= uncertain_until && context.table.earlier_names.contains_key(&job.name);
         let catches_up = cause != Lateness::Downtime { may_catch_up: false }
+            && !may_have_run
             && job.timing.catch_up.is_some_and(|max_age| lateness.unsigned_abs() <= max_age);
         if !still_runs && !catches_up {
             found.extend(missed(job, timetable, after, slots.last, uncertain_until));

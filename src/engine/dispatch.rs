@@ -29,9 +29,10 @@ pub struct Dispatch<'a> {
 impl Dispatch<'_> {
     /// Acts on what the agenda has found. `is_recovering` is set for what a daemon finds as it starts.
     pub fn due(&mut self, found: Vec<Due>, is_recovering: bool) {
+        let job_and_slot = |spec: &RunSpec| Some((self.ledger.present_name(&spec.job).clone(), spec.slot?));
         // A run of the last daemon can be running while its `start` still waits for the disk.
         let running: BTreeSet<(Name, Timestamp)> = match is_recovering {
-            true => self.registry.launched().filter_map(|(spec, _)| Some((spec.job.clone(), spec.slot?))).collect(),
+            true => self.registry.launched().filter_map(|(spec, _)| job_and_slot(spec)).collect(),
             false => BTreeSet::new(),
         };
         let (table, mut slot_cache) = (self.context.table.clone(), SlotCache::default());
@@ -96,13 +97,19 @@ impl Dispatch<'_> {
 
     /// Takes up the run that an event leaves owed.
     pub fn resume(&mut self, event: &Event) {
+        let successor = self.ledger.successor(&self.context.table, &event.job);
+        let event = &Event { job: successor.unwrap_or(&event.job).clone(), ..event.clone() };
         let Some(Owed { spec, wait, not_before, .. }) = Owed::of(self.context, event) else { return };
+        // Only its claim would show that it has started just before a crash, and that is under the earlier name.
+        let may_have_run = successor.is_some() && event.time <= self.ledger.uncertain_until;
         let booted = self.context.now.wall - self.context.now.uptime;
         if self.ledger.overtaken.contains(&spec.run) {
             self.context.log(&spec, EventKind::skip(Reason::Claimed, None));
         } else if spec.trigger == Trigger::Boot && event.time < booted {
             // This boot has a run of its own.
             self.context.log(&spec, EventKind::skip(Reason::Cancelled, None));
+        } else if let Some(slot) = spec.slot.filter(|_| may_have_run) {
+            self.context.log(&spec, EventKind::Missed { count: 1, first: slot, last: slot, uncertain: true });
         } else {
             self.registry.resume(self.context, self.ledger, spec, wait, not_before);
         }

@@ -4,6 +4,7 @@
 //! The ledger is saved only now and then. Applying the events logged since brings it up to date, so a tick costs no
 //! write beyond its events, and no crash can make the ledger disagree with the log.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
@@ -54,7 +55,7 @@ pub struct Ledger {
     #[serde(skip)]
     closed_early: BTreeSet<RunId>,
     /// What the jobs of edited crontab lines are called now. A run keeps the name under which it began.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     later_names: BTreeMap<Name, Name>,
     /// The daemon has started, and has accounted for the time that it was down.
     #[serde(skip)]
@@ -118,6 +119,18 @@ impl SlotAccount {
 }
 
 impl Account {
+    /// Takes over the account that a job had under an earlier name. What it has under its present `name` is newer.
+    fn inherit(&mut self, name: &Name, mut earlier: Self) {
+        let blocked = earlier.blocked.iter_mut().map(|blocked| &mut blocked.latest);
+        for event in earlier.last_exit.as_deref_mut().into_iter().chain(blocked) {
+            event.job = name.clone();
+        }
+        self.slots = self.slots.take().or(earlier.slots);
+        self.last_exit = self.last_exit.take().or(earlier.last_exit);
+        self.blocked = self.blocked.take().or(earlier.blocked);
+        self.last_success = self.last_success.or(earlier.last_success);
+    }
+
     fn note_success(&mut self, event: &Event) {
         if let EventKind::Exit(exit) = &event.kind
             && exit.outcome == Outcome::Success
@@ -130,16 +143,12 @@ impl Account {
 impl Ledger {
     /// Updates the ledger with a logged event. For a skip, returns the series of skips that it extends.
     pub fn apply(&mut self, event: &Event) -> Option<&Blocked> {
+        let (as_logged, event) = (event, &*self.under_present_name(event));
         self.settle_slot(event);
-        self.follow_run(event);
-        self.chains.apply(event);
+        self.follow_run(as_logged);
+        self.chains.apply(as_logged);
         if !event.is_about_job() {
             return None;
-        }
-        if let (EventKind::Exit(_), Some(later)) = (&event.kind, self.later_names.get(&event.job))
-            && let Some(account) = self.accounts.get_mut(later)
-        {
-            account.last_exit = Some(Box::new(Event { job: later.clone(), ..event.clone() }));
         }
         // Until recovery it is not known which jobs the table has, so each job in the log gets an account.
         let account = if self.recovered {
@@ -154,26 +163,65 @@ impl Ledger {
         Blocked::follow(&mut account.blocked, event)
     }
 
-    /// Gives each job that is about to enter the table the last exit that it had under its earlier name, and those to come.
-    pub fn follow_renames<'a>(&mut self, table: &Table, renames: impl Iterator<Item = (&'a Name, &'a Name)>) {
-        let renames: BTreeMap<&Name, &Name> = renames.collect();
-        let with_runs: BTreeSet<&Name> = self.open.values().map(|run| &run.start.job).collect();
+    /// Moves all that is known of each edited line to its name in `table`, which is about to come into force. `in_use` has
+    /// the names of the runs that the log may not have yet.
+    pub fn follow_renames<'a>(&mut self, table: &Table, in_use: impl IntoIterator<Item = &'a Name>) {
+        // The ledger is saved before the lines are, and so may have followed an edit in between.
+        let mut renames: BTreeMap<Name, &Name> = BTreeMap::new();
+        for (to, from) in &table.earlier_names {
+            let names = [from, self.present_name(from)].into_iter().filter(|name| table.job(name).is_none());
+            renames.extend(names.map(|name| (name.clone(), to)));
+        }
+        let in_log = self.open.values().map(|run| &run.start).chain(self.queued.values()).map(|event| &event.job);
+        let mut with_runs: BTreeSet<&Name> = in_log.collect();
+        for name in in_use {
+            with_runs.insert(name);
+        }
         self.later_names.retain(|earlier, _| with_runs.contains(earlier) && table.job(earlier).is_none());
         for later in self.later_names.values_mut() {
             *later = renames.get(&*later).map_or(&*later, |latest| latest).clone();
         }
         for (from, to) in renames {
-            self.later_names.insert(from.clone(), to.clone());
-            if let Some(exit) = self.last_exit(from).cloned() {
-                self.accounts.entry(to.clone()).or_default().last_exit =
-                    Some(Box::new(Event { job: to.clone(), ..exit }));
-            }
+            self.move_account(&from, to, table.job(to).is_some_and(|job| job.has_store()));
+            self.later_names.insert(from, to.clone());
+        }
+        let unsettled = std::mem::take(&mut self.unsettled).into_iter();
+        self.unsettled = unsettled.map(|(job, slot)| (self.present_name(&job).clone(), slot)).collect();
+    }
+
+    /// The slots of a job with a store stay behind, since other hosts may have run them under the earlier name.
+    fn move_account(&mut self, from: &Name, to: &Name, has_store: bool) {
+        if let Some(mut account) = self.accounts.remove(from) {
+            account.slots.take_if(|_| has_store);
+            self.accounts.entry(to.clone()).or_default().inherit(to, account);
+        }
+        if has_store {
+            return;
+        }
+        if let Some(slots) = self.replayed.remove(from) {
+            self.replayed.entry(to.clone()).or_default().extend(slots);
+        }
+        if let Some((first, last)) = self.logged_slots.remove(from) {
+            self.note_logged_slots(to, first, last);
         }
     }
 
     /// The name that the job of a run has now.
     pub fn present_name<'a>(&'a self, job: &'a Name) -> &'a Name {
         self.later_names.get(job).unwrap_or(job)
+    }
+
+    /// The edited line that takes over a job's waiting runs. Under a store none does: other hosts owe the same slots under
+    /// the earlier name.
+    pub(super) fn successor(&self, table: &Table, job: &Name) -> Option<&Name> {
+        self.later_names.get(job).filter(|later| table.job(later).is_some_and(|job| !job.has_store()))
+    }
+
+    fn under_present_name<'a>(&self, event: &'a Event) -> Cow<'a, Event> {
+        match self.later_names.get(&event.job) {
+            Some(later) => Cow::Owned(Event { job: later.clone(), ..event.clone() }),
+            None => Cow::Borrowed(event),
+        }
     }
 
     /// Updates the chains with what the fleet has settled. A job owes nothing for what was settled before it existed:
@@ -199,8 +247,9 @@ impl Ledger {
                 self.overtaken.remove(&run);
                 self.open.insert(run, OpenRun { start: event.clone(), pid: *pid, runner: *runner, retry_after: None });
                 if event.trigger == Trigger::Manual && event.slot.is_some() {
+                    let is_same_job = |owed: &Event| self.present_name(&owed.job) == self.present_name(&event.job);
                     let is_overtaken =
-                        |owed: &&Event| owed.job == event.job && owed.slot == event.slot && owed.trigger.has_slots();
+                        |owed: &&Event| is_same_job(owed) && owed.slot == event.slot && owed.trigger.has_slots();
                     let overtaken: Vec<RunId> = self.owed().filter(is_overtaken).map(|owed| owed.run).collect();
                     self.overtaken.extend(overtaken);
                 }
@@ -258,9 +307,13 @@ impl Ledger {
     pub fn rebuild_with(&mut self, event: &Event) {
         self.apply(event);
         for (first, last) in self.replayed.remove(&event.job).unwrap_or_default() {
-            let (earliest, latest) = self.logged_slots.entry(event.job.clone()).or_insert((first, last));
-            (*earliest, *latest) = (first.min(*earliest), last.max(*latest));
+            self.note_logged_slots(&event.job, first, last);
         }
+    }
+
+    fn note_logged_slots(&mut self, job: &Name, first: Timestamp, last: Timestamp) {
+        let (earliest, latest) = self.logged_slots.entry(job.clone()).or_insert((first, last));
+        (*earliest, *latest) = (first.min(*earliest), last.max(*latest));
     }
 
     /// For a ledger that is being rebuilt: the log shows that the `@reboot` jobs have run in this boot.
@@ -346,8 +399,9 @@ impl Ledger {
     /// Notes the end of a run or an attempt as it was reported, ahead of the log. The log's file may have been deleted
     /// before it is read.
     pub fn close(&mut self, last: &Event) {
+        let (as_logged, last) = (last, &*self.under_present_name(last));
         self.settle_slot(last);
-        self.follow_run(last);
+        self.follow_run(as_logged);
         if !self.recovered {
             self.closed_early.insert(last.run);
         }

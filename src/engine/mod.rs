@@ -50,7 +50,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(table: Arc<Table>, ledger: Ledger, host: &str, random: fastrand::Rng) -> Self {
+    pub fn new(table: Arc<Table>, mut ledger: Ledger, host: &str, random: fastrand::Rng) -> Self {
+        ledger.follow_renames(&table, []);
         let now = Now { wall: Timestamp::UNIX_EPOCH, uptime: Duration::ZERO };
         let context = Context {
             stage: Stage::Recovering,
@@ -83,7 +84,8 @@ impl Engine {
             }
             Input::Table(table) => self.change_table(table),
             Input::Pauses(pauses) => {
-                context.pauses = pauses;
+                // Their file follows an edit a moment after the table.
+                context.pauses = under_present_names(ledger, pauses);
                 self.follow_pauses();
             }
             Input::FleetPause(pause) => {
@@ -338,6 +340,8 @@ impl Engine {
         // The slots up to now belong to the old table.
         self.dispatch_due_slots();
         self.advance_marks();
+        self.agenda.ledger.follow_renames(&table, self.registry.all().map(|spec| &spec.job));
+        self.context.pauses = under_present_names(&self.agenda.ledger, std::mem::take(&mut self.context.pauses));
         let previous = std::mem::replace(&mut self.context.table, table);
         if self.context.stage == Stage::Running {
             self.agenda.change_table(&self.context, &previous);
@@ -346,6 +350,7 @@ impl Engine {
         let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
         registry.active.follow_jobs(context, ledger, &registry.active.ids(|_| true));
         let in_runner = |context: &Context, spec: &RunSpec| match context.table.job(&spec.job) {
+            None if spec.is_owed() && ledger.successor(&context.table, &spec.job).is_some() => Some(StopMode::Leave),
             None => Some(StopMode::IfWaiting),
             // Its runner has the job as it was. The run comes back, and is decided on anew.
             Some(job)
@@ -364,6 +369,8 @@ impl Engine {
                 let chained = self.agenda.ledger.chains.take_fresh();
                 self.dispatch().chained(chained, true);
             }
+            // A job that has returned owes slots, and the checkpoint would move its mark past them.
+            self.dispatch_due_slots();
             self.follow_workers();
         }
     }
@@ -372,4 +379,8 @@ impl Engine {
         let (context, ledger, registry) = (&mut self.context, &self.agenda.ledger, &mut self.registry);
         self.workers.follow_table(Dispatch { context, ledger, registry, random: &mut self.random });
     }
+}
+
+fn under_present_names(ledger: &Ledger, pauses: BTreeMap<Name, Pause>) -> BTreeMap<Name, Pause> {
+    pauses.into_iter().map(|(job, pause)| (ledger.present_name(&job).clone(), pause)).collect()
 }

@@ -269,6 +269,12 @@ impl Registry {
     }
 
     fn decide(&mut self, context: &mut Context, ledger: &Ledger, mut run: Waiter) {
+        // An edited worker has been given a run of its own.
+        if let Some(job) =
+            ledger.successor(&context.table, &run.spec.job).filter(|_| run.spec.trigger != Trigger::Always)
+        {
+            run.spec.job = job.clone();
+        }
         let admission = self.admission(context, ledger);
         match admission.decide(&mut run) {
             Decision::Launch(job) => self.launch(context, job, run),

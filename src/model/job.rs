@@ -70,7 +70,8 @@ pub struct SupercronicLabels {
 pub struct Handover {
     /// Cron has run the job's `@reboot` in this boot.
     pub ran_at_boot: bool,
-    /// The copies that cron started. While one is alive, the job's lock counts as busy.
+    /// The copies that cron started. While one is alive, the job's lock counts as busy. With no daemon, `solocron run` adds
+    /// those from before an edit of the line.
     pub running: Vec<ProcessId>,
 }
 

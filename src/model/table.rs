@@ -25,6 +25,10 @@ pub struct Table {
     pub system_background_is_set: bool,
     /// Some of its files could not be used.
     pub incomplete: bool,
+    /// Another cron daemon runs the host's crontabs, so their jobs are left out.
+    pub left_to_cron: bool,
+    /// For each job whose crontab line has been edited, its name in the daemon's previous table.
+    pub earlier_names: BTreeMap<Name, Name>,
     /// The daemon's variables that a file has named as secrets since the daemon started. A file may stop naming one
     /// only because it is broken, while its last good jobs still run.
     pub secret_variables: BTreeSet<String>,

@@ -33,15 +33,37 @@ pub fn change<'a>(
     jobs: impl IntoIterator<Item = &'a Name>,
     pause: Option<&Pause>,
 ) -> Result<BTreeMap<Name, Pause>> {
+    update(state, |pauses| {
+        for job in jobs {
+            match pause {
+                Some(pause) => pauses.insert(job.clone(), pause.clone()),
+                None => pauses.remove(job),
+            };
+        }
+    })
+}
+
+/// Moves each pause from the first name of a pair to the second.
+pub fn rename<'a>(state: &StateDir, renames: impl Iterator<Item = (&'a Name, &'a Name)>) -> Result<()> {
+    let mut renames = renames.peekable();
+    if renames.peek().is_none() || !state.join(FILE).exists() {
+        return Ok(());
+    }
+    let moved = update(state, |pauses| {
+        for (from, to) in renames {
+            if let Some(pause) = pauses.remove(from) {
+                pauses.insert(to.clone(), pause);
+            }
+        }
+    });
+    moved.map(drop)
+}
+
+fn update(state: &StateDir, change: impl FnOnce(&mut BTreeMap<Name, Pause>)) -> Result<BTreeMap<Name, Pause>> {
     let lock = state.open(&state.join("pauses.lock"))?;
     lock.lock()?;
     let mut pauses = load(state)?;
-    for job in jobs {
-        match pause {
-            Some(pause) => pauses.insert(job.clone(), pause.clone()),
-            None => pauses.remove(job),
-        };
-    }
+    change(&mut pauses);
     pauses.retain(|_, pause| pause.is_active_at(Timestamp::now()));
     prepare(state, &pauses).save()?;
     Ok(pauses)

@@ -105,6 +105,7 @@ fn status_of_runs(job: Name, LiveRuns { mut running, waiting }: LiveRuns, now: T
 fn runs_by_job(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
     let open_runs = engine.ledger().open_runs();
     let mut by_job: HashMap<Name, LiveRuns> = HashMap::new();
+    let present_name = |job: &Name| engine.ledger().present_name(job).clone();
     let mut listed: HashSet<RunId> = HashSet::new();
     // A start can be in the log before its runner's report has reached the engine.
     let is_running = |open: &OpenRun| open.retry_after.is_none() && open.runner.is_alive();
@@ -114,7 +115,7 @@ fn runs_by_job(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
         let run = WaitingRun { until: run.until.filter(|_| !is_worker), ..run };
         let is_paused = is_worker && engine.pause_at(&job, now).is_some();
         if !is_paused && !open_runs.get(&run.run).is_some_and(is_running) && listed.insert(run.run) {
-            by_job.entry(job).or_default().waiting.push(run);
+            by_job.entry(present_name(&job)).or_default().waiting.push(run);
         }
     }
     for (spec, phase) in engine.registry().launched() {
@@ -124,13 +125,13 @@ fn runs_by_job(engine: &Engine, now: Timestamp) -> HashMap<Name, LiveRuns> {
         {
             let (pid, since) = (holder.pid.unwrap_or(0), holder.since.unwrap_or(now));
             let running = Running { run: spec.run, pid, since, trigger: spec.trigger, host: None };
-            by_job.entry(spec.job.clone()).or_default().running.push(running);
+            by_job.entry(present_name(&spec.job)).or_default().running.push(running);
         }
     }
     // Only the log knows of a run that no daemon started, and of any run while the daemon is down.
     for (&run, open @ OpenRun { start, pid, runner, .. }) in open_runs {
         if !listed.contains(&run) && start.trigger != Trigger::Lock && runner.is_alive() {
-            let (runs, trigger) = (by_job.entry(start.job.clone()).or_default(), start.trigger);
+            let (runs, trigger) = (by_job.entry(present_name(&start.job)).or_default(), start.trigger);
             match retry_wait(open) {
                 Some(wait) => {
                     runs.waiting.push(WaitingRun { run, trigger, slot: start.slot, wait, holder: None, until: None })

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use super::fleet::add_fleet_state;
 use super::jobs::assemble;
 use crate::control::{Client, Frame, Reply, Request};
+use crate::crontab::edits;
 use crate::engine::{Engine, Input, Now};
 use crate::model::{Health, Job, Name, Problem, Status, unknown_job};
 use crate::run;
@@ -29,10 +30,11 @@ pub fn from_daemon(daemon: &Client, request: &Request) -> Result<Status> {
 }
 
 /// The status of one job or of all, with no daemon. It restores an engine as a starting daemon would, and writes nothing.
-pub fn from_state_folder(state: &StateDir, loaded: Loaded, name: Option<&Name>) -> Result<Status> {
+pub fn from_state_folder(state: &StateDir, mut loaded: Loaded, name: Option<&Name>) -> Result<Status> {
     if loaded.rejected {
         return Err(InvalidTable(loaded.problems).into());
     }
+    edits::follow_last_daemon(state, &mut loaded.table);
     let table = Arc::new(loaded.table);
     let Restored { ledger, warning, .. } = checkpoint::restore(state)?;
     let mut engine = Engine::new(table.clone(), ledger, hostname(), random_generator());

@@ -7,6 +7,7 @@ mod background;
 mod command;
 mod debian;
 mod descriptions;
+mod edits;
 mod import;
 mod journal;
 mod keys;

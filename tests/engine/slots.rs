@@ -160,7 +160,7 @@ fn a_job_whose_file_was_broken_at_start_up_still_has_its_slots_accounted_for() {
     bench.engine =
         solocron::engine::Engine::new(broken, bench.engine.ledger().clone(), "here", fastrand::Rng::with_seed(1));
     assert_eq!([bench.input(Input::Start { boot: 1 }), bench.pass(3 * 3600)], ["", ""]);
-    assert_eq!([bench.input(Input::Table(crate::table(&text))), bench.pass(0)], ["", "missed-3"]);
+    assert_eq!([bench.input(Input::Table(crate::table(&text))), bench.pass(0)], ["missed-3", ""]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -17,11 +18,15 @@ use crate::cli::context::Context;
 use crate::cli::exit_status::BUSY;
 use crate::cli::print;
 use crate::control::{self, Client, Frame, Reply, Report, Request};
+use crate::crontab::edits;
 use crate::fleet;
 use crate::history::{retention, slots};
-use crate::model::{EventKind, ManualRun, RunId, RunSpec, Trigger};
+use crate::lock::{self, RecordedHolder};
+use crate::model::{EventKind, Job, ManualRun, Name, RunId, RunSpec, Table, Trigger};
 use crate::run::{Caller, Runner, Signals};
+use crate::state::StateDir;
 use crate::sys::clock::uptime;
+use crate::sys::proc::ProcessId;
 use crate::sys::{self, random_generator};
 
 pub const NO_DAEMON: &str = "no daemon runs this table, so the job gets this shell's environment";
@@ -99,7 +104,10 @@ fn stop_on_signal(daemon: &Client) -> Result<()> {
 /// `announce` is called once nothing but its locks can keep the job from running.
 pub fn without_daemon(context: &Context, request: ManualRun, announce: impl FnOnce()) -> Result<Ending> {
     let ManualRun { job: name, wait, slot, detach } = request;
-    let (table, job) = context.job_in_table_with_store(&name)?;
+    let (mut table, mut job) = context.job_in_table_with_store(&name)?;
+    for copy in copies_from_before_edit(&context.state, &mut table, &job)? {
+        Arc::make_mut(&mut job).handover.get_or_insert_default().running.push(copy);
+    }
     // This comes first, since asking a store may start a thread.
     let signals = Signals::listen(false)?;
     let slot = slot.map(|choice| slots::choose(&context.state, &table, &job, &choice)).transpose()?;
@@ -122,6 +130,25 @@ pub fn without_daemon(context: &Context, request: ManualRun, announce: impl FnOn
     let _ = printer.join();
     retention::tidy_now(&context.state);
     Ok(last?.map_or(Ending::Unknown, Ending::Ended))
+}
+
+/// The processes of the runs that a crontab line began before it was edited, and that hold the lock of its earlier name.
+fn copies_from_before_edit(state: &StateDir, table: &mut Table, job: &Job) -> Result<Vec<ProcessId>> {
+    let mut holders = if job.origin.crontab { lock::recorded_holders(state)? } else { Vec::new() };
+    let has_left_table = |name: &Name| table.job(name).is_none();
+    holders.retain(|held_by| held_by.is_alive() && held_by.holder.job.as_ref().is_some_and(has_left_table));
+    if holders.is_empty() {
+        return Ok(Vec::new());
+    }
+    let ledger = edits::restore_ledger(state, table)?;
+    holders.retain(|held_by| held_by.holder.job.as_ref().is_some_and(|name| *ledger.present_name(name) == job.name));
+    let processes = |held_by: &RecordedHolder| {
+        let command = held_by.process.filter(|process| process.is_alive());
+        // The runner of a run that detaches outlives its hold on the lock.
+        let runner = Some(held_by.marker.runner).filter(|_| !held_by.marker.detaches || command.is_none());
+        command.into_iter().chain(runner)
+    };
+    Ok(holders.iter().flat_map(processes).collect())
 }
 
 /// Given `detach_to`, it prints the run's id once the run is under way, and sends all later output to that file.
