@@ -36,8 +36,12 @@ pub struct Operation {
 }
 
 pub enum Work {
-    /// Enters the job under this [`Job::identity`], and finds its former name.
-    EnterName(u64),
+    /// Enters the job under this [`Job::identity`], and finds its former name. An edited line also gets the pause of its
+    /// `earlier_name`. It does not share that name's slots, since other hosts may keep the old line as another job.
+    EnterName {
+        identity: u64,
+        earlier_name: Option<Name>,
+    },
     /// Accounts for the slots up to now. `after` is where this host's own knowledge ends.
     Account {
         after: Timestamp,
@@ -150,7 +154,12 @@ impl Operation {
 
     fn keys(&self) -> Keys {
         match &self.work {
-            Work::EnterName(identity) => Keys { command: Some(*identity), ..Keys::default() },
+            Work::EnterName { identity, earlier_name } => Keys {
+                command: Some(*identity),
+                job: earlier_name.is_some().then(|| self.name.clone()),
+                former: earlier_name.clone().map(|job| FormerName { job, lock: None }),
+                ..Keys::default()
+            },
             Work::Account { former, .. } | Work::Sweep { former, .. } => {
                 Keys { former: former.clone(), ..Keys::of_slots(&self.name) }
             }
@@ -173,7 +182,8 @@ impl Operation {
         }
         let mut answer = Answer::Done;
         match (&self.work, with_good_clock) {
-            (Work::EnterName(_), _) => {
+            (Work::EnterName { .. }, _) => {
+                records.inherit_pause();
                 records.command.enter(&self.name, job.and_then(Job::exclusive_lock), records.now);
                 return Answer::FormerName(records.command.former_name(|name| table.job(name).is_some(), records.now));
             }

@@ -194,11 +194,16 @@ impl Job {
         fingerprints
     }
 
-    /// A hash of all that decides what the job does. In a fleet, two names for it are one job.
+    /// A hash of all that decides what the job does, which discarding its output does not. In a fleet, two names for it
+    /// are one job.
     pub fn identity(&self) -> u64 {
         let process = &self.process;
         let surroundings = (&process.user, &process.directory, &process.stdin, &process.env, &process.env_files);
-        stable_hash(serde_json::to_string(&(self.argv(), surroundings)))
+        let mut argv = self.argv();
+        if let (Command::Shell(text), Some(last)) = (&self.command, argv.last_mut()) {
+            *last = without_discards(text).to_owned();
+        }
+        stable_hash(serde_json::to_string(&(argv, surroundings)))
     }
 
     /// A hash of all that decides when it is due.
@@ -223,6 +228,20 @@ impl Job {
         };
         Duration::from_millis(self.timing.jitter.map_or(0, random_millis))
     }
+}
+
+/// Shell text without the `>/dev/null`, `2>&1` and the like at its end. A redirection to a file stays, since the file may
+/// be the job's work.
+fn without_discards(text: &str) -> &str {
+    std::iter::successors(Some(text.trim_end()), |text| before_discard(text)).last().unwrap_or(text)
+}
+
+fn before_discard(text: &str) -> Option<&str> {
+    let rest = ["/dev/null", "&1", "&2"].iter().find_map(|target| text.strip_suffix(target))?;
+    let rest = rest.trim_end().strip_suffix('>')?;
+    let rest = rest.strip_suffix('>').unwrap_or(rest);
+    let rest = [" 1", " 2", "&"].iter().find_map(|stream| rest.strip_suffix(stream)).unwrap_or(rest);
+    (!rest.ends_with('\\')).then(|| rest.trim_end())
 }
 
 impl Origin {

@@ -13,6 +13,8 @@ on_each_store!(stop_ends_a_run_on_another_host_and_calls_off_its_retry: postgres
 on_each_store!(stop_calls_off_a_slot_that_waits_on_other_hosts: redis Redis);
 on_each_store!(pause_all_holds_jobs_with_no_store_and_jobs_that_are_added: postgres Postgres);
 on_each_store!(a_job_that_a_deploy_renames_is_the_same_job: mariadb MariaDb);
+on_each_store!(hosts_whose_lines_differ_in_discarding_output_run_one_job: redis Redis);
+on_each_store!(an_edited_line_keeps_its_pause_in_the_store: redis Redis);
 on_each_store!(a_chain_goes_on_when_its_jobs_have_run_on_different_hosts: postgres Postgres);
 on_each_store!(a_host_with_room_in_its_pool_takes_the_slot: postgres Postgres);
 on_each_store!(a_slot_whose_lock_file_is_busy_on_one_host_goes_to_another: postgres Postgres);
@@ -229,6 +231,45 @@ fn a_job_that_a_deploy_renames_is_the_same_job(kind: Kind) {
     let mut slots: Vec<_> = shared.attempts().iter().map(|attempt| attempt.slot).collect();
     slots.sort();
     assert!(slots.is_sorted_by(|earlier, later| earlier < later) && shared.overlaps() == 0, "{slots:?}");
+}
+
+fn daemon_with_crontab(host: &Host, crontab: &str) -> Background {
+    host.write("crontab", crontab);
+    host.daemon_from(&mut host.solocron(&["daemon", "--crontab", "crontab"]))
+}
+
+fn hosts_whose_lines_differ_in_discarding_output_run_one_job(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let [old, new] = Host::pair(&server, &shared, LEASE);
+    let _old = daemon_with_crontab(&old, &shared.fill("@every 1s {dir}/work\n"));
+    shared.entered(1);
+    let twins = "@every 1s echo $SOLOCRON_JOB >>ran\n@every 1s echo $SOLOCRON_JOB >>ran 2>/dev/null\n";
+    let _new = daemon_with_crontab(&new, &(shared.fill("@every 1s {dir}/work > /dev/null 2>&1\n") + twins));
+    let count = |kind: &str, stem: &str| {
+        new.events().iter().filter(|it| it["event"] == kind && it["job"].as_str().unwrap().starts_with(stem)).count()
+    };
+    eventually("two slots", || count("skip", "work") >= 2 || shared.overlaps() > 0);
+    assert_eq!(shared.overlaps(), 0);
+    // Two lines of one table stay two jobs.
+    eventually("both lines to run for one slot", || {
+        let starts = new.events().into_iter().filter(|event| event["event"] == "start");
+        let mut slots: Vec<_> = starts.map(|start| time(&start["slot"])).collect();
+        slots.sort();
+        slots.windows(2).any(|pair| pair[0] == pair[1])
+    });
+}
+
+fn an_edited_line_keeps_its_pause_in_the_store(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let host = Host::new("web-1", server.url(), &shared, LEASE);
+    let _daemon = daemon_with_crontab(&host, "@every 1s true\n");
+    host.run(&["pause", "true"]).expect(0);
+    host.write("crontab", "@every 1s nice echo\n");
+    host.run(&["reload"]).expect(0);
+    let is_decided = |event: &Value| {
+        event["job"].as_str().unwrap().starts_with("echo") && (event["event"] == "start" || event["reason"] == "paused")
+    };
+    assert_eq!(until("a slot", || host.events().into_iter().find(is_decided))["reason"], "paused");
 }
 
 fn a_chain_goes_on_when_its_jobs_have_run_on_different_hosts(kind: Kind) {

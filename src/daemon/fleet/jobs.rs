@@ -109,7 +109,11 @@ impl StoreJobs {
             self.to_look_up.extend(self.identities.keys().cloned());
         }
         if !self.to_look_up.is_empty() || !has_started {
-            let enter = |name| Some(Operation::of(self.get(name)?, Work::EnterName(*self.identities.get(name)?)));
+            let enter = |name| {
+                let (identity, earlier_name) =
+                    (*self.identities.get(name)?, self.table.earlier_names.get(name).cloned());
+                Some(Operation::of(self.get(name)?, Work::EnterName { identity, earlier_name }))
+            };
             return self.to_look_up.iter().take(limit).filter_map(enter).collect();
         }
         let names: Vec<Name> = self.to_account_for.drain(..limit.min(self.to_account_for.len())).collect();

@@ -69,7 +69,7 @@ impl Reports {
                 Work::Account { cause: GapCause::StoreDown, .. } => {
                     self.by_job.entry(operation.name).or_default().has_dropped = true;
                 }
-                Work::EnterName(_) | Work::Claim(_) | Work::Check(_) | Work::Renew(_) => {}
+                Work::EnterName { .. } | Work::Claim(_) | Work::Check(_) | Work::Renew(_) => {}
                 Work::Sweep { delivered, .. } if delivered.is_empty() => {}
                 _ => self.add(operation),
             }

@@ -314,7 +314,7 @@ impl StoreTask {
             Ok(outcome) => outcome,
             Err(error) => {
                 match work {
-                    Work::EnterName(_) => self.jobs.set_former_name(&name, None),
+                    Work::EnterName { .. } => self.jobs.set_former_name(&name, None),
                     Work::Renew(grant) => self.runs.on_renewal(handles, &grant, Renewal::Lost(None), uptime()),
                     _ => {}
                 }
