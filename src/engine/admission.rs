@@ -10,7 +10,7 @@ use super::active::{ActiveRuns, Phase};
 use super::context::{Context, Stage};
 use super::ledger::Ledger;
 use super::wait_list::{Place, Standing, WaitList, Waiter};
-use crate::model::{EventKind, Holder, Job, Overlap, Reason, RunId, Skip, Trigger, Wait};
+use crate::model::{EventKind, Holder, Job, Name, Overlap, Reason, RunId, Skip, Trigger, Wait};
 
 /// How long other runs wait to learn whether a runner that has just been launched gets the lock.
 pub const LAUNCH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -160,7 +160,10 @@ impl Admission<'_> {
         }
         run.wait = Wait::Lock;
         let wait_until = |timer| Decision::Wait { place: Place::Lock(lock.clone()), timer: Some(timer) };
-        let busy = || skip(Reason::Busy, Some(self.active.lock_holder(self.context, lock)));
+        let busy = || {
+            let (holder, error) = (Some(self.active.lock_holder(self.context, lock)), self.why_none_is_running(lock));
+            Decision::Skip(EventKind::Skip(Skip { holder, error, ..Skip::because(Reason::Busy) }))
+        };
         let counts_as_busy_from = self.active.under_lock(lock).map(|active| match active.phase {
             Phase::Launched { grace_until } => grace_until,
             Phase::Waiting(..) | Phase::Running(_) => now,
@@ -184,6 +187,20 @@ impl Admission<'_> {
             }
             Standing::New | Standing::Queued => self.queue(run, job, Wait::Lock, Place::Lock(lock.clone()), None),
         })
+    }
+
+    /// What keeps a lock busy, if the runs that count against it have not started and wait for no other holder.
+    fn why_none_is_running(&self, lock: &Name) -> Option<String> {
+        let causes = self.active.under_lock(lock).map(|run| {
+            let state = match run.phase {
+                Phase::Running(_) | Phase::Waiting(Wait::Lock, _) => return None,
+                Phase::Waiting(Wait::Store { .. }, _) => "is still waiting for its store",
+                Phase::Waiting(Wait::Room { .. }, _) => "is still waiting for room to start",
+                Phase::Waiting(..) | Phase::Launched { .. } => "has not started yet",
+            };
+            Some(format!("the earlier run {} {state}", run.spec.run))
+        });
+        causes.collect::<Option<Vec<_>>>()?.into_iter().next()
     }
 
     /// Whether the lock is held only by running runs of this job, under its present name or an earlier one.

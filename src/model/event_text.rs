@@ -85,6 +85,9 @@ impl Event {
         if let Some(pause) = &skip.pause {
             return pause.describe(zone);
         }
+        if let (Reason::Busy, Some(error)) = (skip.reason, &skip.error) {
+            return format!("busy: {error}");
+        }
         let is_held_by_a_run = skip.holder.as_ref().is_some_and(|holder| holder.run.is_some());
         // The second part joins the cause to the holder or the error.
         let (cause, separator) = match skip.reason {

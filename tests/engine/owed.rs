@@ -239,3 +239,15 @@ fn a_chain_goes_on_once_the_file_of_its_next_job_can_be_read() {
     assert_eq!(next.input(Input::Table(crate::table(&whole))), "launch");
     assert_eq!(next.run_of("upload").slot, dump.slot);
 }
+
+#[test]
+fn a_slot_behind_a_run_that_waits_for_its_store_is_not_told_that_it_is_running() {
+    let mut bench = Bench::new("[jobs.a]\nschedule = '* * * * *'\ncommand = 'a'", BEFORE_THREE);
+    assert_eq!(bench.pass(1), "launch");
+    let first = bench.latest();
+    bench.input(Input::Delayed(first, Wait::Store { error: "it has just started".into() }, Holder::default()));
+    assert_eq!([bench.pass(60), bench.pass(3)], ["", "busy"]);
+    let skip = &bench.engine.ledger().blocked(&name("a")).unwrap().latest;
+    let zone = &bench.engine.table().jobs[0].timing.timezone;
+    assert_eq!(skip.detail(zone), format!("busy: the earlier run {first} is still waiting for its store"));
+}

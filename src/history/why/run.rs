@@ -226,7 +226,7 @@ impl Explainer<'_> {
             {
                 (Cause::Claimed, format!("{host} had just started that slot, so the job ran there and not here"))
             }
-            (Reason::Busy, _) => (Cause::Busy, held),
+            (Reason::Busy, _) => (Cause::Busy, skip.error.clone().unwrap_or(held)),
             (Reason::QueueFull, _) => (Cause::Busy, format!("{held}, and its queue was full (`queue_limit`)")),
             (Reason::QueueTimeout, _) => {
                 let at = self.format_time(event.time);
