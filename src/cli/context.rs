@@ -159,10 +159,19 @@ impl Context {
         self.visible_part(self.unused_table.take().unwrap_or_else(|| loader::load(&self.sources)))
     }
 
+    /// The same for a command that may need the table again. The next [`Self::load`] gets the same table.
+    pub fn load_and_keep(&self) -> Loaded {
+        self.visible_part(self.with_loaded(Loaded::clone))
+    }
+
     /// Looks at every user's jobs. The next [`Self::load`] gets the same table.
     pub fn with_whole_table<T>(&self, look: impl FnOnce(&Table) -> T) -> T {
+        self.with_loaded(|loaded| look(&loaded.table))
+    }
+
+    fn with_loaded<T>(&self, look: impl FnOnce(&Loaded) -> T) -> T {
         let loaded = self.unused_table.take().unwrap_or_else(|| loader::load(&self.sources));
-        let result = look(&loaded.table);
+        let result = look(&loaded);
         self.unused_table.set(Some(loaded));
         result
     }
@@ -198,6 +207,13 @@ impl Context {
         let had_store = LastTable::load(&self.state)
             .is_some_and(|last| last.store_in_env && is_part_of(&self.sources, &last.sources));
         had_store && !matches!(StoreVariable::read(), StoreVariable::Url | StoreVariable::Disabled)
+    }
+
+    /// Whether it is known, without loading the table, that nothing has a store.
+    pub fn has_no_store(&self) -> bool {
+        self.socket.is_some()
+            && StoreVariable::read() != StoreVariable::Url
+            && LastTable::load(&self.state).is_some_and(|last| last.has_no_store && last.sources == self.sources)
     }
 
     fn load_with_store(&self) -> Result<Loaded> {

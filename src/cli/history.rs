@@ -1,5 +1,6 @@
 //! `solocron history`: lists past events. It also has the checks of a job's name that `logs` and `why` share.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -9,7 +10,9 @@ use jiff::Timestamp;
 use super::context::{Context, TableArgs};
 use super::screen::{Screen, style_of};
 use super::{job_name, job_stores, print, roots_daemon};
+use crate::control::Request;
 use crate::history::{Class, FleetHistory, Listing, Position, Selection, TimeSpan, Wanted, query, visibility};
+use crate::model::lookup::{self, Match};
 use crate::model::text::printable;
 use crate::model::{Name, unknown_job};
 use crate::state::StateDir;
@@ -70,8 +73,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         context.with_whole_table(|table| query(&state, |history| visibility::own_jobs(history, table, viewer)))
     };
     let own_jobs = context.viewer.as_ref().filter(|_| job.is_none()).map(own_jobs_of).transpose()?;
-    let loaded = context.load();
-    let stores = job_stores::find(&context, &loaded, job.as_slice());
+    let stores = job_stores::find(&context, job.as_slice());
     let fleet =
         FleetHistory::read(&stores, Wanted { since, classes, latest: count.map(|count| (count, classes)), run: None });
     warn_if_incomplete(&fleet);
@@ -93,6 +95,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
             Some(viewer) => fleet.query(&state, |history| visibility::own_events(history, viewer, listing.page()))?,
             None => listing.page().iter().collect(),
         };
+        let started = events.iter().filter(|event| job.is_none() && !args.json && event.runner().is_some());
+        let lines = describe_lines(&context, started.map(|event| event.job.clone()).collect());
         for event in events {
             if args.json {
                 print::json(&mut screen.out, event)?;
@@ -101,11 +105,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
                 if event.host != hostname() && fleet.job(&event.job).is_some() {
                     line += &format!(" host={}", printable(&event.host));
                 }
-                if let Some(listed) = loaded.table.job(&event.job).filter(|listed| listed.origin.crontab)
-                    && job.is_none()
-                    && event.runner().is_some()
-                {
-                    line += &format!("  {}", listed.about());
+                if let Some(about) = lines.get(&event.job).filter(|_| event.runner().is_some()) {
+                    line += &format!("  {about}");
                 }
                 screen.line(&line, (event.kind.name(), style_of(Class::of(&event.kind))), 27)?;
             }
@@ -116,6 +117,22 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     }
     screen.out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// What each of these jobs that is a crontab line does, and where it is written. The daemon is asked, which spares loading
+/// the table. If it hangs, the files decide.
+fn describe_lines(context: &Context, names: BTreeSet<Name>) -> BTreeMap<Name, String> {
+    if names.is_empty() {
+        return BTreeMap::new();
+    }
+    let found = job_name::ask_daemon(context, &Request::Describe(names.clone()));
+    let from_files = || {
+        context.with_whole_table(|table| {
+            let jobs = names.iter().filter_map(|name| table.job(name)).map(|job| &**job);
+            lookup::crontab_lines(jobs.filter(|job| context.viewer.as_ref().is_none_or(|viewer| viewer.owns(job))))
+        })
+    };
+    found.unwrap_or_else(from_files).into_iter().map(|Match { job, about }| (job, about)).collect()
 }
 
 pub fn warn_if_incomplete(fleet: &FleetHistory) {

@@ -90,18 +90,22 @@ fn find(context: &Context, text: &str) -> Result<Name> {
 
 /// The daemon is asked, since it may run jobs that the files have lost. If it hangs, the files decide.
 pub fn matches(context: &Context, text: &str) -> Vec<Match> {
-    let mut found = None;
-    if let (Ok(Some(daemon)), None) = (context.daemon(), &context.viewer) {
-        let _ = daemon.ask(&Request::Find(text.to_owned()), |frame| {
-            if let Frame::Message(Reply::Found(matches)) = frame {
-                found = Some(matches);
-            }
-        });
-    }
-    found.unwrap_or_else(|| {
+    ask_daemon(context, &Request::Find(text.to_owned())).unwrap_or_else(|| {
         context.with_whole_table(|table| {
             let is_visible = |job: &&_| context.viewer.as_ref().is_none_or(|viewer| viewer.owns(job));
             lookup::matches(table.jobs.iter().map(|job| &**job).filter(is_visible), text)
         })
     })
+}
+
+/// The jobs that the daemon finds for a request. None if it does not answer, or would not know for whom this process acts.
+pub fn ask_daemon(context: &Context, request: &Request) -> Option<Vec<Match>> {
+    let daemon = context.daemon().ok()?.filter(|_| context.viewer.is_none())?;
+    let mut found = None;
+    let _ = daemon.ask(request, |frame| {
+        if let Frame::Message(Reply::Found(matches)) = frame {
+            found = Some(matches);
+        }
+    });
+    found
 }

@@ -8,8 +8,13 @@ use crate::history::JobStores;
 use crate::model::{Name, Table};
 use crate::table::{self, Loaded};
 
-/// The stores of these jobs, or with no names of all in the table.
-pub fn find(context: &Context, loaded: &Loaded, names: &[Name]) -> JobStores {
+/// The stores of these jobs, or with no names of all in the table. It loads the table only if there may be any.
+pub fn find(context: &Context, names: &[Name]) -> JobStores {
+    if context.has_no_store() { JobStores::default() } else { find_in(context, &context.load_and_keep(), names) }
+}
+
+/// The same in a table that has been loaded.
+pub fn find_in(context: &Context, loaded: &Loaded, names: &[Name]) -> JobStores {
     let mut table = Table::clone(&loaded.table);
     if loaded.rejected && table.defaults.store.lock_store.is_none() && !names_a_store(context) {
         table.defaults = Arc::new(table::base_settings());

@@ -48,13 +48,12 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
         return roots_daemon::forward(&context);
     }
     let name = args.job.as_ref().map(|job| job_name::resolve_in_history(&context, job)).transpose()?;
-    let loaded = context.load();
     let is_own = |run| Ok::<_, anyhow::Error>(!query(&state, |history| history.run(run))?.is_empty());
     let fleet = if args.run.map(is_own).transpose()? == Some(true) {
         FleetHistory::default()
     } else {
         let latest = args.run.is_none().then_some((1, &[Class::Start][..]));
-        let stores = job_stores::find(&context, &loaded, name.as_slice());
+        let stores = job_stores::find(&context, name.as_slice());
         FleetHistory::read(&stores, Wanted { latest, run: args.run, ..Wanted::ALL })
     };
     history::warn_if_incomplete(&fleet);
@@ -80,7 +79,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let has_output = match found {
         FoundRun::Here(output) => output.copy_to(&mut printer, args.follow)?,
         FoundRun::Elsewhere { job, run, host } => {
-            let stores = job_stores::find(&context, &loaded, std::slice::from_ref(&job));
+            let stores = job_stores::find(&context, std::slice::from_ref(&job));
             let on_wait = || print::to_stderr(format_args!("waiting for run {run} to end on {}", printable(&host)));
             ForeignOutput { job: &job, run, host: &host, stores }.copy_to(&mut printer, args.follow, on_wait)?
         }

@@ -45,7 +45,7 @@ pub fn run(state: StateDir, Args { job, json, table, .. }: Args) -> Result<ExitC
             }
         })?;
     } else {
-        let (table, jobs) = (context.load().table, context.jobs(job.as_ref())?);
+        let (table, jobs) = (context.load_and_keep().table, context.jobs(job.as_ref())?);
         let scope = TestScope { jobs: &jobs, is_named: job.is_some(), is_restricted: false };
         let tests = test_alerts(&context.state, &table, scope);
         if !tests.is_empty() {

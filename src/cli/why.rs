@@ -39,7 +39,7 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let table = context.load();
     let health = context.health();
     let status = |name: &Name| context.status(Some(name)).ok()?.jobs.pop();
-    let stores = job_stores::find(&context, &table, &with_upstreams(&table.table, &name));
+    let stores = job_stores::find_in(&context, &table, &with_upstreams(&table.table, &name));
     let job = JobInfo::gather(name, &context.state, &context.sources, table, health, status);
     let job = JobInfo { is_for_other_user: context.viewer.is_some(), ..job };
     let mut span = None;

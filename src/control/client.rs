@@ -29,7 +29,7 @@ impl Client {
         let timeout = match request {
             Request::Run { .. } | Request::RunWith(_) | Request::Missed { .. } | Request::Stop { .. } => None,
             Request::OnBehalf(_) => None,
-            Request::Find(_) => Some(Duration::from_secs(1)),
+            Request::Find(_) | Request::Describe(_) => Some(Duration::from_secs(1)),
             Request::TestAlerts { .. } => Some(Duration::from_mins(3)),
             Request::Health | Request::Readiness | Request::Sources => Some(Duration::from_secs(5)),
             _ => Some(Duration::from_secs(60)),

@@ -1,6 +1,7 @@
 //! The messages. After an upgrade an old runner talks to a new daemon, so `Attach` and `Report` may only gain
 //! optional fields and new variants, unless `VERSION` changes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -168,6 +169,8 @@ pub enum Request {
     },
     /// See [`crate::model::lookup::matches`].
     Find(String),
+    /// See [`crate::model::lookup::crontab_lines`].
+    Describe(BTreeSet<Name>),
     /// Has a command that reads the state folder run for a user who cannot. The answer is its output, then `Exited`.
     OnBehalf(UsersCommand),
     /// Sends a test to each target of alerts.

@@ -150,6 +150,11 @@ impl RequestHandler {
                 let found = lookup::matches(table.jobs.iter().map(|job| &**job).filter(|job| peer.owns(job)), &text);
                 send_replies(socket, [Reply::Found(found)]).await?;
             }
+            Request::Describe(names) => {
+                let table = self.scheduler.table();
+                let jobs = names.iter().filter_map(|name| table.job(name)).map(|job| &**job);
+                send_replies(socket, [Reply::Found(lookup::crontab_lines(jobs.filter(|job| peer.owns(job))))]).await?;
+            }
             Request::OnBehalf(command) => {
                 let viewer = peer.restricted_to.as_ref().context("you can read the state folder yourself")?;
                 on_behalf::run(&self.state, &self.children, viewer, command, socket).await?;

@@ -134,10 +134,9 @@ impl LockedState {
     pub fn save_last_table(&self) {
         let RequestHandler { state, sources, scheduler, .. } = &*self.handler;
         let store_in_env = StoreVariable::read() == StoreVariable::Url;
-        let (state, last) = (
-            state.clone(),
-            LastTable { sources: sources.clone(), retention: scheduler.table().retention, store_in_env },
-        );
+        let (state, table) = (state.clone(), scheduler.table());
+        let has_no_store = table.defaults.store.lock_store.is_none() && !table.jobs.iter().any(|job| job.has_store());
+        let last = LastTable { sources: sources.clone(), retention: table.retention, store_in_env, has_no_store };
         // Without this file, commands ask the daemon. A full disk is reported with the next event.
         drop(self.disk.submit(move || last.save(&state)));
     }

@@ -28,6 +28,11 @@ impl Job {
     }
 }
 
+/// Those of the jobs that are lines of a crontab.
+pub fn crontab_lines<'a>(jobs: impl Iterator<Item = &'a Job>) -> Vec<Match> {
+    jobs.filter(|job| job.origin.crontab).map(|job| Match { job: job.name.clone(), about: job.about() }).collect()
+}
+
 /// The job that has this name; or else those whose description it is; or else those that have it as a part of either.
 pub fn matches<'a>(jobs: impl Iterator<Item = &'a Job> + Clone, text: &str) -> Vec<Match> {
     let part = text.trim().to_lowercase();

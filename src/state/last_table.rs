@@ -12,6 +12,9 @@ pub struct LastTable {
     /// The daemon's environment named a store.
     #[serde(default)]
     pub store_in_env: bool,
+    /// Neither a job of the table nor its `[defaults]` had a store.
+    #[serde(default)]
+    pub has_no_store: bool,
 }
 
 impl LastTable {

@@ -11,7 +11,7 @@ use crate::model::{Job, Problem, Table};
 use crate::units::count;
 
 /// The result of reading every source.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Loaded {
     pub table: Table,
     pub problems: Vec<Problem>,

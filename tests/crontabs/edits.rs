@@ -160,3 +160,25 @@ fn a_host_crontab_that_is_invalid_at_a_restart_is_alerted_and_its_slots_are_miss
         eventually("the slots' alert", || sandbox.read("told").contains("missed"));
     }
 }
+
+#[test]
+fn history_and_logs_do_not_read_the_table_that_a_daemon_runs() {
+    if !available("strace", Ran::of(&mut Sandbox::new().shell("strace -V")).code == 0) {
+        return;
+    }
+    let sandbox = sandbox_with("@daily echo hello\n");
+    let mut running = daemon(&sandbox);
+    sandbox.run(&["run", "echo"]).expect(0);
+    let traced = |command: &str| {
+        let ran = Ran::of(&mut sandbox.shell(&format!("strace -f -o trace -e trace=open,openat solocron {command}")));
+        (ran.stdout, sandbox.read("trace").matches("/crontab\"").count())
+    };
+    let (listed, reads) = traced("history");
+    assert!(listed.contains("crontab:1") && reads == 0, "{reads} reads for {listed}");
+    assert_eq!(traced("logs echo"), ("hello\n".into(), 0));
+    running.stop();
+    let once = traced("next").1;
+    assert!(once > 0);
+    assert_eq!(traced("history"), (listed, once));
+    assert_eq!(traced("notify --test").1, once);
+}
