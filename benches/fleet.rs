@@ -1,4 +1,5 @@
-//! Times five hosts starting 1,000 new jobs that are due at once, on each store with its default durability.
+//! Times five hosts starting 1,000 new jobs that are due at once, on each store with its default durability, and then
+//! what on-call asks about them.
 //!
 //! All the jobs run until the last has started. Each host reaches the store through a relay, which counts its
 //! connections. `SOLOCRON_BENCH_JOBS` sets another number of jobs. It needs root, to give each host a name.
@@ -15,7 +16,7 @@ mod servers;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use burst::{Burst, MAX_CONNECTIONS};
@@ -29,6 +30,7 @@ const TARGET: Duration = Duration::from_secs(5);
 /// How long before the slot the daemons get their table.
 const LEAD: Duration = Duration::from_secs(10);
 const DEFAULT_LEASE: &str = "30s";
+const QUESTIONS: [&str; 4] = ["history", "history job-0", "why job-0", "status"];
 
 fn main() -> Result<()> {
     ensure!(hosts_are_available(), "this benchmark needs root, libfaketime and UTS namespaces");
@@ -68,6 +70,9 @@ fn measure(kind: Kind, jobs: usize) -> Vec<String> {
     let (most, in_all) = (*connections.iter().max().unwrap(), connections.iter().sum::<usize>());
     let store = format!("{kind:?}");
     println!("{store:<10} {last_start:>10.2?} {runners:>8} {most:>12} {in_all:>7} {run_bytes:>12} {job_bytes:>12}");
+    let new_host = Host::new("on-call", server.url(), &Sandbox::new(), &burst.members[0].host.read("table.toml"));
+    let times = QUESTIONS.map(|question| format!("`{question}` {:.1?}", time_to_answer(&new_host, question)));
+    println!("           on a new host with no daemon: {}", times.join(", "));
 
     let targets = [
         (last_start <= TARGET, format!("took over {TARGET:?}")),
@@ -75,6 +80,19 @@ fn measure(kind: Kind, jobs: usize) -> Vec<String> {
         (most <= MAX_CONNECTIONS, format!("had over {MAX_CONNECTIONS} connections from one host")),
     ];
     targets.into_iter().filter(|(is_met, _)| !is_met).map(|(_, miss)| miss).collect()
+}
+
+/// The median of five.
+fn time_to_answer(host: &Host, question: &str) -> Duration {
+    let mut times = [(); 5].map(|()| {
+        let start = Instant::now();
+        let answer = host.solocron(&question.split(' ').collect::<Vec<_>>()).output().unwrap();
+        let time = start.elapsed();
+        assert_has(&String::from_utf8_lossy(&answer.stdout), "succe");
+        time
+    });
+    times.sort();
+    times[2]
 }
 
 /// The mean size of a settled run's record, and of all other records of a job. Names count, and the server's own

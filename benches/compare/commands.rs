@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::schedulers::{Job, Scheduler, When, crontab, solocron, toml};
 use crate::{Folder, median, now, target, within};
 
-fn once(command: &mut Command) -> f64 {
+pub fn once(command: &mut Command) -> f64 {
     let start = Instant::now();
     let status = command.stdout(Stdio::null()).stderr(Stdio::null()).status().unwrap();
     assert!(status.success(), "{command:?}: {status}");
@@ -15,7 +15,7 @@ fn once(command: &mut Command) -> f64 {
 }
 
 /// The median of five, in ms, after one to warm up.
-fn timed(mut work: impl FnMut() -> f64) -> f64 {
+pub fn timed(mut work: impl FnMut() -> f64) -> f64 {
     work();
     median(&(0..5).map(|_| work()).collect::<Vec<_>>())
 }
@@ -36,7 +36,7 @@ fn jobs(count: usize) -> Vec<Job> {
     (0..count).map(|index| Job { when: When::Far(index), command: format!("true --customer {index}") }).collect()
 }
 
-fn await_daemon(folder: &Folder) {
+pub fn await_daemon(folder: &Folder) {
     assert!(within(30.0, || solocron(folder).args(["status", "--health"]).output().unwrap().status.success()));
 }
 

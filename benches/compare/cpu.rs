@@ -3,8 +3,7 @@
 use crate::schedulers::{Job, Scheduler, When};
 use crate::{Folder, now, sleep_until, target};
 
-const JOBS: usize = 50;
-const SECONDS: f64 = 20.0;
+const SECONDS: f64 = 24.0;
 
 /// For how many seconds the processors have been busy, plus a constant. It is derived from their idle time, which the
 /// kernel measures exactly, while it only samples the rest.
@@ -25,14 +24,20 @@ fn busy_in_period() -> f64 {
     busy_seconds() - before
 }
 
+/// In the first case a run gets the runner of an earlier one. In the second each needs a new runner.
 pub fn per_run() {
-    println!("Processor time of the whole machine for each run, ms, with {JOBS} jobs due every second");
     let at_rest = busy_in_period();
+    measure(50, 1, at_rest);
+    measure(8, 3, at_rest);
+}
+
+fn measure(jobs: usize, interval: u64, at_rest: f64) {
+    println!("Processor time of the whole machine for each run, ms, with {jobs} jobs due every {interval} s");
     let mut costs = Vec::new();
     for scheduler in Scheduler::present().filter(|scheduler| scheduler.has_seconds()) {
         let folder = Folder::new();
-        let job = |_| Job { when: When::Seconds { remainder: 0, of: 1 }, command: folder.stamp() };
-        let jobs: Vec<Job> = (0..JOBS).map(job).collect();
+        let job = |_| Job { when: When::Seconds { remainder: 0, of: interval }, command: folder.stamp() };
+        let jobs: Vec<Job> = (0..jobs).map(job).collect();
         let running = scheduler.start(folder, &jobs);
         let busy = busy_in_period() - at_rest;
         let start = now() - SECONDS;

@@ -4,6 +4,7 @@
 
 mod commands;
 mod cpu;
+mod features;
 mod footprint;
 mod punctuality;
 mod schedulers;
@@ -14,10 +15,11 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-const SECTIONS: [(&str, fn()); 10] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("lateness", || punctuality::lateness(false)),
     ("shell", || punctuality::lateness(true)),
     ("burst", punctuality::burst),
+    ("flood", punctuality::flood),
     ("cpu", cpu::per_run),
     ("idle", footprint::idle),
     ("overhead", footprint::overhead),
@@ -25,6 +27,7 @@ const SECTIONS: [(&str, fn()); 10] = [
     ("lock", commands::lock),
     ("table", commands::table),
     ("commands", commands::others),
+    ("features", features::all),
 ];
 
 static MISSED: AtomicBool = AtomicBool::new(false);

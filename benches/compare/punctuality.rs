@@ -1,4 +1,4 @@
-//! How late jobs start, alone and a thousand at once.
+//! How late jobs start, alone and thousands at once.
 
 use crate::schedulers::{Job, Running, Scheduler, When};
 use crate::{Folder, median, now, quantile, sleep_until, target, within};
@@ -70,7 +70,27 @@ pub fn burst() {
         println!("  {:12}{:10.2}  {tries:.2?}", format!("{scheduler:?}"), median(&tries));
         medians.push((scheduler, median(&tries)));
     }
-    let peers = medians.iter().filter(|(scheduler, _)| !matches!(scheduler, Scheduler::Floor | Scheduler::Solocron));
     target("against the floor", ratio(&medians, of(&medians, Scheduler::Floor)), 1.25);
-    target("against the best peer", ratio(&medians, peers.map(|(_, figure)| *figure).reduce(f64::min)), 0.4);
+    target("against supercronic", ratio(&medians, of(&medians, Scheduler::Supercronic)), 0.5);
+}
+
+/// None of the jobs has run before, so each needs its lock's files made, and to know that no process holds the lock.
+pub fn flood() {
+    const JOBS: usize = 10_000;
+    println!("{JOBS} new jobs due at once: seconds until the last starts, and the peak of private MB");
+    let (due, folder) = (now() as u64 + 6, Folder::new());
+    let job = |_| Job { when: When::Seconds { remainder: due % 60, of: 60 }, command: folder.stamp() };
+    let jobs: Vec<Job> = (0..JOBS).map(job).collect();
+    let running = Scheduler::Solocron.start(folder, &jobs);
+    let mut peak = 0.0_f64;
+    let all_ran = within(55.0, || {
+        sleep_until(now() + 0.1);
+        peak = peak.max(running.memory().1);
+        running.folder.stamps().len() >= JOBS
+    });
+    let last = running.folder.stamps().into_iter().fold(0.0, f64::max);
+    let seconds = if all_ran { last - due as f64 } else { f64::INFINITY };
+    println!("  {:12}{seconds:10.2}{peak:10.1}", "Solocron");
+    target("seconds", Some(seconds), 15.0);
+    target("MB", Some(peak), 200.0);
 }

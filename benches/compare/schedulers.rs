@@ -106,11 +106,7 @@ impl Scheduler {
 
     pub fn start(self, folder: Folder, jobs: &[Job]) -> Running {
         let program = self.program().unwrap();
-        let mut command = if self == Solocron {
-            solocron(&folder)
-        } else {
-            Command::new(if self.has_seconds() { &program } else { Path::new("unshare") })
-        };
+        let mut command = Command::new(if self.has_seconds() { &program } else { Path::new("unshare") });
         match self {
             Floor => {
                 let line = |job: &Job| {
@@ -122,7 +118,10 @@ impl Scheduler {
                 };
                 command.arg("floor").arg(folder.write("table", &jobs.iter().map(line).collect::<String>()))
             }
-            Solocron => command.args(["daemon", "-c"]).arg(folder.write("table.toml", &toml(jobs))),
+            Solocron => {
+                folder.write("table.toml", &toml(jobs));
+                return Self::start_table(folder);
+            }
             Supercronic => command.arg(folder.write("table", &crontab(jobs, true))),
             Cronstable => {
                 let job = |(index, job): (usize, &Job)| {
@@ -153,6 +152,17 @@ impl Scheduler {
                 })
             }
         };
+        self.start_command(command, folder)
+    }
+
+    /// Starts solocron's daemon on a table that the folder has already.
+    pub fn start_table(folder: Folder) -> Running {
+        let mut command = solocron(&folder);
+        command.args(["daemon", "-c"]).arg(folder.join("table.toml"));
+        Solocron.start_command(command, folder)
+    }
+
+    fn start_command(self, mut command: Command, folder: Folder) -> Running {
         let console = File::create(folder.join("console")).unwrap();
         let child = command
             .current_dir(&folder.0)
