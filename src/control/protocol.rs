@@ -81,6 +81,8 @@ pub enum Report {
     /// `AllWritten`, the daemon sees to it that the event is logged.
     Unwritten(Event),
     AllWritten,
+    /// The run has left nothing behind. The runner waits for another `Prepare`, or for the socket to be closed.
+    Idle,
 }
 
 impl Report {
@@ -105,6 +107,7 @@ impl Report {
                 | Self::CannotFork(_)
                 | Self::Unwritten(_)
                 | Self::AllWritten
+                | Self::Idle
         )
     }
 }

@@ -183,7 +183,7 @@ impl LaunchQueue {
 
     /// Frees what is only held in reserve, says why runs wait, and gives up on those that have waited for too long.
     fn bear_shortage(&self, cause: &str) {
-        self.launcher.cancel_prestarted();
+        self.launcher.free_reserves();
         let now = uptime();
         if now < self.next_report.get() {
             return;

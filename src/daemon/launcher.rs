@@ -1,4 +1,4 @@
-//! Gets runners from the fork server, and keeps those that were started ahead of their slot.
+//! Finds each run a runner, an idle one or a new one from the fork server, and keeps those that were started ahead of their slot.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -18,6 +18,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::children::Children;
+use super::idle_runners::IdleRunners;
 use crate::control::{self, Frame, FromStore, Readiness, RunnerCommand};
 use crate::model::{Job, Name, RunSpec};
 use crate::run::ForkServer;
@@ -45,9 +46,10 @@ pub struct Launcher {
     deaths: watch::Sender<VecDeque<(i32, ExitStatus)>>,
     /// Runners that wait for their job's next slot.
     prestarted: RefCell<HashMap<Name, (Arc<Job>, RunnerProcess)>>,
+    pub idle: Rc<IdleRunners<RunnerProcess>>,
 }
 
-/// A runner that has been given its job. If this is dropped before the runner is told to go, the runner exits.
+/// If this is dropped while the runner has no run, or has not been told to go, the runner exits.
 pub struct RunnerProcess {
     pub socket: UnixStream,
     pub id: ProcessId,
@@ -78,7 +80,14 @@ impl RunnerProcess {
 impl Launcher {
     pub fn new(state: &StateDir, children: Rc<Children>) -> Self {
         let (server, deaths) = (Rc::default(), watch::Sender::default());
-        Self { state: state.clone(), children, server, deaths, prestarted: RefCell::default() }
+        Self {
+            state: state.clone(),
+            children,
+            server,
+            deaths,
+            prestarted: RefCell::default(),
+            idle: IdleRunners::start(),
+        }
     }
 
     /// A runner that is ready to be told to go. `is_early` is set ahead of the slot.
@@ -86,14 +95,19 @@ impl Launcher {
         let prepare =
             control::encode(&RunnerCommand::Prepare { state: self.state.clone(), job: job.clone(), is_early })
                 .map_err(|error| NoRunner { cause: error.to_string(), may_pass: false })?;
+        // A command's process has its runner's memory until the exec, and another user's must not have other jobs in it.
+        let may_reuse = job.process.user.as_deref().is_none_or(|user| user == "root");
+        if may_reuse
+            && let Some(mut runner) = self.idle.take()
+            && let Ok(Ok(Frame::Message(Readiness::Ready(_)))) =
+                timeout(SLOW_ANSWER, ask(&mut runner.socket, &prepare)).await
+        {
+            return Ok(runner);
+        }
         let server = self.server()?;
         let (mut socket, runners_end) = socket_pair(is_early)?;
         server.get_ref().request(runners_end)?;
-        let mut answer = Box::pin(async {
-            // If the fork has failed nobody reads this, and the answer says why.
-            let _ = socket.write_all(&prepare).await;
-            control::read_async(&mut socket).await
-        });
+        let mut answer = Box::pin(ask(&mut socket, &prepare));
         let mut answered = timeout(SLOW_ANSWER, &mut answer).await;
         if answered.is_err() {
             server.get_ref().id.signal(Signal::SIGCONT);
@@ -134,6 +148,12 @@ impl Launcher {
         self.prestarted.take();
     }
 
+    /// Ends every runner that has no run.
+    pub fn free_reserves(&self) {
+        self.cancel_prestarted();
+        self.idle.clear();
+    }
+
     /// The PID of the process whose limits the runners have.
     pub fn runners_parent(&self) -> i32 {
         self.server.borrow().as_ref().map_or(std::process::id() as i32, |server| server.get_ref().id.pid)
@@ -172,6 +192,13 @@ impl Launcher {
         });
         Ok(server)
     }
+}
+
+/// Gives a runner its job, and waits for the answer.
+async fn ask(socket: &mut UnixStream, prepare: &[u8]) -> io::Result<Frame<Readiness>> {
+    // If the fork has failed nobody reads this, and the answer says why.
+    let _ = socket.write_all(prepare).await;
+    control::read_async(socket).await
 }
 
 /// The daemon's end and the runner's. A runner that is early may use only the first half of the descriptors.

@@ -19,6 +19,7 @@ mod disk;
 mod event_feed;
 mod fleet;
 mod fleet_message;
+mod idle_runners;
 mod launch_queue;
 mod launcher;
 mod ledger_sync;

@@ -35,7 +35,8 @@ const RETRY_INTERVAL: (Duration, Duration) = (Duration::from_millis(5), Duration
 
 pub struct Pacer {
     launcher: Rc<Launcher>,
-    window: usize,
+    /// How many runs may be starting at a time.
+    pub window: usize,
     last_ticket: Cell<u64>,
     /// By ticket, the uptime of each launch whose runner is alive, and of those that have a place in the window.
     live: RefCell<BTreeMap<u64, Duration>>,

@@ -15,7 +15,6 @@ use super::pacer::Pacer;
 use super::scheduler::Scheduler;
 use crate::model::{Job, Table};
 
-const MAX_RUNNERS: usize = 1024;
 /// Short, so that the processor's caches are still warm at the slot.
 const LEAD: Duration = Duration::from_millis(10);
 const LEAD_PER_JOB: Duration = Duration::from_millis(2);
@@ -24,13 +23,15 @@ const MIN_LEAD: Duration = Duration::from_millis(5);
 
 pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>, pacer: Rc<Pacer>) {
     let mut changes = scheduler.changes();
+    // Only so many runs start at once. The rest of a burst get their runners as they are needed, and mostly used ones.
+    let lead = |jobs: usize| LEAD + LEAD_PER_JOB * jobs.min(pacer.window) as u32;
     // The slot for which runners have been started, and the table that was in force then.
     let mut prepared: Option<(Timestamp, Arc<Table>)> = None;
     loop {
         let now = Timestamp::now();
         // A slot that is further away than any lead means that the clock has been set back.
         let is_coming = prepared.as_ref().is_some_and(|(slot, table)| {
-            Arc::ptr_eq(table, &scheduler.table()) && now < *slot && time_until(*slot) <= lead(MAX_RUNNERS)
+            Arc::ptr_eq(table, &scheduler.table()) && now < *slot && time_until(*slot) <= lead(pacer.window)
         });
         if !is_coming && !scheduler.has_slot_due() {
             // The engine has skipped the runs of any runners that are left.
@@ -54,19 +55,15 @@ pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>, pacer: Rc<Pac
     }
 }
 
-fn lead(jobs: usize) -> Duration {
-    LEAD + LEAD_PER_JOB * jobs.min(MAX_RUNNERS) as u32
-}
-
 fn time_until(slot: Timestamp) -> Duration {
     slot.duration_since(Timestamp::now()).try_into().unwrap_or_default()
 }
 
-/// Starts a runner for each idle job that is due at `slot`, which is the first after `now`.
+/// Starts a runner for each idle job among the first that are due at `slot`, which is the first after `now`.
 async fn start_runners(scheduler: &Scheduler, launcher: &Launcher, pacer: &Pacer, now: Timestamp, slot: Timestamp) {
     let table = scheduler.table();
     let jobs: Vec<Arc<Job>> = match scheduler.engine().due_after(now) {
-        Some((_, jobs)) => jobs.take(MAX_RUNNERS).cloned().collect(),
+        Some((_, jobs)) => jobs.take(pacer.window).cloned().collect(),
         None => return,
     };
     for (started, job) in (0..).zip(jobs) {

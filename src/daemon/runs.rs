@@ -126,7 +126,7 @@ impl Runs {
     pub fn stop(&self, run: RunId, mode: StopMode) {
         match self.supervised_by(run) {
             Some(SupervisedBy::Runner(runner)) => {
-                stop::signal(runner.id, mode);
+                stop::signal(runner.id, run, mode);
                 // A runner that acts on the signal replaces this with its own time.
                 if let Some(time) = stop::time_to_kill(mode, &runner.settings.supervision) {
                     let latest = uptime() + time;

@@ -130,7 +130,7 @@ impl Supervisor {
         }
     }
 
-    /// Reads a runner's reports until it exits, which is after its run has ended if detached processes go on printing.
+    /// Reads a runner's reports until it is idle or exits, which is after its run has ended if detached processes go on printing.
     async fn read_reports(&self, socket: UnixStream, mut followed: Followed, grant: Option<Box<Grant>>) {
         let (run, console) = (followed.spec.run, &self.reporter.console);
         // Dropping the last handle to this half would end the runner's side too, so one is kept to the end.
@@ -145,6 +145,16 @@ impl Supervisor {
             let Ok(frame) = control::read_async(&mut socket).await else { break };
             match &frame {
                 Frame::Output(stream, bytes) => lines.show(console, &followed.spec, *stream, bytes).await,
+                Frame::Message(Report::Idle) => {
+                    // One of an earlier daemon may be of another version.
+                    if followed.ticket.is_some()
+                        && let Some(to_runner) = Rc::into_inner(to_runner.0)
+                        && let Ok(socket) = socket.into_inner().reunite(to_runner)
+                    {
+                        self.launcher.idle.add(RunnerProcess { socket, id: followed.runner });
+                    }
+                    break;
+                }
                 Frame::Message(report) => {
                     if let Report::Event { event, .. } = report
                         && let EventKind::Exit(exit) = &event.kind
@@ -213,7 +223,8 @@ impl Supervisor {
             }
             Report::Unwritten(event) => followed.unwritten.push(event.clone()),
             Report::AllWritten => followed.unwritten.clear(),
-            Report::CannotFork(_) => {}
+            Report::CannotFork(_) => self.launcher.free_reserves(),
+            Report::Idle => {}
         }
     }
 

@@ -57,7 +57,8 @@ impl HeldLock {
     }
 
     pub fn set_holder(&self, holder: &Holder) {
-        self.update_if_holder(|record| record.held_by = Some(self.as_recorded(holder)));
+        // A record that is out of date only costs a search of `/proc`.
+        let _ = self.update_if_holder(|record| record.held_by = Some(self.as_recorded(holder)));
     }
 
     /// Without the record, a pile is only noticed later.
@@ -90,19 +91,21 @@ impl HeldLock {
     }
 
     /// Gives back the slot too, for a run that did not start after all.
-    pub fn abandon(&self) {
+    pub fn abandon(&self) -> io::Result<()> {
         let _ = self.update(|record| record.claims.retain(|claim| Some(*claim) != self.claim));
-        self.release();
+        self.release()
     }
 
-    pub fn release(&self) {
-        self.update_if_holder(|record| {
+    /// The lock is free even after an error, which means that its record has not been changed.
+    pub fn release(&self) -> io::Result<()> {
+        let updated = self.update_if_holder(|record| {
             record.held_by = None;
             // While the record is locked, so that the next runner finds both free together.
             self.unlock();
         });
         // The record may have been deleted, or be unusable.
         self.unlock();
+        updated
     }
 
     /// Frees the lock and leaves the record as it is, for when the state disk has stalled.
@@ -123,15 +126,16 @@ impl HeldLock {
         RecordFile::open(&self.state, &self.record)?.update(change)
     }
 
-    /// Changes the record if it still names this run. A record that is out of date only costs a search of `/proc`.
-    fn update_if_holder(&self, change: impl FnOnce(&mut Record)) {
-        if self.marker.exclusive {
-            let _ = self.update(|record| {
-                if record.held_by.as_ref().is_some_and(|held_by| held_by.marker == self.marker) {
-                    change(record);
-                }
-            });
+    /// Changes the record if it still names this run.
+    fn update_if_holder(&self, change: impl FnOnce(&mut Record)) -> io::Result<()> {
+        if !self.marker.exclusive {
+            return Ok(());
         }
+        self.update(|record| {
+            if record.held_by.as_ref().is_some_and(|held_by| held_by.marker == self.marker) {
+                change(record);
+            }
+        })
     }
 }
 

@@ -219,8 +219,12 @@ impl LocalLock {
             let held_by = record.and_then(|file| file.update(|record| Some(record.held_by.as_ref()?.marker)));
             held_by.is_ok_and(|held_by| held_by == Some(marker))
         };
-        // The runner of a run that detaches outlives its hold on the lock.
-        let holds = |marker: Marker| !marker.detaches && marker.runner.is_alive() || is_recorded(marker);
+        // The record may have been deleted. But a runner can outlive its run: to read what that has detached, or for
+        // another run.
+        let has_runner = |marker: Marker| {
+            !marker.detaches && marker.runner.is_alive() && !self.has_released(marker).unwrap_or(false)
+        };
+        let holds = |marker: Marker| is_recorded(marker) || has_runner(marker);
         Marker::parse_list(&list).any(|marker| marker.lock == lock && marker.exclusive && holds(marker))
     }
 

@@ -194,8 +194,8 @@ impl StopMode {
     pub const ALL: [Self; 7] =
         [Self::Immediate, Self::Replace, Self::Graceful, Self::Hurried, Self::IfWaiting, Self::Pause, Self::Leave];
 
-    /// The signal, and the value that is sent with it. kill(1) sends the value 0.
-    pub const fn signal(self) -> (Signal, usize) {
+    /// The signal, and the number that is sent with it. kill(1) sends 0.
+    pub const fn signal(self) -> (Signal, u8) {
         match self {
             Self::Immediate => (Signal::SIGTERM, 0),
             Self::Replace => (Signal::SIGTERM, 1),

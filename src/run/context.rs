@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -11,14 +12,33 @@ use super::link::Link;
 use super::pipes::Pipes;
 use super::reports::{Append, Reports};
 use super::signals::Signals;
+use super::start::Host;
 use crate::control::{self, Attach, Report};
 use crate::model::{Event, EventKind, Holder, Job, Level, Notice, RunSpec, Stream, Trigger};
 use crate::state::{Starting, StateDir, log};
 use crate::store::SharedLease;
 use crate::sys::clock::{Timer, uptime};
-use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
 use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL, Worker};
+use crate::sys::{fd, hostname};
+
+/// What a runner sets up once, and keeps from one run to the next.
+pub struct Resources {
+    pub signals: Signals,
+    pub host: Host,
+    pub me: ProcessId,
+    pub timer: Timer,
+    pub worker: Worker,
+}
+
+impl Resources {
+    pub fn new(signals: Signals, host: Host) -> Result<Self> {
+        let me = ProcessId::me()?;
+        let timer = Timer::on_uptime().context("cannot create the run's timer")?;
+        fd::make_room_for_high_copies();
+        Ok(Self { signals, host, me, timer, worker: Worker::start().context("cannot create a thread")? })
+    }
+}
 
 pub struct RunContext {
     pub state: StateDir,
@@ -41,6 +61,8 @@ pub struct RunContext {
     pub lease: Option<Arc<SharedLease>>,
     /// Why the daemon could not use the store, for a job that runs regardless.
     pub store_error: Option<String>,
+    /// The lock's record may still name this runner, which then has to exit to show that the run is over.
+    pub has_stale_record: bool,
 }
 
 impl RunContext {
@@ -201,7 +223,7 @@ impl RunContext {
     pub fn forward_pending_output(&mut self) {
         self.flush_reports();
         for stream in [Stream::Stdout, Stream::Stderr] {
-            let mut pending = self.pipes.reader(stream).map_or(0, crate::sys::fd::unread);
+            let mut pending = self.pipes.reader(stream).map_or(0, fd::unread);
             while pending > 0 {
                 let Some(length) = self.forward_output(stream) else { break };
                 pending = pending.saturating_sub(length);

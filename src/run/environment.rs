@@ -1,7 +1,10 @@
 //! The variables that a command starts with.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, CString, NulError, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
 
@@ -15,8 +18,21 @@ use crate::table::{env_file, login_env, secrets};
 /// Where programs are looked for when a job has no `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+/// This process's own variables, as `NAME=value` by name. They are copied once, since each page that a command's process
+/// writes to before its exec has to be copied for it.
+static INHERITED: LazyLock<BTreeMap<OsString, CString>> = LazyLock::new(|| {
+    // A `solocron lock` inside the run must make its cgroup below the run's, if it makes one.
+    let is_passed_on = |(name, value): &(OsString, OsString)| name != Cgroups::VARIABLE || value == "none";
+    let with_entry = |(name, value): (OsString, OsString)| entry(&name, &value).ok().map(|entry| (name, entry));
+    std::env::vars_os().filter(is_passed_on).filter_map(with_entry).collect()
+});
+
 #[derive(Clone, Default)]
-pub struct Environment(BTreeMap<OsString, OsString>);
+pub struct Environment {
+    inherited: Option<&'static BTreeMap<OsString, CString>>,
+    /// These override the inherited ones. None removes one.
+    own: BTreeMap<OsString, Option<OsString>>,
+}
 
 /// What a command's variables are made of.
 pub enum Variables<'a> {
@@ -50,14 +66,14 @@ impl Variables<'_> {
             Self::Complete(environment) => return become_user().map(|()| environment),
             Self::OfRun { base, run } => (base, run),
         };
-        let (mut environment, own) = (base.clone(), Environment::of_env_key(job)?);
+        let (mut environment, of_env_key) = (base.clone(), Environment::of_env_key(job)?);
         match session {
-            Some(session) => environment.0.extend(session.variables.iter().cloned()),
+            Some(session) => environment.extend(session.variables.iter().cloned()),
             None => environment.add_login_files(job),
         }
         become_user()?;
         environment.add_env_files(job, account)?;
-        environment.0.extend(own.0);
+        environment.own.extend(of_env_key.own);
         environment.add_run(job, &run);
         Ok(environment)
     }
@@ -69,12 +85,14 @@ pub fn fresh_account<'a>(job: &Job, account: Option<&'a Account>) -> Option<&'a 
 }
 
 impl Environment {
+    pub(super) fn inherited() -> Self {
+        Self { inherited: Some(&INHERITED), own: BTreeMap::new() }
+    }
+
     /// What a job has before its own keys apply.
     pub fn base(job: &Job, account: Option<&Account>) -> Self {
         let Some(account) = fresh_account(job, account) else {
-            // A `solocron lock` inside the run must make its cgroup below the run's, if it makes one.
-            let is_passed_on = |(name, value): &(OsString, OsString)| name != Cgroups::VARIABLE || value == "none";
-            return Self(std::env::vars_os().filter(is_passed_on).collect());
+            return Self::inherited();
         };
         let name = OsStr::new(&account.name);
         let fresh = [
@@ -84,20 +102,22 @@ impl Environment {
             ("SHELL", job.process.shell.as_os_str()),
             ("PATH", if job.process.fresh_env { login_env::CRON_PATH } else { DEFAULT_PATH }.as_ref()),
         ];
-        Self(fresh.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        let mut environment = Self::default();
+        environment.extend(fresh);
+        environment
     }
 
     /// Adds `env_file`, read with the rights of the job's user, and then `env`, which overrides it.
     pub fn add_job(&mut self, job: &Job, account: Option<&Account>) -> Result<()> {
         self.add_login_files(job);
         self.add_env_files(job, account)?;
-        self.0.extend(Self::of_env_key(job)?.0);
+        self.own.extend(Self::of_env_key(job)?.own);
         Ok(())
     }
 
     fn add_login_files(&mut self, job: &Job) {
         if job.process.fresh_env {
-            self.0.extend(login_env::read().into_iter().map(|(name, value)| (name.into(), value.into())));
+            self.extend(login_env::read());
         }
     }
 
@@ -142,25 +162,33 @@ impl Environment {
             ("SOLOCRON_FENCE", fence.map(|fence| fence.to_string())),
             (Marker::VARIABLE, Some(outer.map_or_else(|| marker.clone(), |outer| format!("{outer},{marker}")))),
         ] {
-            match value {
-                Some(value) => self.set(name, value),
-                None => {
-                    self.0.remove(OsStr::new(name));
-                }
-            }
+            self.own.insert(name.into(), value.map(Into::into));
         }
     }
 
     pub fn get(&self, name: &str) -> Option<&OsStr> {
-        self.0.get(OsStr::new(name)).map(OsString::as_os_str)
+        match self.own.get(OsStr::new(name)) {
+            Some(value) => value.as_deref(),
+            None => Some(OsStr::from_bytes(&self.inherited?.get(OsStr::new(name))?.as_bytes()[name.len() + 1..])),
+        }
     }
 
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
-        self.0.insert(name.into(), value.into());
+        self.extend([(name, value)]);
+    }
+
+    fn extend(&mut self, variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>) {
+        self.own.extend(variables.into_iter().map(|(name, value)| (name.into(), Some(value.into()))));
     }
 
     /// As `NAME=value`.
-    pub fn entries(self) -> Vec<OsString> {
-        self.0.into_iter().map(|(name, value)| [name, value].join(OsStr::new("="))).collect()
+    pub fn entries(&self) -> Result<Vec<Cow<'static, CStr>>, NulError> {
+        let inherited = self.inherited.into_iter().flatten().filter(|(name, _)| !self.own.contains_key(*name));
+        let own = self.own.iter().filter_map(|(name, value)| Some(entry(name, value.as_ref()?).map(Cow::Owned)));
+        inherited.map(|(_, entry)| Ok(Cow::Borrowed(entry.as_c_str()))).chain(own).collect()
     }
+}
+
+fn entry(name: &OsStr, value: &OsStr) -> Result<CString, NulError> {
+    CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
 }

@@ -17,7 +17,8 @@ use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, send, 
 use nix::unistd::Pid;
 
 use super::cgroups::Cgroups;
-use super::serve::{refuse, serve_run};
+use super::environment::Environment;
+use super::serve::{refuse, serve_runs};
 use super::signals::Signals;
 use super::start::Host;
 use crate::model::FORK_SERVER_NAME;
@@ -93,7 +94,7 @@ pub fn serve_forks() -> Result<()> {
             let Some(socket) = fd::receive_descriptor(&requests)?.map(UnixStream::from) else { return Ok(()) };
             let mut socket = Some(socket);
             let forked = fork::fork(|| match (socket.take(), signals.take()) {
-                (Some(socket), Some(signals)) => i32::from(serve_run(socket, signals, host.clone()).is_err()),
+                (Some(socket), Some(signals)) => i32::from(serve_runs(socket, signals, host.clone()).is_err()),
                 _ => unreachable!("only the child takes them"),
             });
             if let (Err(error), Some(socket)) = (forked, socket) {
@@ -116,8 +117,8 @@ fn prepare_host() -> Host {
     if let Some(score) = own_score {
         proc::set_oom_score_adjustment(score + step);
     }
-    // This has the boot's id read, for every runner to inherit.
-    proc::boot_id();
+    // These are kept after the first call, so every runner inherits them.
+    let _ = (proc::boot_id(), proc::own_pid_namespace(), Environment::inherited());
     Host { cgroups, command_oom_score: own_score.map(|score| score + 2 * step) }
 }
 

@@ -228,7 +228,7 @@ impl<'a> Launch<'a> {
 
     /// The exec would close most of them too, but the job's user could name one as `/proc/self/fd/3` before that.
     fn close_other_descriptors(&self, status: &PipeWriter) -> io::Result<()> {
-        fork::close_others(&self.lock.into_iter().chain([status.as_fd()]).map(|fd| fd.as_raw_fd()).collect::<Vec<_>>())
+        fork::close_others(self.lock.into_iter().chain([status.as_fd()]).map(|fd| fd.as_raw_fd()).collect())
     }
 
     /// The job's own keys apply here, and so override what a PAM session has set.

@@ -117,6 +117,10 @@ impl Link {
         self.attach = None;
     }
 
+    pub fn into_socket(self) -> Option<UnixStream> {
+        self.socket
+    }
+
     fn send_message(&mut self, message: &impl serde::Serialize) {
         self.send(&control::encode(message).unwrap_or_default());
     }

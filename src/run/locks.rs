@@ -1,5 +1,6 @@
 //! Takes all of a job's locks as one: the lock on this host, the checks for other copies, and the lease in the store.
 
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -203,12 +204,14 @@ impl Locks {
 }
 
 /// Has the worker `release` a local lock. If the disk has stalled, the lock is freed now and its record changed later.
-fn give_back(context: &mut RunContext, local: HeldLock, release: fn(&HeldLock)) {
+fn give_back(context: &mut RunContext, local: HeldLock, release: fn(&HeldLock) -> io::Result<()>) {
     let released = context.worker.submit({
         let local = local.clone();
         move || release(&local)
     });
-    if context.wait_unless_stalled(&released).is_none() {
+    let result = context.wait_unless_stalled(&released);
+    context.has_stale_record |= !matches!(result, Some(Ok(())));
+    if result.is_none() {
         // It may be the lock file's own mount that hangs.
         unless_stalled(move || local.unlock());
     }

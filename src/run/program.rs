@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use super::environment::{DEFAULT_PATH, Environment};
 use crate::model::{Command, Job};
@@ -44,10 +44,13 @@ pub fn enter_directory(job: &Job, home: Option<&Path>, environment: &mut Environ
 
 /// Becomes the command `argv`, and returns only if it cannot. `before_exec` is called ahead of each try.
 pub fn exec(job: &Job, argv: &[OsString], environment: Environment, before_exec: impl Fn()) -> LaunchError {
-    let path_variable = environment.get("PATH").map(OsStr::to_owned);
-    let env = environment.entries();
+    let path_variable = environment.get("PATH");
+    let env = match environment.entries() {
+        Ok(env) => env,
+        Err(_) => return anyhow!("cannot start {}: one of its variables has a NUL byte", argv[0].display()).into(),
+    };
     // The error comes with the file that was tried, if one was found.
-    let exec = |argv: &[OsString]| match find(&argv[0], path_variable.as_deref().unwrap_or(DEFAULT_PATH.as_ref())) {
+    let exec = |argv: &[OsString]| match find(&argv[0], path_variable.unwrap_or(DEFAULT_PATH.as_ref())) {
         Some(program) => {
             before_exec();
             (fork::exec(&program, argv, &env), Some(program))

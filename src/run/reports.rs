@@ -18,6 +18,8 @@ pub struct Reports {
     /// Those of events that were reported during a stall.
     unfinished: Vec<Append>,
     has_failed_late: bool,
+    /// An event has been reported that was not in the log.
+    pub has_unlogged: bool,
 }
 
 impl Reports {
@@ -34,8 +36,12 @@ impl Reports {
         let (report, append) = self.waiting.front_mut()?;
         if let (Report::Event { event, unlogged }, Some(pending)) = (report, &append) {
             match pending.take() {
-                Some(error) => *unlogged = error,
+                Some(error) => {
+                    self.has_unlogged |= error.is_some();
+                    *unlogged = error;
+                }
                 None if may_have_stalled && worker.is_stalled() => {
+                    self.has_unlogged = true;
                     self.unfinished.extend(append.take());
                     return Some(Report::Unwritten(event.clone()));
                 }

@@ -1,15 +1,16 @@
 //! A run from beginning to end: take the locks, make attempts until one is the last, log the exit, and release.
 
+use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
 
 use super::acquire::{NotStarted, acquire, give_back, not_started};
 use super::cgroups::Cgroups;
-use super::context::RunContext;
+use super::context::{Resources, RunContext};
 use super::environment::Environment;
 use super::launch::account_for;
 use super::link::{Caller, Link};
@@ -27,14 +28,13 @@ use crate::lock::LocalLock;
 use crate::model::{EventKind, Job, Outcome, Overlap, RunSpec};
 use crate::state::{Starting, StateDir, log};
 use crate::store::{self, SharedLease};
-use crate::sys::clock::{Timer, uptime};
-use crate::sys::fd;
+use crate::sys::clock::uptime;
 use crate::sys::hostname;
 use crate::sys::proc::ProcessId;
 use crate::sys::signal::{Reaped, reap};
 use crate::sys::spawn::{self, ProcessGroup};
 use crate::sys::user::{self, Account};
-use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL, Worker};
+use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL};
 
 /// How long a command that has been told to end still waits to write its events.
 const UNWANTED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -43,11 +43,7 @@ const UNWANTED_WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Runner {
     state: StateDir,
     job: Arc<Job>,
-    signals: Signals,
-    host: Host,
-    me: ProcessId,
-    timer: Timer,
-    worker: Worker,
+    resources: Resources,
     identity: Pending<Result<Identity>>,
     starting: Option<Pending<Option<Starting>>>,
     program: String,
@@ -59,31 +55,30 @@ struct Identity {
     environment: Environment,
 }
 
+/// A run that has ended, or has been given back to the daemon.
+struct Ended {
+    last_event: Option<EventKind>,
+    /// Set if the run has left nothing behind, so that this process can take another.
+    reusable: Option<(Resources, UnixStream)>,
+}
+
 impl Runner {
     /// For a command that is itself the runner.
     pub fn in_this_process(state: StateDir, job: Arc<Job>, signals: Signals) -> Result<Self> {
-        Self::new(state, job, signals, Host { cgroups: Cgroups::find(), command_oom_score: None }, false)
+        let resources = Resources::new(signals, Host { cgroups: Cgroups::find(), command_oom_score: None })?;
+        Ok(Self::new(state, job, resources, false))
     }
 
     /// For a runner of the daemon. If it `is_early`, it uses the time to make taking the local lock fast.
-    pub(super) fn for_daemon(
-        state: StateDir,
-        job: Arc<Job>,
-        signals: Signals,
-        host: Host,
-        is_early: bool,
-    ) -> Result<Self> {
-        let mut runner = Self::new(state.clone(), job, signals, host, is_early)?;
-        runner.starting = Some(runner.worker.submit(move || Starting::announce(&state)));
-        Ok(runner)
+    pub(super) fn for_daemon(state: StateDir, job: Arc<Job>, resources: Resources, is_early: bool) -> Self {
+        let mut runner = Self::new(state.clone(), job, resources, is_early);
+        runner.starting = Some(runner.resources.worker.submit(move || Starting::announce(&state)));
+        runner
     }
 
-    fn new(state: StateDir, job: Arc<Job>, signals: Signals, host: Host, is_early: bool) -> Result<Self> {
+    fn new(state: StateDir, job: Arc<Job>, resources: Resources, is_early: bool) -> Self {
         store::share_connections(&state);
-        let me = ProcessId::me()?;
-        let timer = Timer::on_uptime().context("cannot create the run's timer")?;
-        fd::make_room_for_high_copies();
-        let worker = Worker::start().context("cannot create a thread")?;
+        let worker = &resources.worker;
         let (for_lock, found_account) = std::sync::mpsc::channel();
         let identity = worker.submit({
             let (state, job) = (state.clone(), job.clone());
@@ -93,16 +88,32 @@ impl Runner {
             let (state, job) = (state.clone(), job.clone());
             worker.submit(move || Some(LocalLock::of(&state, &job, found_account.try_recv().ok()?.as_ref()).prepare()));
         }
-        Ok(Self { program: job.program(), state, job, signals, host, me, timer, worker, identity, starting: None })
+        Self { program: job.program(), state, job, resources, identity, starting: None }
     }
 
     pub(super) fn id(&self) -> ProcessId {
-        self.me
+        self.resources.me
     }
 
     /// Carries out the run and returns its last event, or None if it has been given back to the daemon.
-    pub fn run(self, spec: RunSpec, mut caller: Caller) -> Result<Option<EventKind>> {
-        let Self { state, job, signals, host, me, timer, worker, identity, starting, program } = self;
+    pub fn run(self, spec: RunSpec, caller: Caller) -> Result<Option<EventKind>> {
+        Ok(self.carry_out(spec, caller)?.last_event)
+    }
+
+    /// Carries out the run, and returns what the next one needs, if this process can take another.
+    pub(super) fn run_for_daemon(
+        self,
+        spec: RunSpec,
+        socket: UnixStream,
+        store: Option<FromStore>,
+    ) -> Result<Option<(Resources, UnixStream)>> {
+        Ok(self.carry_out(spec, Caller::Daemon(socket, store))?.reusable)
+    }
+
+    fn carry_out(self, spec: RunSpec, mut caller: Caller) -> Result<Ended> {
+        let Self { state, job, resources, identity, starting, program } = self;
+        let Resources { mut signals, host, me, timer, worker } = resources;
+        signals.run = Some(spec.run);
         log_panics(&state, &spec, me);
         let foreground = if let Caller::Terminal(argv, _) = caller { Some(argv) } else { None };
         let (lease, store_error) = match &mut caller {
@@ -130,6 +141,7 @@ impl Runner {
             starting,
             lease,
             store_error,
+            has_stale_record: false,
         };
         let mut tree = ProcessTree::of_this_runner(context.spec.run);
         let found = Step::new(&context.job, "cannot look up its user").finish(&mut context, &identity);
@@ -140,7 +152,7 @@ impl Runner {
                     tree.trust(locks.proof(), account.as_ref().map(|account| account.uid));
                     make_attempts(
                         &mut context,
-                        &CommandSetup { account, environment, foreground, host },
+                        &CommandSetup { account, environment, foreground, host: &host },
                         &mut tree,
                         locks,
                     )
@@ -167,8 +179,29 @@ impl Runner {
         release_unless_daemon_does(&mut context);
         deliver_rest(&mut context);
         tree.remove_empty_cgroups();
-        Ok(last_event)
+        // A panic is no longer this run's.
+        drop(std::panic::take_hook());
+        let is_reusable = has_ended_cleanly(&context, last_event.as_ref()) && tree.is_gone();
+        let RunContext { mut signals, timer, worker, link, .. } = context;
+        signals.run = None;
+        let socket = link.into_socket().filter(|_| is_reusable);
+        Ok(Ended {
+            last_event,
+            reusable: socket.map(|socket| (Resources { signals, host, me, timer, worker }, socket)),
+        })
     }
+}
+
+/// Whether the command has ended by itself, and both the log and the lock's record say so. Everywhere else, a runner that
+/// is alive stands for a run that is not over.
+fn has_ended_cleanly(context: &RunContext, last_event: Option<&EventKind>) -> bool {
+    let has_exited = |event: &EventKind| matches!(event, EventKind::Exit(exit) if matches!(exit.outcome, Outcome::Success | Outcome::Failure));
+    last_event.is_some_and(|event| event.is_final() && has_exited(event))
+        && !context.reports.has_unlogged
+        && !context.has_stale_record
+        && context.signals.cancel_reason().is_none()
+        // A store leaves threads and connections behind.
+        && !context.job.has_store()
 }
 
 impl Identity {

@@ -3,40 +3,49 @@
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::link::Caller;
+use super::context::Resources;
 use super::runner::Runner;
 use super::signals::Signals;
 use super::start::Host;
-use crate::control::{self, Frame, Readiness, RunnerCommand};
+use crate::control::{self, Frame, Readiness, Report, RunnerCommand};
 use crate::model::RUNNER_NAME;
 use crate::sys;
 
-pub fn serve_run(socket: UnixStream, signals: Signals, host: Host) -> Result<()> {
+/// A runner exits after this many runs, so that nothing builds up in it.
+const MAX_RUNS: u32 = 100;
+
+pub fn serve_runs(mut socket: UnixStream, signals: Signals, host: Host) -> Result<()> {
     // Standard input is the fork server's socket, and standard output is /dev/null.
     nix::unistd::dup2_stdin(io::stdout())?;
     nix::unistd::setsid()?;
     // The name is only for `ps`.
     let _ = nix::sys::prctl::set_name(&std::ffi::CString::new(RUNNER_NAME)?);
-
-    let mut commands = io::BufReader::with_capacity(2048, &socket);
-    let Frame::Message(RunnerCommand::Prepare { state, job, is_early }) = control::read(&mut commands)? else {
-        bail!("no job was given")
-    };
-    let runner = match Runner::for_daemon(state, job, signals, host, is_early) {
-        Ok(runner) => runner,
+    let mut resources = match Resources::new(signals, host) {
+        Ok(resources) => resources,
         Err(error) => {
             refuse(&socket, error);
             return Ok(());
         }
     };
-    (&socket).write_all(&control::encode(&Readiness::Ready(runner.id()))?)?;
-    // The daemon cancels a run by closing the socket.
-    // Further commands may follow at once, so this one is read with no buffer.
-    drop(commands);
-    if let Ok(Frame::Message(RunnerCommand::Go { spec, store })) = control::read(&mut &socket) {
-        runner.run(*spec, Caller::Daemon(socket, store))?;
+    for count in 1..=MAX_RUNS {
+        // The daemon cancels a run, and dismisses an idle runner, by closing the socket.
+        let Ok(Frame::Message(RunnerCommand::Prepare { state, job, is_early })) = control::read(&mut &socket) else {
+            break;
+        };
+        // Signals for the last run are dropped here. Any other must not be taken for a stop of the next run.
+        resources.signals.read();
+        if resources.signals.cancel_reason().is_some() {
+            break;
+        }
+        let runner = Runner::for_daemon(state, job, resources, is_early);
+        socket.write_all(&control::encode(&Readiness::Ready(runner.id()))?)?;
+        let Ok(Frame::Message(RunnerCommand::Go { spec, store })) = control::read(&mut &socket) else { break };
+        let Some(kept) = runner.run_for_daemon(*spec, socket, store)?.filter(|_| count < MAX_RUNS) else { break };
+        (resources, socket) = kept;
+        socket.set_nonblocking(false)?;
+        socket.write_all(&control::encode(&Report::Idle)?)?;
     }
     Ok(())
 }

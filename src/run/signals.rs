@@ -6,12 +6,23 @@ use std::time::Duration;
 
 use nix::sys::signalfd::SignalFd;
 
-use crate::model::{Job, Reason, StopMode};
+use crate::model::{Job, Reason, RunId, StopMode};
 use crate::sys::clock::uptime;
 use crate::sys::signal::{self, Signal};
+use crate::sys::stable_hash;
+
+/// The bits of a signal's value that say which run it is for. The rest tell one [`StopMode`] from another.
+const ADDRESS_BITS: usize = !0xff;
+
+/// A signal with none of these bits set, as kill(1) sends it, is for whichever run the runner has.
+pub(super) fn address_of(run: RunId) -> usize {
+    (stable_hash([run.as_str()]) as usize | 0x100) & ADDRESS_BITS
+}
 
 pub struct Signals {
     source: SignalFd,
+    /// A signal for any other run is late, and is ignored.
+    pub(super) run: Option<RunId>,
     shares_terminal: bool,
     /// The signal that asked for a stop.
     stop: Option<Signal>,
@@ -38,6 +49,7 @@ impl Signals {
         let source = signal::listen(from_users.chain(from_solocron).chain([Signal::SIGCONT]))?;
         Ok(Self {
             source,
+            run: None,
             shares_terminal,
             stop: None,
             shutdown: None,
@@ -60,7 +72,10 @@ impl Signals {
             let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
             let from_keyboard = self.shares_terminal && info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
             let value = if info.ssi_code == libc::SI_QUEUE { info.ssi_ptr as usize } else { 0 };
-            let is = |mode: StopMode| mode.signal() == (signal, value);
+            if value & ADDRESS_BITS != 0 && Some(value & ADDRESS_BITS) != self.run.map(address_of) {
+                continue;
+            }
+            let is = |mode: StopMode| mode.signal() == (signal, value as u8);
             self.is_replaced |= is(StopMode::Replace) && !self.is_stopping();
             match signal {
                 Signal::SIGCHLD | Signal::SIGCONT => {}

@@ -38,7 +38,7 @@ pub struct CommandSetup<'a> {
     pub environment: Environment,
     /// See [`Launch::foreground`].
     pub foreground: Option<&'a [OsString]>,
-    pub host: Host,
+    pub host: &'a Host,
 }
 
 /// The error is the attempt's exit.

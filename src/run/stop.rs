@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use super::frozen::FreezeProbe;
 use super::live::{LiveRun, live_runs};
 use super::orphan::OrphanedRun;
+use super::signals::address_of;
 use crate::engine::{Ledger, OpenRun};
 use crate::lock::proc_scan::Scan;
 use crate::model::{
@@ -43,12 +44,10 @@ pub struct Stopped {
     pub stuck: Vec<String>,
 }
 
-/// Asks a runner to stop its run, and says whether it was alive.
-pub fn signal(runner: ProcessId, mode: StopMode) -> bool {
-    let was_sent = match mode.signal() {
-        (signal, 0) => runner.signal(signal),
-        (signal, value) => runner.signal_with_value(signal, value),
-    };
+/// Asks a runner to stop a run, and says whether it was alive. It ignores this if it has gone on to another run.
+pub fn signal(runner: ProcessId, run: RunId, mode: StopMode) -> bool {
+    let (signal, number) = mode.signal();
+    let was_sent = runner.signal_with_value(signal, address_of(run) | usize::from(number));
     // It may have been stopped.
     runner.signal(Signal::SIGCONT);
     was_sent
@@ -68,7 +67,7 @@ pub fn signal_runners(
 ) -> BTreeMap<RunId, Signalled> {
     let mut signalled = BTreeMap::new();
     for (run, OpenRun { start, runner, .. }) in ledger.open_runs() {
-        if start.trigger != Trigger::Lock && is_chosen(*run, &start.job) && signal(*runner, mode) {
+        if start.trigger != Trigger::Lock && is_chosen(*run, &start.job) && signal(*runner, *run, mode) {
             signalled.insert(*run, Signalled::new(&start.job, *runner));
         }
     }
@@ -97,7 +96,7 @@ pub fn without_daemon(
         if !is_chosen(&job.name) || is_lock_command || signalled.contains_key(&run) {
             continue;
         }
-        if signal(marker.runner, mode) {
+        if signal(marker.runner, run, mode) {
             signalled.insert(run, Signalled::new(&job.name, marker.runner));
         } else {
             let mut orphan = OrphanedRun::new(state, run, Some(job.clone()));

@@ -79,6 +79,14 @@ impl ProcessTree {
         self.parent.as_ref().is_some_and(|parent| parent.is_subreaper)
     }
 
+    /// For the runner: whether it is certain that nothing is left of the run, not even a cgroup.
+    pub fn is_gone(&self) -> bool {
+        self.every_child_is_in_run()
+            && self.cgroups.is_empty()
+            && self.earlier_cgroups.is_empty()
+            && matches!(reap(), Reaped::NoChildren)
+    }
+
     /// For the runner: the run's live processes, oldest first.
     pub fn find(&mut self) -> io::Result<Vec<Process>> {
         if self.gets_sigchld_at_end() { self.find_without_scan() } else { self.find_in(&Scan::for_runs()?) }

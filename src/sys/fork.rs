@@ -3,7 +3,7 @@
 //! The child has one thread. It may allocate and use files, but it must not wait for a lock that another thread of the
 //! parent could have held, such as that of the standard streams, a [`Worker`] or a name service.
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -56,10 +56,21 @@ fn run_and_exit(child: impl FnOnce() -> i32) -> ! {
 }
 
 /// Closes every descriptor but stdio and those to keep. Only for a forked child, which never drops their owners.
-pub fn close_others(keep: &[RawFd]) -> io::Result<()> {
-    for fd in fd::open_descriptors()?.into_iter().filter(|fd| *fd > 2 && !keep.contains(fd)) {
-        // SAFETY: whatever owns the descriptor is in a frame of the parent's, to which the child never returns.
-        unsafe { libc::close(fd) };
+pub fn close_others(mut keep: Vec<RawFd>) -> io::Result<()> {
+    keep.retain(|fd| *fd > 2);
+    keep.sort_unstable();
+    let firsts = [3].into_iter().chain(keep.iter().map(|fd| fd + 1));
+    let lasts = keep.iter().map(|fd| fd - 1).chain([RawFd::MAX]);
+    // SAFETY: whatever owns these descriptors is in a frame of the parent's, to which the child never returns.
+    let close_range = |(first, last): (RawFd, RawFd)| {
+        first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
+    };
+    // Kernels before 5.9, and older seccomp profiles, do not have that call.
+    if !firsts.zip(lasts).all(close_range) {
+        for fd in fd::open_descriptors()?.into_iter().filter(|fd| *fd > 2 && !keep.contains(fd)) {
+            // SAFETY: as above.
+            unsafe { libc::close(fd) };
+        }
     }
     Ok(())
 }
@@ -119,10 +130,10 @@ pub fn set_io_priority(class: i32, level: i32) -> io::Result<()> {
 }
 
 /// Replaces this process with the file `program`, which is not searched for. Returns only an error.
-pub fn exec(program: &Path, argv: &[OsString], env: &[OsString]) -> io::Error {
+pub fn exec(program: &Path, argv: &[OsString], env: &[impl AsRef<CStr>]) -> io::Error {
     let c_string = |text: &OsStr| CString::new(text.as_bytes());
     let c_strings = |texts: &[OsString]| texts.iter().map(|text| c_string(text)).collect::<Result<Vec<_>, _>>();
-    let exec = || Ok(nix::unistd::execve(&c_string(program.as_os_str())?, &c_strings(argv)?, &c_strings(env)?)?);
+    let exec = || Ok(nix::unistd::execve(&c_string(program.as_os_str())?, &c_strings(argv)?, env)?);
     let Err(error): io::Result<std::convert::Infallible> = exec();
     error
 }

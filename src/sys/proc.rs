@@ -7,11 +7,13 @@ use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
 use serde::{Deserialize, Serialize};
@@ -64,32 +66,59 @@ impl ProcessId {
             && self.is_certainly_alive()
     }
 
-    /// Sends a signal with a number, which the receiver finds in `ssi_int`. Says whether it was sent.
-    pub fn signal_with_value(self, signal: Signal, value: usize) -> bool {
-        let value = libc::sigval { sival_ptr: std::ptr::without_provenance_mut(value) };
-        // SAFETY: the pointer is only a number to the kernel.
-        self.is_certainly_alive() && unsafe { libc::sigqueue(self.pid, signal as i32, value) } == 0
-    }
-
     /// Signals this process and never a successor to its PID. Says whether the signal was sent.
     pub fn signal(self, signal: Signal) -> bool {
+        self.signal_with_value(signal, 0)
+    }
+
+    /// The same with a number, which the receiver finds in `ssi_ptr`.
+    pub fn signal_with_value(self, signal: Signal, value: usize) -> bool {
         // SAFETY: pidfd_open takes two integers.
         match checked(unsafe { libc::syscall(libc::SYS_pidfd_open, self.pid, 0) }) {
             Ok(fd) => {
                 // SAFETY: the descriptor is new, so nothing else owns it.
                 let pidfd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
+                let queued = QueuedSignal::new(signal, value);
+                let info = if value == 0 { std::ptr::null() } else { &raw const queued };
                 // The descriptor pins one process, so a check made after opening it cannot go stale.
-                // SAFETY: a null siginfo is allowed.
+                // SAFETY: the siginfo is null, or has the kernel's layout and outlives the call.
                 self.is_certainly_alive()
-                    && unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), signal as i32, 0, 0) }
+                    && unsafe { libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), signal as i32, info, 0) }
                         == 0
             }
             // Kernels before 5.3, and older seccomp profiles, have no pidfd.
+            Err(_) if value == 0 => self.is_certainly_alive() && kill(Pid::from_raw(self.pid), signal).is_ok(),
             Err(_) => {
-                self.is_certainly_alive()
-                    && nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid), signal).is_ok()
+                let value = libc::sigval { sival_ptr: std::ptr::without_provenance_mut(value) };
+                // SAFETY: the pointer is only a number to the kernel.
+                self.is_certainly_alive() && unsafe { libc::sigqueue(self.pid, signal as i32, value) } == 0
             }
         }
+    }
+}
+
+/// A siginfo_t as sigqueue(3) fills it in. libc's type has no way to set these fields.
+#[repr(C)]
+struct QueuedSignal {
+    signal: i32,
+    error: i32,
+    code: i32,
+    sender: Sender,
+    /// The kernel reads 128 bytes.
+    padding: [usize; 26],
+}
+
+#[repr(C)]
+struct Sender {
+    pid: i32,
+    uid: u32,
+    value: usize,
+}
+
+impl QueuedSignal {
+    fn new(signal: Signal, value: usize) -> Self {
+        let sender = Sender { pid: Pid::this().as_raw(), uid: nix::unistd::getuid().as_raw(), value };
+        Self { signal: signal as i32, error: 0, code: libc::SI_QUEUE, sender, padding: [0; 26] }
     }
 }
 
@@ -281,8 +310,9 @@ fn stat(pid: i32) -> io::Result<Option<Stat>> {
     Ok(length.and_then(|length| Stat::from_read(&text[..length]).ok()))
 }
 
-pub(super) fn own_thread_count() -> Option<i64> {
-    Some(stat(std::process::id() as i32).ok()??.num_threads)
+pub(super) fn own_thread_count() -> Option<u64> {
+    // A folder has two links, and one for each folder in it.
+    fs::metadata("/proc/self/task").ok()?.nlink().checked_sub(2)
 }
 
 fn children(pid: i32) -> io::Result<Vec<i32>> {

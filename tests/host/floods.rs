@@ -132,7 +132,7 @@ fn a_failing_fork_is_reported_and_survived() {
     if !as_root() {
         return;
     }
-    let sandbox = Sandbox::with_table(&every_second("true", "overlap = 'queue'\nqueue_timeout = '3s'"));
+    let sandbox = Sandbox::with_table(&every_second_with_a_new_runner("overlap = 'queue'\nqueue_timeout = '3s'"));
     let daemon = sandbox.spawn(&mut as_nobody(&sandbox, &["daemon"]));
     daemon.await_output("exit   job  success");
     let processes = solocron::sys::proc::Process::descendants(daemon.pid(), &[]);

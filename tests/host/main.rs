@@ -18,6 +18,7 @@ mod pauses;
 mod pools;
 mod reload;
 mod restarts;
+mod reuse;
 mod shortages;
 mod slots;
 mod stalls;
@@ -34,6 +35,11 @@ use support::*;
 /// A table whose one job, `job`, is due every second.
 fn every_second(command: &str, keys: &str) -> String {
     format!("[jobs.job]\nschedule = '* * * * * *'\ncommand = '''{command}'''\n{keys}\n")
+}
+
+/// The same, for a job that leaves a process behind, so that each of its runs needs a new runner.
+fn every_second_with_a_new_runner(keys: &str) -> String {
+    every_second("sleep 0.3 &", &format!("background = 'detach'\n{keys}"))
 }
 
 /// A table whose one job, `job`, runs only when asked to.

@@ -2,9 +2,11 @@
 
 use std::fs;
 
+use solocron::sys::proc::Process;
+
 use crate::*;
 
-fn await_seconds(seconds: i64) {
+pub fn await_seconds(seconds: i64) {
     let until = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(seconds);
     eventually("slots to pass", || jiff::Timestamp::now() > until);
 }
@@ -162,21 +164,25 @@ fn a_pause_is_named_as_the_reason_when_it_ends_a_wait_for_an_outside_holder() {
 
 #[test]
 fn a_prestarted_runner_holds_nothing_and_goes_with_its_daemon() {
-    // With many jobs, runners start long enough ahead for a test to catch them at it.
-    let job = |index| format!("[jobs.j{index}]\nschedule = '*/3 * * * * *'\ncommand = 'true'\n");
-    let sandbox = Sandbox::with_table(&(0..100).map(job).collect::<String>());
+    let sandbox = Sandbox::with_table("[jobs.job]\nschedule = '*/4 * * * * *'\ncommand = 'true'\n");
     let mut daemon = sandbox.daemon();
     // A job's first run makes its lock file.
-    eventually("every job to have run", || {
-        sandbox.events().iter().filter(|event| event["event"] == "exit").count() >= 100
-    });
-    // Freezing the daemon keeps a runner waiting. It is one if it has logged nothing and has no child.
+    sandbox.first("exit", "job");
+    let server = stalls::fork_server(&daemon);
+    let runner = || Process::descendants(server, &[]).into_iter().next();
+    // Freezing the daemon keeps a runner waiting.
     let prestarted = until("a prestarted runner", || {
         daemon.signal(Signal::SIGCONT);
-        let runner = sandbox.processes().into_iter().find(|process| process.name == "solocron-run")?;
+        eventually("the last run's runner to go", || runner().is_none());
+        let starts = sandbox.all("start", "job").len();
+        // It is started only a few ms ahead of the slot.
+        let found = (0..10_000).find_map(|_| {
+            std::thread::sleep(std::time::Duration::from_micros(500));
+            runner()
+        })?;
         daemon.signal(Signal::SIGSTOP);
         await_seconds(2);
-        runner.id.is_alive().then_some(runner)
+        (found.id.is_alive() && sandbox.all("start", "job").len() == starts).then_some(found)
     });
     let events = sandbox.events().len();
     Ran::of(&mut sandbox.shell("for lock in state/locks/*; do flock -n $lock true || exit; done")).expect(0);

@@ -340,13 +340,13 @@ fn stop_ends_a_run_whose_runner_is_frozen() {
 #[test]
 fn a_fork_server_that_is_stopped_or_killed_costs_no_run_and_no_slot() {
     let sandbox = Sandbox::new();
-    one_long_run(&sandbox, "");
+    one_long_run(&sandbox, &every_second_with_a_new_runner("").replace("jobs.job", "jobs.forks"));
     let daemon = sandbox.daemon();
     let work = sandbox.entered(1);
     for fault in [Signal::SIGSTOP, Signal::SIGKILL] {
         signal(fork_server(&daemon), fault);
-        // One runner may have been started ahead.
-        await_ticks(&sandbox, 3);
+        // Each of the two jobs may have a runner ready.
+        sandbox.nth(sandbox.all("start", "forks").len() + 4, "start", "forks");
     }
     assert!(is_alive(work) && sandbox.all("exit", "job").is_empty());
     stop_run(&sandbox, "job");

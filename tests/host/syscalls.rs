@@ -36,7 +36,7 @@ fn a_timeout_holds_when_the_runners_timer_cannot_be_set() {
 
 #[test]
 fn a_runner_that_cannot_set_itself_up_logs_the_cause() {
-    let sandbox = Sandbox::with_table(&every_second("true", ""));
+    let sandbox = Sandbox::with_table(&every_second_with_a_new_runner(""));
     let daemon = sandbox.daemon();
     let Some(mut strace) = strace(&sandbox, "timerfd_create:error=EMFILE") else { return };
     let _strace = sandbox.spawn(strace.args(["-p", &stalls::fork_server(&daemon).to_string()]));
@@ -62,4 +62,14 @@ fn without_a_subreaper_work_in_the_background_still_keeps_the_lock_and_ends_with
     first.wait();
     assert!(!is_alive(work));
     assert_eq!(sandbox.first("exit", "name")["outcome"], "stopped");
+}
+
+#[test]
+fn without_close_range_the_runners_descriptors_are_still_closed_before_a_jobs_files_are_opened() {
+    let sandbox = Sandbox::with_table(&on_request("true", "env_file = '/proc/self/fd/200'"));
+    sandbox.write("variables", "A=1\n");
+    let Some(mut command) = strace(&sandbox, "close_range:error=ENOSYS") else { return };
+    command.args(["bash", "-c", "exec $0 run job 200<variables", SOLOCRON]);
+    let ran = Ran::of(&mut command).expect(126);
+    assert!(ran.stderr.contains("No such file"), "{}", ran.stderr);
 }
