@@ -64,10 +64,10 @@ pub fn table() {
     target("100,000 jobs against 10,000", Some(most / ten_thousand), 12.0);
 }
 
-/// Writes a log of runs, half of them of `job-0`, that ends now. `date` turns the seconds into times.
-fn write_log(folder: &Folder, events: usize, jobs: usize) {
+/// Writes a log of runs, half of them of `job-0`, one a second up to `end`. `date` turns the seconds into times.
+pub fn write_log(folder: &Folder, events: usize, jobs: usize, end: usize) {
     let runs = events / 2;
-    let seconds: String = (0..runs).map(|index| format!("@{}\n", now() as usize - runs + index - 60)).collect();
+    let seconds: String = (0..runs).map(|index| format!("@{}\n", end + 1 - runs + index)).collect();
     let times = Command::new("date")
         .args(["-u", "+%FT%TZ", "-f"])
         .arg(folder.write("seconds", &seconds))
@@ -109,7 +109,7 @@ pub fn others() {
     let measure = |(count, events): (usize, usize)| {
         let (folder, mut jobs) = (Folder::new(), jobs(count));
         jobs[0].command = format!("seq {}", count * 10);
-        write_log(&folder, events, count);
+        write_log(&folder, events, count, now() as usize - 60);
         let indexing = once(solocron(&folder).args(["history", "-n", "1"]));
         folder.write("root/etc/crontab", "");
         folder.write("root/var/spool/cron/crontabs/root", &crontab(&jobs, false));

@@ -1,6 +1,6 @@
 //! Pools, running missed slots and cgroups, each at a usual size and at ten times that.
 
-use crate::commands::{await_daemon, once, timed};
+use crate::commands::{await_daemon, once, timed, write_log};
 use crate::schedulers::{Scheduler, solocron};
 use crate::{Folder, now, sleep_until, target, within};
 
@@ -31,15 +31,19 @@ fn pool(jobs: usize) -> f64 {
     (running.folder.stamps().into_iter().fold(0.0, f64::max) - due as f64) * 1000.0
 }
 
-/// The job is hourly, and has never run.
+/// The job is hourly, and its last run was that many slots ago.
 fn missed(slots: usize) -> f64 {
     let folder = Folder::new();
-    let minute = (now() as u64 / 60 + 30) % 60;
+    let last_run = now() as usize / 60 * 60 - 1800 - slots * 3600;
+    write_log(&folder, 2, 1, last_run);
+    // The daemon then makes its ledger from the log. With none at all, the job would count as new.
+    folder.write("state/ledger.json", "");
+    let minute = last_run / 60 % 60;
     let keys = format!("schedule = '{minute} * * * *'\ntimezone = 'UTC'\ncommand = '{}'", folder.stamp());
-    folder.write("table.toml", &format!("[jobs.job]\n{keys}\n"));
+    folder.write("table.toml", &format!("[jobs.job-0]\n{keys}\n"));
     let running = Scheduler::start_table(folder);
     await_daemon(&running.folder);
-    let time = once(solocron(&running.folder).args(["run", "job", "--missed", "--since", &format!("{slots}h")]));
+    let time = once(solocron(&running.folder).args(["run", "job-0", "--missed", "--since", &format!("{slots}h")]));
     assert_eq!(running.folder.stamps().len(), slots);
     time
 }
