@@ -25,11 +25,13 @@ pub fn idle() {
     );
     let start = |scheduler: Scheduler| {
         let folder = Folder::new();
-        let small: Vec<Job> =
-            (0..10).map(|_| Job { when: When::Seconds { remainder: 0, of: 60 }, command: folder.stamp() }).collect();
+        let every_minute = || Job { when: When::Seconds { remainder: 0, of: 60 }, command: folder.stamp() };
+        let small: Vec<Job> = (0..10).map(|_| every_minute()).collect();
+        // One of these runs too, since solocron has no fork server before its first run.
+        let large: Vec<Job> = far_off(9_999).into_iter().chain([every_minute()]).collect();
         [
             scheduler.start(folder, &small),
-            scheduler.start(Folder::new(), &far_off(10_000)),
+            scheduler.start(Folder::new(), &large),
             scheduler.start(Folder::new(), &far_off(10)),
         ]
     };
