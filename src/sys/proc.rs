@@ -153,7 +153,7 @@ impl Process {
             parent: stat.ppid,
             group: stat.pgrp,
             session: stat.session,
-            started: Duration::from_millis(stat.starttime * 1000 / procfs::ticks_per_second()),
+            started: Duration::from_millis(stat.starttime * 1000 / ticks_per_second()),
             name: stat.comm,
             may_hang_readers: stat.state == 'D' || stat.num_threads > 1,
             is_kernel_thread: stat.flags & KERNEL_THREAD != 0,
@@ -301,6 +301,12 @@ pub fn if_visible<T>(result: io::Result<T>) -> io::Result<Option<T>> {
             _ => Ok(None),
         },
     }
+}
+
+/// procfs has this too, but gets it by a way that crashes under Valgrind.
+fn ticks_per_second() -> u64 {
+    // SAFETY: the call takes an integer.
+    unsafe { libc::sysconf(libc::_SC_CLK_TCK) as u64 }
 }
 
 fn stat(pid: i32) -> io::Result<Option<Stat>> {
