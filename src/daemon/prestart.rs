@@ -24,7 +24,7 @@ const MIN_LEAD: Duration = Duration::from_millis(5);
 pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>, pacer: Rc<Pacer>) {
     let mut changes = scheduler.changes();
     // Only so many runs start at once. The rest of a burst get their runners as they are needed, and mostly used ones.
-    let lead = |jobs: usize| LEAD + LEAD_PER_JOB * jobs.min(pacer.window) as u32;
+    let lead = |jobs: usize| LEAD + LEAD_PER_JOB * jobs as u32;
     // The slot for which runners have been started, and the table that was in force then.
     let mut prepared: Option<(Timestamp, Arc<Table>)> = None;
     loop {
@@ -38,7 +38,7 @@ pub async fn run(scheduler: Rc<Scheduler>, launcher: Rc<Launcher>, pacer: Rc<Pac
             launcher.cancel_prestarted();
             prepared = None;
         }
-        let next = scheduler.engine().due_after(now).map(|(slot, jobs)| (slot, lead(jobs.len())));
+        let next = scheduler.engine().due_after(now).map(|(slot, jobs)| (slot, lead(jobs.take(pacer.window).count())));
         match next.filter(|_| prepared.is_none()) {
             Some((slot, lead)) if time_until(slot) <= lead => {
                 let table = scheduler.table();

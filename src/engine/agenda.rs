@@ -3,7 +3,7 @@
 //! Each job has one mark, `through`: every slot up to it has fallen due, and none after it. Slots are handed out only
 //! by moving that mark forward, so none repeats and none is passed over.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
@@ -39,15 +39,15 @@ enum Lateness {
 
 pub struct Agenda {
     pub ledger: Ledger,
-    /// For each instant, the jobs that are next due then, by their position in the table.
-    planned: BTreeMap<Timestamp, Vec<u32>>,
+    /// When each job is next due, and its position in the table.
+    planned: BTreeSet<(Timestamp, u32)>,
     /// Jobs whose next slot has yet to be worked out. That waits until the runs that are due have been launched.
     unplanned: Vec<u32>,
 }
 
 impl Agenda {
     pub fn new(ledger: Ledger) -> Self {
-        Self { ledger, planned: BTreeMap::new(), unplanned: Vec::new() }
+        Self { ledger, planned: BTreeSet::new(), unplanned: Vec::new() }
     }
 
     /// Accounts for the time since the ledger was saved, and starts scheduling.
@@ -123,20 +123,18 @@ impl Agenda {
         }
         self.plan(context);
         self.ledger.clock = now;
-        while let Some(entry) = self.planned.first_entry().filter(|entry| *entry.key() <= now) {
-            let (at, positions) = entry.remove_entry();
+        while let Some(&(at, position)) = self.planned.first().filter(|(at, _)| *at <= now) {
+            self.planned.pop_first();
+            let job = &table.jobs[position as usize];
             // Slots are whole seconds, so within a second no later one can have come.
-            let is_on_time = now.duration_since(at).as_secs() < 1;
-            for job in positions.iter().map(|position| &table.jobs[*position as usize]) {
-                if is_on_time {
-                    let slot = context.latest_due(job, at);
-                    self.ledger.slots_mut(&job.name).through = slot;
-                    found.push(self.hand_out(job, Trigger::Schedule, slot));
-                } else {
-                    self.take_late_slots(context, job, Lateness::Clock, &mut found);
-                }
+            if now.duration_since(at).as_secs() < 1 {
+                let slot = context.latest_due(job, at);
+                self.ledger.slots_mut(&job.name).through = slot;
+                found.push(self.hand_out(job, Trigger::Schedule, slot));
+            } else {
+                self.take_late_slots(context, job, Lateness::Clock, &mut found);
             }
-            self.unplanned.extend(positions);
+            self.unplanned.push(position);
         }
         found
     }
@@ -184,17 +182,18 @@ impl Agenda {
 
     pub fn next_due(&mut self, context: &Context) -> Option<Timestamp> {
         self.plan(context);
-        self.planned.keys().next().copied()
+        self.planned.first().map(|(at, _)| *at)
     }
 
     pub fn due_after<'a>(
         &'a self,
         table: &'a Table,
         after: Timestamp,
-    ) -> Option<(Timestamp, impl ExactSizeIterator<Item = &'a Arc<Job>>)> {
-        let (at, positions) =
-            self.planned.range((std::ops::Bound::Excluded(after), std::ops::Bound::Unbounded)).next()?;
-        Some((*at, positions.iter().map(|position| &table.jobs[*position as usize])))
+    ) -> Option<(Timestamp, impl Iterator<Item = &'a Arc<Job>>)> {
+        let mut later = self.planned.range((after, u32::MAX)..).peekable();
+        let first = later.peek()?.0;
+        let due_then = later.take_while(move |(at, _)| *at == first);
+        Some((first, due_then.map(|(_, position)| &table.jobs[*position as usize])))
     }
 
     /// Moves a job's mark over the slots that were logged after the ledger was saved, given as first and last slots.
@@ -222,17 +221,21 @@ impl Agenda {
         let (table, now) = (&context.table, context.now.wall);
         // A job that has been absent since the daemon started may be in a file that cannot be read.
         let may_return = |name: &Name| table.incomplete && previous.position(name).is_none();
-        self.ledger.accounts.retain(|name, _| table.position(name).is_some() || may_return(name));
+        let (mut earlier, mut accounts) = (std::mem::take(&mut self.ledger.accounts), Vec::new());
         for job in &table.jobs {
-            let schedule = job.schedule_hash();
-            let slots = &mut self.ledger.accounts.entry(job.name.clone()).or_default().slots;
+            let (schedule, mut account) = (job.schedule_hash(), earlier.remove(&job.name).unwrap_or_default());
+            let slots = &mut account.slots;
             // A job that returns owes the slots of its absence, unless its schedule has changed or cron may have run it.
             let was_in_table = |name: &Name| previous.position(name).is_some();
             if !was_in_table(&job.name) && !table.earlier_names.get(&job.name).is_some_and(was_in_table) {
                 slots.take_if(|slots| previous.left_to_cron && job.process.fresh_env || slots.schedule != schedule);
             }
             slots.get_or_insert(SlotAccount { since: now, through: now, schedule, rewound: None }).schedule = schedule;
+            accounts.push((job.name.clone(), account));
         }
+        // A map that is built in one go takes half the memory of one that is filled in order.
+        self.ledger.accounts =
+            accounts.into_iter().chain(earlier.into_iter().filter(|(name, _)| may_return(name))).collect();
     }
 
     /// Moves back the marks that are over a minute ahead of the clock. Returns whether there were any.
@@ -313,7 +316,7 @@ impl Agenda {
             let account = self.ledger.slots(&job.name);
             let next = account.and_then(|account| slot_cache.next(timetable(job, account), account.through));
             if let Some(at) = next.and_then(|slot| slot.checked_add(job.jitter_on(&context.host)).ok()) {
-                self.planned.entry(at).or_default().push(position);
+                self.planned.insert((at, position));
             }
         }
     }

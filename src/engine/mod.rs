@@ -227,7 +227,7 @@ impl Engine {
     }
 
     /// The first instant after `after` at which jobs are due, and those jobs.
-    pub fn due_after(&self, after: Timestamp) -> Option<(Timestamp, impl ExactSizeIterator<Item = &Arc<Job>>)> {
+    pub fn due_after(&self, after: Timestamp) -> Option<(Timestamp, impl Iterator<Item = &Arc<Job>>)> {
         self.agenda.due_after(&self.context.table, after)
     }
 
