@@ -98,11 +98,15 @@ impl Policy {
     }
 
     /// The fleet judges the events of a job with a store. What is left to this host is a run that had no store, and the
-    /// end of the trouble that such a run began.
+    /// end of trouble that this host has reported itself. A success ends a series of skips only after a start has.
     fn is_judged_here(&self, job: &Job, event: &Event) -> bool {
-        let is_own =
-            |exit: &Exit| exit.without_store || exit.outcome == Outcome::Success && self.jobs.contains_key(&job.name);
-        !job.has_store() || matches!(&event.kind, EventKind::Exit(exit) if is_own(exit))
+        let has_own_trouble = self.jobs.contains_key(&job.name);
+        match &event.kind {
+            _ if !job.has_store() => true,
+            EventKind::Start { .. } => has_own_trouble,
+            EventKind::Exit(exit) => exit.without_store || exit.outcome == Outcome::Success && has_own_trouble,
+            EventKind::Queue { .. } | EventKind::Skip(_) | EventKind::Missed { .. } => false,
+        }
     }
 
     /// The starts of the runs with a store whose timers have expired, for the fleet to judge.

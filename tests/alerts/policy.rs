@@ -113,6 +113,27 @@ fn retries_stops_pauses_claims_and_short_series_of_skips_are_no_trouble() {
     assert_eq!(alerts(&notifying("a"), vec![busy(); 5]), [(2, AlertState::New, Trouble::Blocked)]);
 }
 
+/// 0.1.0 kept every job's trouble on its host, as this version does until a job is given a store.
+#[test]
+fn a_job_that_was_blocked_before_it_had_a_store_recovers() {
+    let before = notifying("a");
+    let after = job("a", |settings| {
+        settings.alerts.notify = vec![Notify::mail("ops")];
+        settings.store.lock_store = Some(Secret::Env("URL".into()));
+    });
+    let skips = std::iter::repeat_n((&before, busy()), 3);
+    let holders_end = (&after, exit(Outcome::Success));
+    let next_run = [(&after, start(1)), (&after, exit(Outcome::Success))];
+    let (mut policy, mut sent) = (Policy::default(), Vec::new());
+    for (minute, (job, kind)) in (0..).zip(skips.chain([holders_end]).chain(next_run)) {
+        for notification in policy.on_event(&Table::default(), job, &event(job, minute, kind)) {
+            let Message::Alert(alert) = notification.message else { panic!("only alerts are expected") };
+            sent.push((minute, alert.state, alert.trouble));
+        }
+    }
+    assert_eq!(sent, [(2, AlertState::New, Trouble::Blocked), (5, AlertState::Recovered, Trouble::Blocked)]);
+}
+
 #[test]
 fn a_lock_command_and_a_refused_manual_run_notify_nobody() {
     let job = notifying("a");
