@@ -316,6 +316,21 @@ impl Ledger {
         (*earliest, *latest) = (first.min(*earliest), last.max(*latest));
     }
 
+    /// For a ledger that has just been loaded. 0.1.0 saved a run between two attempts as if the first were running,
+    /// and only its job's last exit shows that it has ended.
+    pub fn mark_runs_between_attempts(&mut self) {
+        for (run, open) in self.open.iter_mut().filter(|(_, open)| open.retry_after.is_none()) {
+            if let Some(last) = self.accounts.get(&open.start.job).and_then(|account| account.last_exit.as_ref())
+                && let (EventKind::Start { attempt, .. }, EventKind::Exit(exit)) = (&open.start.kind, &last.kind)
+                && last.run == *run
+                && exit.attempt >= *attempt
+                && exit.retry_in_ms.is_some()
+            {
+                open.retry_after = Some(last.clone());
+            }
+        }
+    }
+
     /// For a ledger that is being rebuilt: the log shows that the `@reboot` jobs have run in this boot.
     pub fn note_boot_jobs_ran(&mut self, boot: u32) {
         self.boot = Some(boot);

@@ -38,7 +38,8 @@ pub struct Restored {
 /// Loads the ledger and applies the events logged since it was saved. This writes nothing.
 pub fn restore(state: &StateDir) -> io::Result<Restored> {
     let mut restored = match state.load::<Checkpoint<Cursor, Ledger>>(FILE) {
-        Ok(Some(Checkpoint { version: VERSION, cursor, ledger })) => {
+        Ok(Some(Checkpoint { version: VERSION, cursor, mut ledger })) => {
+            ledger.mark_runs_between_attempts();
             catch_up(state, ledger, cursor.saved_in(&state.join(FILE)))?
         }
         Ok(None) => catch_up(state, Ledger::default(), Cursor::near_end::<Event>(state, RECENT_BYTES)?)?,
