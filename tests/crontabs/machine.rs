@@ -135,7 +135,7 @@ impl Machine {
 
     /// The same with a clock that the test sets.
     pub fn with_clock(original: Original, now: &str) -> Option<Self> {
-        let faketime = glob::glob("/usr/lib/*/faketime/libfaketimeMT.so.1").unwrap().flatten().next();
+        let faketime = faketime();
         let mut machine = Self::with(original).filter(|_| available("libfaketime", faketime.is_some()))?;
         machine.faketime = faketime;
         machine.set_clock(now.parse().unwrap());

@@ -3,8 +3,6 @@
 //! A fake step does not ring the kernel's timer as a true one does, so each is followed by a reload, which has the
 //! daemon look at the clock.
 
-use std::path::PathBuf;
-
 use crate::*;
 
 struct Faked {
@@ -14,7 +12,7 @@ struct Faked {
 
 impl Faked {
     fn start(table: &str, at: &str) -> Option<Self> {
-        let library: Option<PathBuf> = glob::glob("/usr/lib/*/faketime/libfaketimeMT.so.1").unwrap().flatten().next();
+        let library = faketime();
         if !available("libfaketime", library.is_some()) {
             return None;
         }

@@ -26,6 +26,7 @@ mod state;
 mod stuck;
 mod survivors;
 mod syscalls;
+mod upgrade;
 mod waiting;
 mod workers;
 

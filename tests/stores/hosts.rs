@@ -6,10 +6,6 @@ use std::process::Command;
 
 use crate::*;
 
-fn faketime() -> Option<PathBuf> {
-    glob::glob("/usr/lib/*/faketime/libfaketimeMT.so.1").unwrap().flatten().next()
-}
-
 pub fn hosts_are_available() -> bool {
     as_root()
         && available("libfaketime", faketime().is_some())

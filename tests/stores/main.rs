@@ -50,6 +50,7 @@ mod security;
 mod servers;
 mod slots;
 mod stalls;
+mod upgrade;
 
 use hosts::*;
 use relay::Relay;

@@ -75,6 +75,11 @@ pub fn as_root() -> bool {
     available("root", solocron::sys::user::uid() == 0)
 }
 
+/// The library to preload for a fake clock.
+pub fn faketime() -> Option<PathBuf> {
+    glob::glob("/usr/lib/*/faketime/libfaketimeMT.so.1").unwrap().flatten().next()
+}
+
 pub fn signal(pid: i32, signal: Signal) {
     let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), signal);
 }
