@@ -60,6 +60,7 @@ impl Jobs {
             let command = Command::Shell(entry.command.as_str().into());
             let base = base(entry.user.as_deref());
             let mut job = Job::new(placeholder(), command, origin, base.settings.clone());
+            job.is_of_host = base.is_of_host;
             apply_variables(&mut job, entry, crontab.rules);
             if crontab.rules.restricted {
                 job.settings_mut().limits.only_lower = true;

@@ -228,7 +228,7 @@ fn cannot_watch(reporter: &Reporter, error: &io::Error) {
 fn removals_to_confirm(current: &Table, loaded: &Loaded) -> Vec<Name> {
     let cron_is_back = loaded.left_to_cron.is_some();
     let removed = current.jobs.iter().filter(|job| loaded.table.job(&job.name).is_none());
-    removed.filter(|job| !(cron_is_back && job.process.fresh_env)).map(|job| job.name.clone()).collect()
+    removed.filter(|job| !(cron_is_back && job.is_of_host)).map(|job| job.name.clone()).collect()
 }
 
 /// As `added a, b; removed c`. None if the two tables have the same jobs and pools.

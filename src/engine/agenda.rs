@@ -228,7 +228,7 @@ impl Agenda {
             // A job that returns owes the slots of its absence, unless its schedule has changed or cron may have run it.
             let was_in_table = |name: &Name| previous.position(name).is_some();
             if !was_in_table(&job.name) && !table.earlier_names.get(&job.name).is_some_and(was_in_table) {
-                slots.take_if(|slots| previous.left_to_cron && job.process.fresh_env || slots.schedule != schedule);
+                slots.take_if(|slots| previous.left_to_cron && job.is_of_host || slots.schedule != schedule);
             }
             slots.get_or_insert(SlotAccount { since: now, through: now, schedule, rewound: None }).schedule = schedule;
             accounts.push((job.name.clone(), account));
@@ -236,6 +236,7 @@ impl Agenda {
         // A map that is built in one go takes half the memory of one that is filled in order.
         self.ledger.accounts =
             accounts.into_iter().chain(earlier.into_iter().filter(|(name, _)| may_return(name))).collect();
+        self.ledger.follow_host_crontabs(table);
     }
 
     /// Moves back the marks that are over a minute ahead of the clock. Returns whether there were any.

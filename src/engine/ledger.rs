@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::chains::Chains;
 use super::interface::Now;
-use crate::model::{Blocked, Event, EventKind, Name, Outcome, RunId, Table, Trigger};
+use crate::model::{Blocked, Event, EventKind, Job, Name, Outcome, RunId, Table, Trigger};
 use crate::sys::proc::ProcessId;
 
 /// A larger step is taken for a correction of the clock, after which fixed-time jobs simply follow the new time.
@@ -57,6 +57,9 @@ pub struct Ledger {
     /// What the jobs of edited crontab lines are called now. A run keeps the name under which it began.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     later_names: BTreeMap<Name, Name>,
+    /// Since when the host's crontabs have been solocron's to run, and not cron's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    host_crontabs_since: Option<Timestamp>,
     /// The daemon has started, and has accounted for the time that it was down.
     #[serde(skip)]
     pub(super) recovered: bool,
@@ -383,6 +386,23 @@ impl Ledger {
     /// When the job entered the table, and the instant up to which its slots have fallen due.
     pub fn accounted_for(&self, job: &Name) -> Option<(Timestamp, Timestamp)> {
         self.slots(job).map(|slots| (slots.since, slots.through))
+    }
+
+    /// For a job of the host's crontabs, the instant up to which those were left to cron. That is for ever if no daemon
+    /// has had them yet.
+    pub fn left_to_cron_until(&self, table: &Table, job: &Job) -> Option<Timestamp> {
+        job.is_of_host.then(|| self.host_crontabs_since(table).unwrap_or(Timestamp::MAX))
+    }
+
+    fn host_crontabs_since(&self, table: &Table) -> Option<Timestamp> {
+        let accounts = table.jobs.iter().filter(|job| job.is_of_host).filter_map(|job| self.slots(&job.name));
+        self.host_crontabs_since.or_else(|| accounts.map(|slots| slots.since).min())
+    }
+
+    /// Notes whether a table that has come into force has the host's crontabs, or would if they could be read.
+    pub(super) fn follow_host_crontabs(&mut self, table: &Table) {
+        let has_them = !table.left_to_cron && (table.incomplete || table.jobs.iter().any(|job| job.is_of_host));
+        self.host_crontabs_since = self.host_crontabs_since(table).filter(|_| has_them);
     }
 
     pub fn last_exit(&self, job: &Name) -> Option<&Event> {

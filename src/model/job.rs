@@ -38,6 +38,9 @@ pub struct Job {
     pub handover: Option<Box<Handover>>,
     #[serde(skip)]
     pub has_generated_name: bool,
+    /// It is from one of the host's crontabs, which cron runs when solocron does not.
+    #[serde(skip)]
+    pub is_of_host: bool,
     #[serde(skip)]
     pub supercronic: Option<Box<SupercronicLabels>>,
 }
@@ -105,6 +108,7 @@ impl Job {
             settings,
             handover: None,
             has_generated_name: false,
+            is_of_host: false,
             supercronic: None,
         }
     }

@@ -12,6 +12,7 @@ mod import;
 mod journal;
 mod keys;
 mod links;
+mod lost_slots;
 mod machine;
 mod named;
 mod originals;

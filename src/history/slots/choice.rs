@@ -39,7 +39,7 @@ pub fn choose(state: &StateDir, table: &Table, job: &Job, choice: &SlotChoice) -
     if !choice.again {
         check_answered(&fleet, job)?;
     }
-    let evidence = Evidence::gather(state, job, slot..=slot, &fleet)?;
+    let evidence = Evidence::gather(state, table, job, slot..=slot, &fleet)?;
     let Verdict { state, attempts } = judge(&evidence, &job.name, slot, hostname());
     let fact = match state {
         SlotState::Running(place) => format!("is running {}", describe(&place)),
@@ -50,6 +50,7 @@ pub fn choose(state: &StateDir, table: &Table, job: &Job, choice: &SlotChoice) -
             "has been claimed by {}, and the store cannot say how it went; look at that host's history, and add `--again` if it should run",
             host.as_deref().unwrap_or("some host")
         ),
+        SlotState::LeftToCron => "was left to cron, which may have run it; add `--again` if it should run".to_owned(),
         SlotState::Expired => {
             "is older than history, so it may have succeeded; add `--again` if it should run".to_owned()
         }
@@ -65,7 +66,7 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
     ensure!(schedule.first_from(since).is_some(), has_no_slots(job));
     let fleet = FleetHistory::read(&JobStores::of_jobs([job]), Wanted::ALL);
     check_answered(&fleet, job)?;
-    let Some(from) = known_since(state, job, &fleet, now)?.map(|known| known.max(since)) else {
+    let Some(from) = known_since(state, table, job, &fleet, now)?.map(|known| known.max(since)) else {
         let note = format!("no daemon has had {} yet, so none of its slots was due", job.name);
         return Ok(MissedSlots { notes: vec![note], ..MissedSlots::default() });
     };
@@ -76,7 +77,7 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
             job.name
         )));
     }
-    let evidence = Evidence::gather(state, job, from..=now, &fleet)?;
+    let evidence = Evidence::gather(state, table, job, from..=now, &fleet)?;
     slots.retain(|slot| may_have_been_due(&evidence, job, *slot));
     // These may be from an earlier schedule.
     slots.extend(evidence.logged.slots.keys());
@@ -84,7 +85,7 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
     let (mut found, mut unknown, mut expired) = (MissedSlots::default(), 0_u64, 0_u64);
     for slot in slots {
         match judge(&evidence, &job.name, slot, hostname()).state {
-            SlotState::Succeeded(_) | SlotState::Running(_) => {}
+            SlotState::Succeeded(_) | SlotState::Running(_) | SlotState::LeftToCron => {}
             SlotState::OutcomeUnknown(_) => unknown += 1,
             SlotState::Expired => expired += 1,
             SlotState::ToDo(_) if found.slots.len() == MissedSlots::LIMIT => found.over_limit += 1,
@@ -102,8 +103,14 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
 }
 
 /// Since when the job has existed, on this host or in its fleet.
-fn known_since(state: &StateDir, job: &Job, fleet: &FleetHistory, now: Timestamp) -> Result<Option<Timestamp>> {
-    let logged = Evidence::gather(state, job, now..=now, fleet)?.accounted_for.map(|span| *span.start());
+fn known_since(
+    state: &StateDir,
+    table: &Table,
+    job: &Job,
+    fleet: &FleetHistory,
+    now: Timestamp,
+) -> Result<Option<Timestamp>> {
+    let logged = Evidence::gather(state, table, job, now..=now, fleet)?.accounted_for.map(|span| *span.start());
     Ok(logged.into_iter().chain(fleet.job(&job.name).and_then(|job| job.records.known_since())).min())
 }
 

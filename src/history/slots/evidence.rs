@@ -10,7 +10,7 @@ use crate::engine::Now;
 use crate::history::database::History;
 use crate::history::fleet::{FleetHistory, StoredJob};
 use crate::history::retention;
-use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, Trigger};
+use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, Table, Trigger};
 use crate::state::{StateDir, checkpoint};
 use crate::sys::clock::uptime;
 use crate::sys::proc::{ProcessId, container_boot_id};
@@ -26,6 +26,8 @@ pub struct Evidence<'a> {
     /// From when this host first had the job, to the last instant that a daemon has dealt with. Each slot that was due
     /// in that time has had an event. None if no daemon has had the job.
     pub accounted_for: Option<RangeInclusive<Timestamp>>,
+    /// Up to here, a slot that history has nothing on was cron's to run.
+    pub left_to_cron_until: Option<Timestamp>,
 }
 
 /// What the events say, of all hosts.
@@ -77,6 +79,7 @@ impl<'a> Evidence<'a> {
     /// `fleet` must have been read before this call, so that history has the start of each claim made by this host.
     pub fn gather(
         state: &StateDir,
+        table: &Table,
         job: &Job,
         slots: RangeInclusive<Timestamp>,
         fleet: &'a FleetHistory,
@@ -88,14 +91,19 @@ impl<'a> Evidence<'a> {
             (Some((first, last)), None) | (None, Some((first, last))) => Some(first..=last),
             (None, None) => None,
         };
+        let in_store = fleet.job(&job.name);
+        let left_to_cron_until = ledger.left_to_cron_until(table, job).map(|until| {
+            in_store.and_then(|job| job.records.known_since()).map_or(until, |in_fleet| in_fleet.min(until))
+        });
         let now = Now { wall: Timestamp::now(), uptime: uptime() };
         let uncertain_until = ledger.uncertain_until(container_boot_id(), now);
         Ok(Self {
             logged,
-            in_store: fleet.job(&job.name),
+            in_store,
             horizon: retention::horizon(state),
             uncertain_until,
             accounted_for,
+            left_to_cron_until,
         })
     }
 

@@ -18,6 +18,8 @@ pub enum SlotState {
     OutcomeUnknown(Option<String>),
     /// History no longer reaches back to it.
     Expired,
+    /// It was due while solocron did not have the host's crontabs.
+    LeftToCron,
     /// It has not succeeded. The text says what became of it.
     ToDo(String),
 }
@@ -61,6 +63,10 @@ pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) 
     }
     if evidence.has_expired(slot) && !log.has_first_attempt {
         return verdict(SlotState::Expired);
+    }
+    let is_logged = log.attempts > 0 || log.has_ended || log.was_queued || missed.is_some();
+    if !is_logged && evidence.left_to_cron_until.is_some_and(|until| slot <= until) {
+        return verdict(SlotState::LeftToCron);
     }
     let place = log.other_host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
     verdict(SlotState::ToDo(match (log.outcome, log.skipped) {

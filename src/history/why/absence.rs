@@ -89,6 +89,11 @@ impl Explainer<'_> {
                     if jitter.is_zero() { "" } else { &jitter_note }
                 ),
             )
+        } else if self.was_left_to_cron(slot) {
+            let text = format!(
+                "{name} has a slot at {at}, when solocron did not have the host's crontabs. That slot was left to cron, so solocron cannot know whether it ran; cron's own log may say."
+            );
+            (Cause::LeftToCron, text)
         } else if self.has_store() {
             self.describe_absence_in_fleet(slot)
         } else if let Some(horizon) = horizon.filter(|horizon| slot <= *horizon) {
@@ -124,6 +129,16 @@ impl Explainer<'_> {
         };
         self.add_cause(cause, text);
         Ok(())
+    }
+
+    /// Whether neither this host nor its fleet had the job's crontab at a slot that history would still have.
+    fn was_left_to_cron(&self, slot: Timestamp) -> bool {
+        let fleet_may_know = match self.stored() {
+            Some(stored) => stored.records.known_since().is_some_and(|since| since < slot),
+            None => self.has_store(),
+        };
+        let has_expired = self.info.horizon.is_some_and(|horizon| slot <= horizon);
+        self.info.left_to_cron_until.is_some_and(|until| slot <= until) && !fleet_may_know && !has_expired
     }
 
     /// If no daemon was running at an instant, the text that says how that is known.

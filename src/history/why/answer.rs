@@ -25,6 +25,7 @@ pub enum Cause {
     Upstream,
     Superseded,
     DaemonDown,
+    LeftToCron,
     ClockJumped,
     Uncertain,
     TableRejected,

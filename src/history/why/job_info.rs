@@ -26,6 +26,8 @@ pub struct JobInfo {
     pub horizon: Option<Timestamp>,
     /// Up to here, a slot that history has nothing on may have started.
     pub uncertain_until: Option<Timestamp>,
+    /// Up to here, such a slot was cron's to run.
+    pub left_to_cron_until: Option<Timestamp>,
     pub now: Timestamp,
     /// The answer is for a user under root's daemon, so it must not quote the daemon's notices, which are about all jobs.
     pub is_for_other_user: bool,
@@ -96,6 +98,9 @@ impl JobInfo {
         };
         let now = Timestamp::now();
         let ledger = checkpoint::restore(state).ok().map(|restored| restored.ledger);
+        let job = loaded.table.job(&name);
+        let left_to_cron_until =
+            ledger.as_ref().zip(job).and_then(|(ledger, job)| ledger.left_to_cron_until(&loaded.table, job));
         let uncertain_until =
             ledger.map(|ledger| ledger.uncertain_until(container_boot_id(), Now { wall: now, uptime: uptime() }));
         Self {
@@ -106,6 +111,7 @@ impl JobInfo {
             daemon,
             horizon: retention::horizon(state),
             uncertain_until,
+            left_to_cron_until,
             now,
             is_for_other_user: false,
         }

@@ -47,6 +47,7 @@ pub fn run(
         daemon,
         horizon: None,
         uncertain_until: None,
+        left_to_cron_until: None,
         now: Timestamp::now(),
         is_for_other_user: false,
     };
