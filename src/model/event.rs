@@ -286,6 +286,15 @@ impl Event {
         self.kind.is_final() && exit.outcome != Outcome::Success && !is_stopped_worker
     }
 
+    /// Whether a shutdown, a crash or a killed runner has ended its slot's last attempt. An `@reboot` job is left out,
+    /// since the next boot starts it again.
+    pub fn is_interrupted_slot(&self) -> bool {
+        let is_cut_short =
+            matches!(&self.kind, EventKind::Exit(exit) if exit.outcome == Outcome::Stopped && exit.shutdown);
+        let has_slot = self.slot.is_some() && !matches!(self.trigger, Trigger::Boot | Trigger::Always);
+        has_slot && self.kind.is_final() && (is_cut_short || self.kind.is_lost())
+    }
+
     /// The number of the attempt that a `queue` waits for, or that would follow an `exit`.
     pub fn next_attempt(&self) -> u32 {
         match &self.kind {

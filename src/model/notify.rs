@@ -121,7 +121,8 @@ impl Webhook {
 }
 
 impl Trouble {
-    /// Whether no output of the command would show it, so that a crontab's `MAILTO` gets the alert.
+    /// Whether no output of the command would show it, so that a crontab's `MAILTO` gets the alert. Slots that are
+    /// missed or interrupted reach it by a rule of their own, in `notify/job_alerts.rs`.
     pub fn is_silent(self) -> bool {
         let prevents_start = [Self::SpawnFailed, Self::LockError, Self::Skipped, Self::Blocked, Self::TableRejected];
         prevents_start.contains(&self) || self == Self::PiledUp

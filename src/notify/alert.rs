@@ -50,6 +50,9 @@ pub struct Alert {
     /// The jobs that cannot run for that slot until this one has, because of their `after`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub holds_up: Vec<Name>,
+    /// The texts of the alerts about other lost slots that share its mail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<String>,
 }
 
 impl Alert {

@@ -141,6 +141,7 @@ impl Incident {
             event: None,
             rerun: None,
             holds_up: Vec::new(),
+            others: Vec::new(),
         }
     }
 

@@ -11,7 +11,7 @@ use super::chain::{self, Dependents};
 use super::incident::{Incident, IncidentTracker};
 use super::notification::{Message, Notification};
 use super::trouble::{Verdict, judge};
-use crate::model::{Event, Job, Name, Table, Trigger, Trouble};
+use crate::model::{Event, EventKind, Job, Name, Table, Trigger, Trouble, is_infrequent};
 use crate::units::{format_age, format_duration};
 
 pub struct JobAlerts<'a> {
@@ -24,6 +24,35 @@ pub struct JobAlerts<'a> {
 
 impl JobAlerts<'_> {
     pub fn on_event(&self, tracker: &mut IncidentTracker, event: &Event) -> Vec<Notification> {
+        let mut notifications = self.follow_incident(tracker, event);
+        notifications.extend(self.mail_of_lost_slot(event));
+        notifications
+    }
+
+    /// What `MAILTO` gets when an infrequent job's slot is missed or interrupted. It belongs to no incident, so no
+    /// recovery follows for each job after each boot.
+    fn mail_of_lost_slot(&self, event: &Event) -> Option<Notification> {
+        let trouble = match event.kind {
+            EventKind::Missed { .. } => Trouble::Missed,
+            _ if !event.is_interrupted_slot() => return None,
+            _ if event.kind.is_lost() => Trouble::Lost,
+            _ => Trouble::Shutdown,
+        };
+        let job = self.job;
+        if job.alerts.mail.is_none() || !is_infrequent(job, self.table, event) {
+            return None;
+        }
+        let (state, incident) = IncidentTracker::default().on_trouble(trouble, event.time)?;
+        let alert = Alert {
+            job: Some(job.name.clone()),
+            event: Some(event.clone()),
+            rerun: self.table.job(&job.name).and_then(|job| event.command_to_run_slot(&job.name)),
+            ..incident.alert(state, event.time, &event.host, event.detail(&job.timing.timezone))
+        };
+        Some(notification(job, Channel::Mailto, Message::Alert(Box::new(alert))))
+    }
+
+    fn follow_incident(&self, tracker: &mut IncidentTracker, event: &Event) -> Vec<Notification> {
         let Self { job, table, dependents, others } = *self;
         let mut detail = event.detail(&job.timing.timezone);
         let due = match judge(tracker, job, table, event) {

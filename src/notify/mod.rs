@@ -34,6 +34,7 @@ mod chain;
 mod chat;
 mod child;
 mod deliver;
+mod digest;
 mod formats;
 mod http;
 mod incident;

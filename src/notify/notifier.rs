@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Channel, defaults_job, has_addresses};
+use super::digest::Digest;
 use super::mail;
 use super::notification::{Failure, Message, Notification};
 use super::outbox::{Dropped, Outbox};
@@ -56,6 +57,7 @@ pub struct Notifier {
     early_events: Vec<Event>,
     policy: Policy,
     outbox: Outbox,
+    digest: Digest,
     /// The job of each run that waits or is running, in case the job leaves the table before the run ends.
     running: HashMap<RunId, Arc<Job>>,
     unsaved_events: usize,
@@ -91,6 +93,7 @@ impl Notifier {
             early_events: Vec::new(),
             policy: Policy::default(),
             outbox: Outbox::default(),
+            digest: Digest::default(),
             running: HashMap::new(),
             unsaved_events: 0,
             save_at: None,
@@ -118,9 +121,7 @@ impl Notifier {
             Ok(Some(Saved { version: VERSION, cursor, policy, outbox })) => {
                 self.is_active = true;
                 self.policy = policy;
-                for notification in outbox {
-                    self.outbox.add(notification);
-                }
+                self.enqueue(outbox);
                 return Some(cursor.saved_in(&path));
             }
             Ok(None) => return None,
@@ -215,6 +216,9 @@ impl Notifier {
     pub fn take_deliveries(&mut self) -> Vec<Delivery> {
         let notifications = self.policy.on_time(&self.table, Timestamp::now(), ProcessId::is_alive);
         self.enqueue(notifications);
+        if self.digest.due_at().is_some_and(|at| at <= uptime()) {
+            self.release_digest();
+        }
         let was_empty = self.outbox.is_empty();
         let has_sendmail = std::cell::LazyCell::new(|| mail::sendmail().is_some());
         let mut has_dropped_mail = false;
@@ -268,7 +272,7 @@ impl Notifier {
     pub fn next_wake(&self) -> Option<Duration> {
         let from_now = |at: Timestamp| Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default();
         let timer = self.policy.next_timer().map(|at| uptime() + from_now(at));
-        self.outbox.next_retry(uptime()).into_iter().chain(self.save_at).chain(timer).min()
+        self.outbox.next_retry(uptime()).into_iter().chain(self.save_at).chain(self.digest.due_at()).chain(timer).min()
     }
 
     pub fn snapshot_if_due(&mut self, cursor: &Cursor) -> Option<Snapshot> {
@@ -283,14 +287,22 @@ impl Notifier {
         if !self.is_active {
             return has_stale_file.then(|| Snapshot::removal(&self.state, FILE));
         }
-        let outbox = self.outbox.notifications().filter(|notification| !notification.is_in_store).collect();
+        let outbox = self.outbox.notifications().filter(|notification| !notification.is_in_store);
+        let outbox = outbox.chain(self.digest.held()).collect();
         let saved = Saved { version: VERSION, cursor, policy: &self.policy, outbox };
         Some(Snapshot::with_cursor(&self.state, FILE, &saved))
     }
 
-    /// Makes every retry due now.
+    /// Makes every retry due now, and every mail that waits for more alerts.
     pub fn retry_now(&mut self) {
+        self.release_digest();
         self.outbox.retry_now();
+    }
+
+    fn release_digest(&mut self) {
+        for notification in self.digest.take(|notification| Some(route(&self.table, notification)?.0)) {
+            self.outbox.add(notification);
+        }
     }
 
     pub fn is_sending(&self) -> bool {
@@ -307,7 +319,11 @@ impl Notifier {
 
     pub fn enqueue(&mut self, notifications: Vec<Notification>) {
         for notification in notifications {
-            self.outbox.add(notification);
+            if Digest::takes(&notification) {
+                self.digest.add(notification, uptime());
+            } else {
+                self.outbox.add(notification);
+            }
             self.save_soon();
         }
     }

@@ -19,6 +19,8 @@ use crate::sys::{hostname, user};
 const WEBHOOK_TAIL_BYTES: usize = 2500;
 const MAIL_TAIL_BYTES: usize = 16 << 10;
 const TAIL_LINES: usize = 50;
+/// How many further alerts one mail spells out.
+const MAX_OTHER_ALERTS: usize = 200;
 /// The most output in a crontab's mail, which is about what mail servers take.
 const MAX_MAILED_OUTPUT_BYTES: usize = 8 << 20;
 /// The variables that a mail shows. Cron shows all, but the others may be secrets.
@@ -104,11 +106,21 @@ impl DeliveryRequest {
         if let Some(tail) = output_tail(alert, MAIL_TAIL_BYTES, output) {
             body += &format!("\nThe end of its output:\n\n{tail}\n");
         }
+        for other in alert.others.iter().take(MAX_OTHER_ALERTS) {
+            body += &format!("\n{other}\n");
+        }
+        if let more @ 1.. = alert.others.len().saturating_sub(MAX_OTHER_ALERTS) {
+            body += &format!("\nAnd {more} more. See `solocron status`.\n");
+        }
+        let headline = match alert.others.len() {
+            0 => alert.headline(),
+            others => format!("{} crontab jobs were missed or cut short on {}", others + 1, printable(&alert.host)),
+        };
         let mail = Mail {
             to,
             from: self.job.alerts.mail.as_ref().and_then(|mail| mail.from.as_deref()),
             default_from: format!("{} (solocron)", self.user()),
-            subject: format!("[solocron] {}", alert.headline()),
+            subject: format!("[solocron] {headline}"),
             ..Mail::default()
         };
         sendmail_payload(&mail, body.as_bytes())

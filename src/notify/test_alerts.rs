@@ -79,6 +79,7 @@ fn test_alert(job: Option<Name>, address: &Address) -> Alert {
         event: None,
         rerun: None,
         holds_up: Vec::new(),
+        others: Vec::new(),
     }
 }
 

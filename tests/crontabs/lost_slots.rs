@@ -40,3 +40,50 @@ fn a_slot_from_before_solocron_had_the_crontabs_was_left_to_cron() {
     machine.sh("solocron reload").expect(0);
     assert_eq!(why(&machine, "report --at 12:00")["cause"], "table_changed");
 }
+
+#[test]
+fn the_slots_that_a_downtime_costs_are_one_mail_for_each_address() {
+    let Some(machine) = Machine::with_cron("2031-05-05T22:00:20Z") else { return };
+    let nightly: String = (1..=30).map(|minute| format!("{minute} 3 * * * root true {minute}\n")).collect();
+    let others =
+        "* * * * * root : often\nMAILTO=ops@example.com\n0 4 * * * root : ops\nMAILTO=\"\"\n0 5 * * * root : no\n";
+    machine.write("/etc/cron.d/jobs", &(nightly + others));
+    shut_down(machine.daemon());
+    machine.set_clock("2031-05-06T08:00:20Z".parse().unwrap());
+    let daemon = machine.daemon();
+    eventually("two mails", || machine.mails().len() >= 2);
+    // A success after a loss is no news.
+    let first = machine.sandbox.events().into_iter().find(|event| event["first"] == "2031-05-06T03:01:00Z").unwrap();
+    machine.sh(&format!("solocron run {} --slot 03:01", first["job"])).expect(0);
+    shut_down(daemon);
+    let mut mails: Vec<String> = machine.mails().iter().map(|mail| mail.replace("=\n", "")).collect();
+    mails.sort();
+    let [to_ops, to_root] = &mails[..] else { panic!("{mails:#?}") };
+    assert_has(to_ops, "To: ops@example.com\n");
+    assert_eq!(to_ops.matches("solocron run ").count(), 1, "{to_ops}");
+    assert_has(to_root, "Subject: [solocron] 30 ");
+    assert_eq!(to_root.matches("solocron run true-").count(), 30, "{to_root}");
+}
+
+#[test]
+fn a_nightly_line_that_a_shutdown_cuts_short_is_mailed_and_an_error_in_status() {
+    let Some(machine) = Machine::with_cron("2031-05-05T02:59:30Z") else { return };
+    machine.write("/etc/solocron/solocron.toml", "[system_defaults]\nshutdown_wait = '0s'\n");
+    let lines =
+        "# solocron: name = 'nightly'\n0 3 * * * root sleep 600\n# solocron: name = 'often'\n* * * * * root sleep 601
+# solocron: name = 'service'\n@reboot root sleep 602\n";
+    machine.write("/etc/cron.d/jobs", lines);
+    let daemon = machine.daemon();
+    machine.set_clock("2031-05-05T03:00:05Z".parse().unwrap());
+    machine.sh("solocron reload").expect(0);
+    for job in ["nightly", "often", "service"] {
+        machine.sandbox.first("start", job);
+    }
+    shut_down(daemon);
+    let _daemon = machine.daemon();
+    let status = machine.sh("solocron status").stdout;
+    assert_has(&status, "error: nightly: its last run was cut short");
+    assert!(!status.contains("error: service"), "{status}");
+    let mail = until("the mail", || machine.mails().pop());
+    assert_has(&mail, "Subject: [solocron] nightly was cut short by a shutdown");
+}

@@ -69,6 +69,11 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
             screen.line(&format!("error: {}: {series}", job.job), ("error", ERROR), 2)?;
             screen.line(&format!("  {}", blocked.latest.detail(&zone)), PLAIN, 2)?;
         }
+        if let Some(exit) = job.last_exit.as_ref().filter(|exit| exit.is_interrupted_slot() && job.running.is_empty()) {
+            writeln!(screen.out)?;
+            screen.line(&format!("error: {}: its last run was cut short", job.job), ("error", ERROR), 2)?;
+            screen.line(&format!("  {}", exit.detail(&zone)), PLAIN, 2)?;
+        }
     }
     Ok(())
 }
