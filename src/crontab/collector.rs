@@ -9,11 +9,12 @@ use std::sync::Arc;
 use super::base_settings::BaseSettings;
 use super::host::{self, CrontabFile, Flavour, Layout};
 use super::jobs::{Jobs, MergedJob};
+use super::line_settings::apply_mail_variables;
 use super::parsed::Crontab;
 use super::rules::Rules;
 use super::{debian, parser};
-use crate::model::{Dialect, Problem, Sources};
-use crate::sys::user;
+use crate::model::{Command, Dialect, Job, Name, Origin, Problem, Sources};
+use crate::sys::{stable_hash, user};
 use crate::table::{Loaded, Trust};
 
 /// In a crontab with no user column, only this many different first words are looked up as user names.
@@ -26,6 +27,8 @@ pub struct Crontabs {
     pub jobs: Vec<MergedJob>,
     /// Files that have errors, and that the host's cron does not run either.
     pub ignored_by_cron: HashSet<Arc<Path>>,
+    /// See [`crate::model::Table::stand_ins`].
+    pub stand_ins: Vec<Arc<Job>>,
 }
 
 /// Where this host keeps its crontabs.
@@ -165,6 +168,9 @@ impl<'a> Collector<'a> {
     /// `owner` is the user of a crontab that has no user column. `host` is given for one of the host's crontabs.
     pub fn add(&mut self, mut crontab: Crontab, owner: Option<&str>, host: Option<&Layout>) {
         self.check_users(&mut crontab, host.is_some());
+        if (crontab.is_rejected || crontab.entries.is_empty()) && crontab.problems.iter().any(Problem::is_error) {
+            self.add_stand_ins(&crontab, owner, host);
+        }
         self.loaded.problems.append(&mut crontab.problems);
         if crontab.ignored_by_cron {
             self.found.ignored_by_cron.insert(crontab.path.clone());
@@ -176,6 +182,27 @@ impl<'a> Collector<'a> {
             self.jobs.add(&crontab, base, &mut self.loaded.problems);
         }
         self.found.crontabs.push(crontab);
+    }
+
+    /// Adds a stand-in for each address that the lines of a broken crontab would mail.
+    fn add_stand_ins(&mut self, crontab: &Crontab, owner: Option<&str>, host: Option<&Layout>) {
+        let mut lines: Vec<_> = crontab.entries.iter().map(|entry| (entry.user.as_deref(), &entry.variables)).collect();
+        lines.dedup();
+        if lines.is_empty() {
+            lines.push((None, &crontab.last_variables));
+        }
+        let mut addresses = HashSet::new();
+        for (user, variables) in lines {
+            let user = user.filter(|user| matches!(self.base_settings.uid(user), Ok(Some(_)))).or(owner);
+            let mut settings = self.base_settings.get(user, crontab.rules, host).settings;
+            apply_mail_variables(Arc::make_mut(&mut settings), variables, crontab.rules);
+            if let Some(mail) = settings.alerts.mail.as_ref().filter(|mail| addresses.insert(mail.to.clone())) {
+                let hash = stable_hash([&*crontab.path.to_string_lossy(), &mail.to]);
+                let name = Name::from_lossy(&format!("crontab-{hash:x}"));
+                let origin = Origin { file: crontab.path.clone(), line: 0, crontab: true };
+                self.found.stand_ins.push(Arc::new(Job::new(name, Command::Shell("".into()), origin, settings)));
+            }
+        }
     }
 
     /// Looks for a user column that names no user, and for one where there should be none.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::parsed::Entry;
+use super::parsed::{Entry, Variables};
 use super::rules::Rules;
 use super::syntax::{self, is_safe_address, random_delay};
 use crate::model::{Background, Dialect, Job, Mail, Overlap, Secret, Settings};
@@ -79,15 +79,18 @@ pub fn apply_variables(job: &mut Job, entry: &Entry, rules: Rules) {
     if let Some(delay) = variable("RANDOM_DELAY").filter(|_| rules.is_cronie()).and_then(|text| random_delay(text)) {
         settings.timing.jitter = Some(delay).filter(|delay| !delay.is_zero());
     }
-    apply_mail_variables(settings, entry, rules);
+    apply_mail_variables(settings, &entry.variables, rules);
+    if let Some(mail) = &mut settings.alerts.mail {
+        mail.only_on_failure = entry.mail_only_on_failure;
+    }
 }
 
-fn apply_mail_variables(settings: &mut Settings, entry: &Entry, rules: Rules) {
-    let variable = |name: &str| entry.variables.get(name).filter(|value| !value.is_empty());
+pub fn apply_mail_variables(settings: &mut Settings, variables: &Variables, rules: Rules) {
+    let variable = |name: &str| variables.get(name).filter(|value| !value.is_empty());
     if rules.dialect == Dialect::Busybox && variable("MAILTO").is_some() {
         settings.alerts.mail = Some(Mail { to: String::new(), from: None, content_type: None, only_on_failure: false });
     }
-    if entry.variables.get("MAILTO").is_some_and(|to| to.trim().is_empty() || !is_safe_address(to)) {
+    if variables.get("MAILTO").is_some_and(|to| to.trim().is_empty() || !is_safe_address(to)) {
         settings.alerts.mail = None;
     }
     if let Some(mail) = &mut settings.alerts.mail {
@@ -97,7 +100,7 @@ fn apply_mail_variables(settings: &mut Settings, entry: &Entry, rules: Rules) {
         let value_of = |name: &str| match name {
             "USER" | "LOGNAME" => owner.as_str(),
             "HOSTNAME" => hostname(),
-            _ => entry.variables.get(name).map_or("", String::as_str),
+            _ => variables.get(name).map_or("", String::as_str),
         };
         let address = |name| match header(name) {
             Some(text) if rules.is_cronie() && text.contains('$') => {
@@ -108,6 +111,5 @@ fn apply_mail_variables(settings: &mut Settings, entry: &Entry, rules: Rules) {
         mail.to = address("MAILTO").unwrap_or_else(|| owner.clone());
         mail.from = address("MAILFROM");
         mail.content_type = header("CONTENT_TYPE");
-        mail.only_on_failure = entry.mail_only_on_failure;
     }
 }

@@ -23,7 +23,8 @@ pub fn load(sources: &Sources, loaded: &mut Loaded) {
     let load_host_jobs = other_cron.is_none() || sources.preview;
     loaded.table.left_to_cron = !load_host_jobs;
     let earlier_problems = loaded.problems.len();
-    let Crontabs { jobs: mut merged, crontabs, .. } = collect(sources, loaded, inherited, load_host_jobs);
+    let Crontabs { jobs: mut merged, crontabs, stand_ins, .. } = collect(sources, loaded, inherited, load_host_jobs);
+    loaded.table.stand_ins = stand_ins;
     if let Some(crontab) = crontabs.first().filter(|_| sources.flags.supercronic) {
         add_supercronic_labels(&mut merged, crontab);
     }

@@ -38,6 +38,8 @@ pub struct Crontab {
     /// With U+FFFD for what was not UTF-8.
     pub text: String,
     pub entries: Vec<Entry>,
+    /// The variables as they are at the end of the file.
+    pub last_variables: Variables,
     pub problems: Vec<Problem>,
     /// None of it may run: it is past a limit, or Debian's cron ignores it whole.
     pub is_rejected: bool,

@@ -207,7 +207,8 @@ impl Reloader {
         self.scheduler.input(Input::Tick);
         let other_keys_differ = (old.listen, old.retention, &old.defaults, &old.system_defaults, &old.secret_variables)
             != (table.listen, table.retention, &table.defaults, &table.system_defaults, &table.secret_variables);
-        if changes.is_some() || other_keys_differ || old.left_to_cron != table.left_to_cron {
+        let crontabs_differ = (old.left_to_cron, &old.stand_ins) != (table.left_to_cron, &table.stand_ins);
+        if changes.is_some() || other_keys_differ || crontabs_differ {
             *absent_lines = edits::follow_reload(&old, std::mem::take(absent_lines), &mut table);
             self.scheduler.input(Input::Table(Arc::new(table)));
             self.locked_state.save_last_table();

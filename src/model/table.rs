@@ -27,6 +27,8 @@ pub struct Table {
     pub incomplete: bool,
     /// Another cron daemon runs the host's crontabs, so their jobs are left out.
     pub left_to_cron: bool,
+    /// For the crontabs whose errors leave them no job: jobs that never run, and through which each `MAILTO` is notified.
+    pub stand_ins: Vec<Arc<Job>>,
     /// For each job whose crontab line has been edited, its name in the daemon's previous table.
     pub earlier_names: BTreeMap<Name, Name>,
     /// The daemon's variables that a file has named as secrets since the daemon started. A file may stop naming one

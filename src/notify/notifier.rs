@@ -153,6 +153,7 @@ impl Notifier {
         self.save_at = Some(Duration::ZERO);
         let has_targets = table.jobs.iter().any(|job| has_addresses(job))
             || self.policy.has_removed_jobs()
+            || !table.stand_ins.is_empty()
             || has_addresses(&table.defaults);
         if has_targets {
             self.is_active = true;
@@ -340,7 +341,10 @@ impl Notifier {
 /// The job on whose behalf a notification is sent, and the address that the table has for it now.
 fn route(table: &Table, notification: &Notification) -> Option<(Arc<Job>, Address)> {
     let job = match &notification.owner {
-        Some(name) => table.job(name).or(notification.job.as_ref())?.clone(),
+        Some(name) => {
+            let stand_in = || table.stand_ins.iter().find(|job| job.name == *name);
+            table.job(name).or(notification.job.as_ref()).or_else(stand_in)?.clone()
+        }
         None => defaults_job(table),
     };
     let address = notification.channel.address(&job)?;

@@ -208,7 +208,8 @@ impl Policy {
                     [first, rest @ ..] => format!("{first} (and {} more)", rest.len()),
                 };
                 let alert = Alert { file: Some(file.clone()), count: 1, ..incident.alert(state, now, host, detail) };
-                let jobs = table.jobs.iter().chain(&self.removed_jobs).filter(|job| *job.origin.file == **file);
+                let jobs = table.jobs.iter().chain(&self.removed_jobs).chain(&table.stand_ins);
+                let jobs = jobs.filter(|job| *job.origin.file == **file);
                 notifications.extend(to_each_address(table, jobs, &alert));
             }
         }

@@ -87,3 +87,19 @@ fn a_nightly_line_that_a_shutdown_cuts_short_is_mailed_and_an_error_in_status() 
     let mail = until("the mail", || machine.mails().pop());
     assert_has(&mail, "Subject: [solocron] nightly was cut short by a shutdown");
 }
+
+#[test]
+fn a_crontab_that_is_broken_before_the_daemon_starts_is_mailed() {
+    let Some(machine) = Machine::debian() else { return };
+    machine.write("/etc/cron.d/app", "MAILTO=ops@example.com\n0 3 * * * root true\nbad line\n");
+    machine.write("/etc/cron.d/quiet", "MAILTO=\"\"\nbad line\n");
+    machine.spool("alice", "bad line\n");
+    let daemon = machine.daemon();
+    eventually("two mails", || machine.mails().len() >= 2);
+    shut_down(daemon);
+    let mut mails = machine.mails();
+    mails.sort();
+    let [to_alice, to_ops] = &mails[..] else { panic!("{mails:#?}") };
+    assert_has(to_alice, "To: alice\nSubject: [solocron] /var/spool/cron/crontabs/alice has errors");
+    assert_has(to_ops, "To: ops@example.com\nSubject: [solocron] /etc/cron.d/app has errors");
+}

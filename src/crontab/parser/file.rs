@@ -128,6 +128,7 @@ impl<'a> Parser<'a> {
         let Self { source, rules, entries, diagnostics, .. } = self;
         let Diagnostics { problems, is_rejected, ignored_by_cron, .. } = diagnostics;
         Crontab {
+            last_variables: self.variables.values.clone(),
             path: source.path.clone(),
             rules,
             text: String::new(),
