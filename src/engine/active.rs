@@ -142,9 +142,12 @@ impl ActiveRuns {
             };
             // A job with the same command that was in the table before the run began is another job, not a new name.
             let began = context.now.wall - context.now.uptime.saturating_sub(active.spec.due);
+            // So is the edit of another line, once the run's own line is known.
             let is_new = |job: &Job| {
-                table.earlier_names.contains_key(&job.name)
-                    || ledger.slots(&job.name).is_none_or(|it| it.since >= began)
+                if table.earlier_names.contains_key(&job.name) {
+                    return edited.is_none();
+                }
+                ledger.slots(&job.name).is_none_or(|it| it.since >= began)
             };
             let similar = by_fingerprint.iter().filter(|(hash, job)| fingerprints.contains(hash) && is_new(job));
             for job in edited.into_iter().chain(similar.map(|(_, job)| *job)) {

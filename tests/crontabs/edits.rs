@@ -182,3 +182,18 @@ fn history_and_logs_do_not_read_the_table_that_a_daemon_runs() {
     assert_eq!(traced("history"), (listed, once));
     assert_eq!(traced("notify --test").1, once);
 }
+
+#[test]
+fn an_edited_lines_run_holds_up_no_other_edited_line_of_the_same_script() {
+    let lines = |flag: &str| format!("@every 1s {{dir}}/work 600 {flag}\n@every 2s {{dir}}/work 0 {flag}\n");
+    let sandbox = sandbox_with(&lines("-v"));
+    let _daemon = daemon(&sandbox);
+    eventually("a skip behind the long run", || sandbox.events().iter().any(|event| event["event"] == "skip"));
+    edit(&sandbox, &lines("-q"));
+    let jobs = sandbox.run(&["status", "--json"]).json();
+    let short = jobs.iter().find(|job| job["schedule"][0] == "@every 2s").unwrap()["job"].as_str().unwrap();
+    eventually("two slots", || sandbox.all("start", short).len() + sandbox.all("skip", short).len() >= 2);
+    assert!(!sandbox.all("start", short).is_empty());
+    let long = jobs.iter().find(|job| job["schedule"][0] == "@every 1s").unwrap();
+    assert_eq!(long["state"], "running");
+}
