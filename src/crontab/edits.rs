@@ -97,7 +97,7 @@ pub fn save(state: &StateDir, table: &Table, absent: Lines) -> Result<()> {
 pub fn restore_ledger(state: &StateDir, table: &mut Table) -> io::Result<Ledger> {
     follow_last_daemon(state, table);
     let mut ledger = checkpoint::restore(state)?.ledger;
-    ledger.follow_renames(table, []);
+    ledger.follow_renames(table);
     Ok(ledger)
 }
 

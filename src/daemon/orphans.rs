@@ -67,8 +67,9 @@ impl Orphans {
     pub async fn adopt(self: &Rc<Self>) {
         let found = loop {
             let (state, table) = (self.state.clone(), self.scheduler.table());
+            let later_names = self.scheduler.engine().ledger().later_names().clone();
             let look = move || {
-                let found = run::orphaned_runs(&state, &table)?;
+                let found = run::orphaned_runs(&state, &table, &later_names)?;
                 std::io::Result::Ok(found.into_iter().map(|(run, it)| (run, it.adoption(), it.job)).collect::<Vec<_>>())
             };
             match run_blocking(look).await {

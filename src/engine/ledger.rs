@@ -166,21 +166,15 @@ impl Ledger {
         Blocked::follow(&mut account.blocked, event)
     }
 
-    /// Moves all that is known of each edited line to its name in `table`, which is about to come into force. `in_use` has
-    /// the names of the runs that the log may not have yet.
-    pub fn follow_renames<'a>(&mut self, table: &Table, in_use: impl IntoIterator<Item = &'a Name>) {
+    /// Moves all that is known of each edited line to its name in `table`, which is about to come into force.
+    pub fn follow_renames(&mut self, table: &Table) {
         // The ledger is saved before the lines are, and so may have followed an edit in between.
         let mut renames: BTreeMap<Name, &Name> = BTreeMap::new();
         for (to, from) in &table.earlier_names {
             let names = [from, self.present_name(from)].into_iter().filter(|name| table.job(name).is_none());
             renames.extend(names.map(|name| (name.clone(), to)));
         }
-        let in_log = self.open.values().map(|run| &run.start).chain(self.queued.values()).map(|event| &event.job);
-        let mut with_runs: BTreeSet<&Name> = in_log.collect();
-        for name in in_use {
-            with_runs.insert(name);
-        }
-        self.later_names.retain(|earlier, _| with_runs.contains(earlier) && table.job(earlier).is_none());
+        self.later_names.retain(|earlier, _| table.job(earlier).is_none());
         for later in self.later_names.values_mut() {
             *later = renames.get(&*later).map_or(&*later, |latest| latest).clone();
         }
@@ -190,6 +184,22 @@ impl Ledger {
         }
         let unsettled = std::mem::take(&mut self.unsettled).into_iter();
         self.unsettled = unsettled.map(|(job, slot)| (self.present_name(&job).clone(), slot)).collect();
+    }
+
+    /// Forgets the earlier names that no run has. `in_use` has those of the runs that the log does not have as open. That
+    /// includes the runs whose runner was killed, so this must wait until a daemon has looked for them.
+    pub(super) fn forget_unused_names<'a>(&mut self, in_use: impl IntoIterator<Item = &'a Name>) {
+        let in_log = self.open.values().map(|run| &run.start).chain(self.queued.values()).map(|event| &event.job);
+        let mut with_runs: BTreeSet<&Name> = in_log.collect();
+        for name in in_use {
+            with_runs.insert(name);
+        }
+        self.later_names.retain(|earlier, _| with_runs.contains(earlier));
+    }
+
+    /// What the jobs of edited lines are called now, by their earlier names.
+    pub fn later_names(&self) -> &BTreeMap<Name, Name> {
+        &self.later_names
     }
 
     /// The slots of a job with a store stay behind, since other hosts may have run them under the earlier name.

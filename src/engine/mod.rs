@@ -51,7 +51,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(table: Arc<Table>, mut ledger: Ledger, host: &str, random: fastrand::Rng) -> Self {
-        ledger.follow_renames(&table, []);
+        ledger.follow_renames(&table);
         let now = Now { wall: Timestamp::UNIX_EPOCH, uptime: Duration::ZERO };
         let context = Context {
             stage: Stage::Recovering,
@@ -340,7 +340,8 @@ impl Engine {
         // The slots up to now belong to the old table.
         self.dispatch_due_slots();
         self.advance_marks();
-        self.agenda.ledger.follow_renames(&table, self.registry.all().map(|spec| &spec.job));
+        self.agenda.ledger.forget_unused_names(self.registry.all().map(|spec| &spec.job));
+        self.agenda.ledger.follow_renames(&table);
         self.context.pauses = under_present_names(&self.agenda.ledger, std::mem::take(&mut self.context.pauses));
         let previous = std::mem::replace(&mut self.context.table, table);
         if self.context.stage == Stage::Running {

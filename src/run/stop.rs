@@ -87,13 +87,16 @@ pub fn without_daemon(
 ) -> Result<Stopped> {
     let is_chosen = |job: &Name| name.is_none_or(|name| name == job);
     let restored = checkpoint::restore(state).ok();
-    let (ledger, mut follower) =
+    let (mut ledger, mut follower) =
         restored.map(|restored| (restored.ledger, Some(restored.follower))).unwrap_or_default();
+    ledger.follow_renames(table);
     let mut signalled = signal_runners(&ledger, mode, |_, job| is_chosen(job));
     let (mut orphans, mut runs) = (Vec::new(), HashSet::new());
-    for (run, LiveRun { marker, job, .. }) in live_runs(state, table, |_| true).context(CANNOT_LOOK)? {
+    for (run, LiveRun { marker, job, .. }) in
+        live_runs(state, table, ledger.later_names(), |_| true).context(CANNOT_LOOK)?
+    {
         let is_lock_command = ledger.open_runs().get(&run).is_some_and(|open| open.start.trigger == Trigger::Lock);
-        if !is_chosen(&job.name) || is_lock_command || signalled.contains_key(&run) {
+        if !is_chosen(ledger.present_name(&job.name)) || is_lock_command || signalled.contains_key(&run) {
             continue;
         }
         if signal(marker.runner, run, mode) {

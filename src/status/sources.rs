@@ -41,7 +41,7 @@ pub fn from_state_folder(state: &StateDir, mut loaded: Loaded, name: Option<&Nam
     let now = Now { wall: Timestamp::now(), uptime: uptime() };
     engine.step(now, Input::Pauses(pauses::load(state)?));
     engine.step(now, Input::FleetPause(pauses::load_fleet(state)?));
-    for orphan in run::orphaned_runs(state, &table)?.values() {
+    for orphan in run::orphaned_runs(state, &table, engine.ledger().later_names())?.values() {
         engine.step(now, orphan.adoption());
     }
     let wanted = |job: &Job| name.is_none_or(|name| *name == job.name);

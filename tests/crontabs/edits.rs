@@ -197,3 +197,30 @@ fn an_edited_lines_run_holds_up_no_other_edited_line_of_the_same_script() {
     let long = jobs.iter().find(|job| job["schedule"][0] == "@every 1s").unwrap();
     assert_eq!(long["state"], "running");
 }
+
+#[test]
+fn an_edited_line_waits_for_its_old_run_whose_runner_was_killed_through_restarts() {
+    for is_edited_under_daemon in [true, false] {
+        let sandbox = sandbox_with("");
+        let first = edit(&sandbox, "@every 1s {dir}/work\n");
+        let mut running = daemon(&sandbox);
+        sandbox.entered(1);
+        signal(sandbox.runner(&first), Signal::SIGKILL);
+        sandbox.first("exit", &first);
+        if is_edited_under_daemon {
+            edit(&sandbox, "@every 1s {dir}/work-v2\n");
+        }
+        running.stop();
+        let job = edit(&sandbox, "@every 1s {dir}/work-v2\n");
+        for _ in 0..2 {
+            let before = sandbox.all("skip", &job).len();
+            let mut running = daemon(&sandbox);
+            eventually("two slots", || sandbox.all("skip", &job).len() >= before + 2 || sandbox.overlaps() > 0);
+            assert_eq!(sandbox.overlaps(), 0);
+            running.stop();
+        }
+        assert_eq!(state(&sandbox, &job), "running");
+        sandbox.run(&["run", &job]).expect(75);
+        assert_eq!(sandbox.run(&["stop", &job]).expect(0).stdout, "stopped 1 run\n");
+    }
+}
