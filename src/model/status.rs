@@ -164,6 +164,9 @@ pub struct JobStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
     pub running: Vec<Running>,
+    /// A copy that cron started before it handed the job over, and that is still running. It is no run, and has no id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_by_cron: Option<CronCopy>,
     /// How many runs wait, for whatever reason.
     pub queued: u32,
     /// The first [`Self::MAX_WAITING_LISTED`] of those, in the order in which they fell due.
@@ -242,4 +245,10 @@ pub struct Running {
     /// Set for a run that only the store knows of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CronCopy {
+    pub pid: i32,
+    pub since: Timestamp,
 }

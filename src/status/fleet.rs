@@ -134,7 +134,7 @@ impl JobInFleet {
         job.waiting.truncate(JobStatus::MAX_WAITING_LISTED);
         job.blocked = self.blocked_with(job.blocked.take());
         job.state = match job.state {
-            _ if !job.running.is_empty() => JobState::Running,
+            _ if !job.running.is_empty() || job.started_by_cron.is_some() => JobState::Running,
             _ if job.queued > 0 => JobState::Queued,
             JobState::Idle if job.pause.is_some() => JobState::Paused,
             state => state,

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use crate::engine::{Engine, Now, OpenRun, Phase};
 use crate::model::{
-    Blocked, EventKind, Health, Job, JobState, JobStatus, Name, Outcome, PoolStatus, RunId, Running, Status, Trigger,
-    Wait, Waiting, WaitingRun,
+    Blocked, CronCopy, EventKind, Health, Job, JobState, JobStatus, Name, Outcome, PoolStatus, RunId, Running, Status,
+    Trigger, Wait, Waiting, WaitingRun,
 };
 use crate::schedule::SlotCache;
 use crate::sys::clock::uptime;
@@ -29,7 +29,9 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
     for job in table.jobs.iter().filter(|job| wanted(job)) {
         let of_runs = status_of_runs(job.name.clone(), runs.remove(&job.name).unwrap_or_default(), now);
         let pause = engine.pause_at(&job.name, now).cloned();
+        let started_by_cron = copy_of_cron(job);
         let state = match of_runs.state {
+            _ if started_by_cron.is_some() => JobState::Running,
             JobState::Idle if !job.timing.enabled => JobState::Disabled,
             JobState::Idle if pause.is_some() => JobState::Paused,
             state => state,
@@ -37,6 +39,7 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
         let jitter = job.jitter_on(engine.host());
         jobs.push(JobStatus {
             state,
+            started_by_cron,
             schedule: job.schedules.iter().map(ToString::to_string).collect(),
             after: job.timing.after.clone(),
             timezone: job.timing.timezone.name().to_owned(),
@@ -60,6 +63,11 @@ pub fn assemble(engine: &Engine, daemon: Health, wanted: impl Fn(&Job) -> bool) 
 pub fn may_be_in_trouble(engine: &Engine, job: &Job) -> bool {
     let last = engine.ledger().last_exit(&job.name).map(|event| &event.kind);
     matches!(last, Some(EventKind::Exit(exit)) if exit.outcome != Outcome::Success) || blocked(engine, job).is_some()
+}
+
+fn copy_of_cron(job: &Job) -> Option<CronCopy> {
+    let process = job.handover.as_ref()?.running.iter().find_map(|copy| copy.try_find().ok()?)?;
+    Some(CronCopy { pid: process.id.pid, since: process.since() })
 }
 
 fn blocked<'a>(engine: &'a Engine, job: &Job) -> Option<&'a Blocked> {
@@ -90,6 +98,7 @@ fn status_of_runs(job: Name, LiveRuns { mut running, waiting }: LiveRuns, now: T
         origin: None,
         command: None,
         running,
+        started_by_cron: None,
         queued: waiting.len() as u32,
         waiting: waiting.into_iter().take(JobStatus::MAX_WAITING_LISTED).map(describe).collect(),
         waiting_for,

@@ -91,6 +91,8 @@ fn takeover_and_undo_lose_and_repeat_nothing() {
     let skip = until("an event of work", || machine.sandbox.events().into_iter().find(|event| event["job"] == "work"));
     assert_eq!(skip["event"], "skip", "{skip}");
     assert!(skip["reason"] == "busy" && skip["holder"]["program"] == "work", "{skip}");
+    assert_eq!(machine.sh("solocron status --json work").json()[0]["state"], "running");
+    assert_has(&machine.sh("solocron status work").stdout, "started by cron");
     machine.sandbox.release();
     eventually("cron's copy to end", || cron_has_no_runs(&machine));
     reach(&machine, "10:03");

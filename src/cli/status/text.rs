@@ -142,6 +142,10 @@ fn row(job: &JobStatus, now: Timestamp) -> Row {
         [run] => vec![format!("running {}, pid {}{}", format_age(run.since, now), run.pid, host_suffix(run))],
         runs => vec![format!("{} running", runs.len())],
     };
+    if let Some(copy) = &job.started_by_cron {
+        states.push(format!("running {}, pid {}", format_age(copy.since, now), copy.pid));
+        states.push("started by cron".into());
+    }
     match (job.waiting.first(), job.queued) {
         (_, 0) => {}
         (Some(first), 1) => states.push(first.reason.clone()),
