@@ -45,6 +45,13 @@ impl Wrapper {
         lists("flock solocron run-one run-this-one setlock with-lock-ex", &self.name)
     }
 
+    /// For a flock(1) that gives up on a busy lock: the file, and the status with which it then exits.
+    pub fn flock_conflict(&self) -> Option<(&str, i32)> {
+        let gives_up = self.name == "flock" && self.has("-n --nb --nonblocking -w --wait --timeout");
+        let file = self.operands.first().filter(|_| gives_up)?;
+        Some((file, self.value("-E --conflict-exit-code").unwrap_or("1").parse().ok()?))
+    }
+
     /// Returns the command that follows. None if the words have another subcommand than this syntax is for.
     fn read_arguments(&mut self, syntax: &Syntax, mut words: &[String]) -> Option<Vec<String>> {
         let verbs: Vec<&str> = syntax.verbs.split_ascii_whitespace().collect();

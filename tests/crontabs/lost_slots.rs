@@ -103,3 +103,24 @@ fn a_crontab_that_is_broken_before_the_daemon_starts_is_mailed() {
     assert_has(to_alice, "To: alice\nSubject: [solocron] /var/spool/cron/crontabs/alice has errors");
     assert_has(to_ops, "To: ops@example.com\nSubject: [solocron] /etc/cron.d/app has errors");
 }
+
+#[test]
+fn why_says_that_flock_may_have_found_its_lock_busy() {
+    let sandbox = Sandbox::new();
+    let line = |name: &str, command: &str| format!("# solocron: name = '{name}'\n@daily {command}\n");
+    let lines = [
+        line("busy", "flock -n {dir}/held true"),
+        line("coded", "flock -n -E 9 {dir}/held true"),
+        line("loud", "flock -n {dir}/free sh -c 'echo no; exit 1'"),
+        line("waits", "flock {dir}/free false"),
+    ];
+    sandbox.write("crontab", &lines.concat());
+    let held = std::fs::File::create(sandbox.path("held")).unwrap();
+    held.lock().unwrap();
+    let _daemon = sandbox.daemon_from(&mut sandbox.solocron(&["daemon", "--crontab", "crontab"]));
+    for (job, code, has_hint) in [("busy", 1, true), ("coded", 9, true), ("loud", 1, false), ("waits", 1, false)] {
+        sandbox.run(&["run", job]).expect(code);
+        let answer = sandbox.run(&["why", "--json", job]).stdout;
+        assert_eq!(answer.contains(&format!("flock exits with status {code} when its lock /")), has_hint, "{answer}");
+    }
+}

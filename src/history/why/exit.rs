@@ -64,6 +64,16 @@ fn describe_outcome(exit: &Exit, number: Option<u32>) -> (Cause, String) {
 impl Explainer<'_> {
     pub(super) fn describe_exit(&mut self, exit: &Exit, event: &Event) -> (Cause, String) {
         let (cause, mut text) = describe_outcome(exit, None);
+        let mut conflicts = self.info.wrappers.iter().filter_map(|wrapper| wrapper.flock_conflict());
+        if cause == Cause::Failed
+            && exit.output_bytes == 0
+            && let Some((file, status)) = conflicts.find(|(_, status)| exit.code == Some(*status))
+        {
+            text += &format!(
+                " It printed nothing, and flock exits with status {status} when its lock {file} is busy, so another copy may have been running."
+            );
+            self.advise("With `lock_file` in place of flock, a busy lock is a skip, and its holder is named.");
+        }
         if exit.oom_killed && exit.outcome != Outcome::Failure {
             text += " It ran out of memory before that.";
         }

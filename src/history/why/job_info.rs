@@ -1,5 +1,6 @@
 //! What `why` knows about a job apart from its history.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,6 +10,7 @@ use crate::engine::Now;
 use crate::history::retention;
 use crate::model::{Health, JobState, JobStatus, Name, Problem, Sources};
 use crate::schedule::{Schedule, Zone};
+use crate::shell::wrapper::Wrapper;
 use crate::state::{StateDir, checkpoint};
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
@@ -20,6 +22,8 @@ pub struct JobInfo {
     pub zone: Zone,
     /// None when no table that can be read has the job.
     pub timing: Option<Timing>,
+    /// The shells and wrappers in its command.
+    pub wrappers: Vec<Arc<Wrapper>>,
     pub status: Option<JobStatus>,
     pub daemon: Health,
     /// Up to here, history has only each job's last runs.
@@ -107,6 +111,7 @@ impl JobInfo {
             name,
             zone,
             timing,
+            wrappers: job.iter().flat_map(|job| job.calls()).flat_map(|call| call.wrappers).collect(),
             status,
             daemon,
             horizon: retention::horizon(state),

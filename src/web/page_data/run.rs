@@ -43,6 +43,8 @@ pub fn run(
         name: name.clone(),
         zone: zone::chosen(&query.zone),
         timing: job.map(|job| timing_of(job, table)),
+        // The page shows no part of a command.
+        wrappers: Vec::new(),
         status: None,
         daemon,
         horizon: None,
