@@ -74,7 +74,7 @@ fn no_crontab(crontab: &UserCrontab) -> ExitCode {
 
 fn edit(crontab: &UserCrontab) -> Result<ExitCode> {
     let review = |problems: &[Problem]| {
-        show_problems(problems, false);
+        print::problems(problems);
         if !problems.iter().any(Problem::is_error) {
             return Ok(Decision::Install);
         }

@@ -100,6 +100,7 @@ fn an_edit_is_installed_or_kept_for_another_try() {
         |editor: &str| machine.by("alice", &format!("TMPDIR={{dir}}/out EDITOR=false VISUAL=\"{editor}\" crontab -e"));
     assert_has(&edit("true").expect(0).stderr, "no changes made");
     machine.by("alice", "crontab -l").expect(1);
+    assert_has(&edit("echo '@daily echo \\$(date +%F)' >").expect(0).stderr, "warning");
     edit("echo '@daily one' >").expect(0);
     edit("kill -INT \\$PPID; sed -i s/one/two/").expect(0);
     assert_has(&edit("false").expect(1).stderr, "the editor `false` failed");
