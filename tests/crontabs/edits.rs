@@ -224,3 +224,22 @@ fn an_edited_line_waits_for_its_old_run_whose_runner_was_killed_through_restarts
         assert_eq!(sandbox.run(&["stop", &job]).expect(0).stdout, "stopped 1 run\n");
     }
 }
+
+#[test]
+fn a_line_that_is_given_a_name_keeps_its_history() {
+    let sandbox = sandbox_with("@daily echo hello\n");
+    let _daemon = daemon(&sandbox);
+    sandbox.run(&["run", "echo"]).expect(0);
+    edit(&sandbox, "# solocron: name = 'greet'\n@daily echo hello\n");
+    eventually("its history", || sandbox.run(&["history", "greet"]).stdout.contains("success"));
+    assert_eq!(sandbox.run(&["logs", "greet"]).stdout, "hello\n");
+}
+
+#[test]
+fn the_status_of_one_job_has_no_warning_about_another_line() {
+    let sandbox = sandbox_with("@daily echo $(date +%F)\n@daily true\n");
+    let _daemon = daemon(&sandbox);
+    assert_has(&sandbox.run(&["status", "echo"]).expect(0).stdout, "crontab:1: ");
+    let status = sandbox.run(&["status", "true"]).expect(0).stdout;
+    assert!(!status.contains("crontab:1"), "{status}");
+}

@@ -92,7 +92,7 @@ const RUN_SLOT: &str = "`solocron run dump --slot 2026-03-02T03:00:00Z`";
 fn a_run_is_explained_through_its_waits_and_attempts_however_it_ends() {
     let missed = json!({"event": "missed", "count": 1, "first": SLOT, "last": SLOT, "uncertain": true});
     let cases: [(&[Value], _, &[&str]); 4] = [
-        (&[start(2), exit("success", 2)], "ran", &["That was attempt 2"]),
+        (&[start(2), exit("success", 2)], "ran", &["Attempt 2 succeeded"]),
         (&[skip("queue_timeout")], "lost", &["Its retry was skipped", RUN_SLOT]),
         (&[missed], "uncertain", &["may have started", "Check whether", RUN_SLOT]),
         (&[], "queued", &["still owed"]),

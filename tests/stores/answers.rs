@@ -171,7 +171,7 @@ fn a_run_that_is_lost_with_its_host_is_owed_and_then_retried_elsewhere(kind: Kin
     b.table(&table);
     let text = await_cause(&new, slot, "ran");
     assert_has(&text, "on web-2 took the slot over");
-    assert_has(&text, "That was attempt 2");
+    assert_has(&text, "Attempt 2 succeeded");
 
     // The first host comes back, and logs the loss too.
     let _daemon = a.daemon();

@@ -12,7 +12,7 @@ use crate::cli::screen::{ERROR, FAINT, Screen, WARNING, fold, style_of};
 use crate::history::Class;
 use crate::model::lookup::about;
 use crate::model::text::printable;
-use crate::model::{EventKind, Health, JobState, JobStatus, Running, Status, Waiting};
+use crate::model::{EventKind, Health, JobState, JobStatus, Problem, Running, Status, Waiting};
 use crate::schedule::Zone;
 use crate::units::{count, format_age};
 
@@ -42,7 +42,14 @@ pub fn daemon(screen: &mut Screen, health: &Health, now: Timestamp) -> io::Resul
 
 pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timestamp) -> io::Result<()> {
     let zone = print::zone();
-    daemon(screen, &status.daemon, now)?;
+    let mut health = status.daemon.clone();
+    if in_detail {
+        health.problems.retain(|problem| status.jobs.iter().any(|job| is_shown_with(job, problem)));
+    }
+    daemon(screen, &health, now)?;
+    if let hidden @ 1.. = (status.daemon.problems.len() - health.problems.len()) as u64 {
+        writeln!(screen.out, "`solocron status` shows {} about other lines", count(hidden, "warning"))?;
+    }
     if status.jobs.is_empty() {
         return writeln!(screen.out, "\nThe table has no jobs.");
     }
@@ -76,6 +83,12 @@ pub fn status(screen: &mut Screen, status: &Status, in_detail: bool, now: Timest
         }
     }
     Ok(())
+}
+
+/// The status of one job leaves out the warnings about other lines.
+fn is_shown_with(job: &JobStatus, problem: &Problem) -> bool {
+    let is_own = |line| job.origin == Some(format!("{}:{line}", problem.file.display()));
+    problem.is_error() || problem.line.is_none_or(is_own)
 }
 
 /// Who paused which jobs, and why. The jobs of one `pause --all` share a line.

@@ -63,7 +63,8 @@ fn describe_outcome(exit: &Exit, number: Option<u32>) -> (Cause, String) {
 
 impl Explainer<'_> {
     pub(super) fn describe_exit(&mut self, exit: &Exit, event: &Event) -> (Cause, String) {
-        let (cause, mut text) = describe_outcome(exit, None);
+        let (cause, mut text) =
+            describe_outcome(exit, (exit.attempt > 1 && !exit.retry_cancelled).then_some(exit.attempt));
         let mut conflicts = self.info.wrappers.iter().filter_map(|wrapper| wrapper.flock_conflict());
         if cause == Cause::Failed
             && exit.output_bytes == 0
@@ -79,9 +80,6 @@ impl Explainer<'_> {
         }
         if let Some(peak) = exit.memory_peak_kb {
             text += &format!(" Its memory peaked at {}.", format_kibibytes(peak));
-        }
-        if exit.attempt > 1 {
-            text += &format!(" That was attempt {}.", exit.attempt);
         }
         if let Some(delay) = exit.retry_in_ms {
             text += &format!(" Another attempt was to follow after {}.", format_millis(delay));
