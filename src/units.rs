@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use jiff::{Span, SpanRelativeTo, Timestamp};
+use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
+/// The step between an inclusive bound and an exclusive one.
+pub const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
 
 /// Reads `90s`, `1h30m`, `2 days` and the like. A day is 24 hours.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -53,6 +55,10 @@ pub fn format_duration(duration: Duration) -> String {
         3600..86_400 => pair(3600, 'h', 60, 'm'),
         _ => pair(86_400, 'd', 3600, 'h'),
     }
+}
+
+pub fn format_millis(millis: u64) -> String {
+    format_duration(Duration::from_millis(millis))
 }
 
 /// How long after `since` it is at `now`.

@@ -9,6 +9,7 @@ use regex_lite::Regex;
 
 use super::database_lock::one_shot_client;
 use super::host_files::HostFiles;
+use crate::run::DEFAULT_PATH;
 use crate::shell::calls::{self, Call};
 use crate::shell::evaluate::{self, MAX_SCRIPT_BYTES, ReachableCommand};
 use crate::shell::files::is_packaged;
@@ -20,7 +21,6 @@ use crate::shell::wrapper::Wrapper;
 /// How many scripts deep locks are looked for, and in how many scripts at most.
 const MAX_DEPTH: usize = 2;
 const MAX_SCRIPTS: usize = 32;
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Variables that do not change what a program works on.
 const IGNORED_VARIABLES: &[&str] =
     &["PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "TZ", "CRON_TZ", "RANDOM_DELAY"];

@@ -12,10 +12,10 @@ use super::context::Context;
 use super::ledger::{Ledger, Rewound, SlotAccount, THREE_HOURS};
 use crate::model::{Job, Name, Table, Trigger};
 use crate::schedule::{SlotCache, Slots, Timetable};
+use crate::units::NANOSECOND;
 
 /// A slot noticed less late than this still runs, and a step back no longer than this repeats nothing.
 const MINUTE: SignedDuration = SignedDuration::from_mins(1);
-const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
 
 /// Something that the agenda has found, for the engine to act on in order.
 pub enum Due {

@@ -1,7 +1,5 @@
 //! Events as lines for people, with the same facts as their JSON.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 
 use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger, Upstream};
@@ -10,7 +8,7 @@ use super::name::Name;
 use super::text::printable;
 use super::wait::Wait;
 use crate::schedule::Zone;
-use crate::units::{count, format_duration, format_kibibytes};
+use crate::units::{count, format_kibibytes, format_millis};
 
 impl Event {
     pub fn line(&self, zone: &Zone) -> String {
@@ -151,8 +149,4 @@ impl Event {
 
 pub fn run_slot_command(job: &Name, slot: Timestamp) -> String {
     format!("solocron run {job} --slot {slot:.0}")
-}
-
-fn format_millis(millis: u64) -> String {
-    format_duration(Duration::from_millis(millis))
 }

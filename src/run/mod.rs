@@ -36,7 +36,7 @@ mod tree;
 mod waiting;
 
 pub use cgroups::Cgroups;
-pub use environment::{Environment, Variables};
+pub use environment::{DEFAULT_PATH, Environment, Variables};
 pub use fork_server::{ForkServer, serve_forks};
 pub use frozen::FreezeProbe;
 pub use launch::{Launch, account_for, check_startable};

@@ -70,12 +70,6 @@ impl Credentials {
     }
 }
 
-/// Whether this thread has CAP_AUDIT_WRITE, which many containers lack.
-pub fn can_write_audit_log() -> bool {
-    const CAP_AUDIT_WRITE: u32 = 29;
-    Capabilities::current().is_ok_and(|capabilities| capabilities.0[0].effective >> CAP_AUDIT_WRITE & 1 == 1)
-}
-
 fn ensure_changed(has_changed: bool) -> io::Result<()> {
     if has_changed { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EPERM)) }
 }

@@ -6,14 +6,14 @@ use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 
 use super::evidence::Evidence;
-use super::schedule::{JobSchedule, NANOSECOND};
+use super::schedule::JobSchedule;
 use super::verdict::{Place, SlotState, Verdict, judge};
 use crate::history::fleet::{FleetHistory, JobStores, Wanted};
 use crate::history::time_span::{Shift, TimeSpan};
 use crate::model::{Job, MissedSlot, MissedSlots, Refusal, RunSpec, SlotChoice, Table};
 use crate::state::StateDir;
 use crate::sys::hostname;
-use crate::units::count;
+use crate::units::{NANOSECOND, count};
 
 /// Bounds the time and memory that one `--missed` can cost the daemon.
 const MAX_SLOTS_EXAMINED: usize = 100_000;

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use crate::model::{Job, Table};
 use crate::schedule::Timetable;
+use crate::units::NANOSECOND;
 
-/// The step between an inclusive bound and an exclusive one.
-pub const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
 /// Ends the search in schedules that never meet.
 const MAX_SEARCH_STEPS: usize = 2000;
 

@@ -1,17 +1,11 @@
 //! Explains how an attempt ended.
 
-use std::time::Duration;
-
 use nix::sys::signal::Signal;
 
 use super::answer::Cause;
 use super::explainer::Explainer;
 use crate::model::{Event, Exit, Outcome, Trigger};
-use crate::units::{format_duration, format_kibibytes};
-
-pub(super) fn format_millis(millis: u64) -> String {
-    format_duration(Duration::from_millis(millis))
-}
+use crate::units::{format_kibibytes, format_millis};
 
 /// The sentence for an attempt that was not its run's last event.
 pub fn describe_attempt(exit: &Exit) -> String {

@@ -4,13 +4,13 @@ use anyhow::Result;
 use jiff::Timestamp;
 
 use super::answer::{Answer, Cause};
-use super::exit::{describe_attempt, format_millis};
+use super::exit::describe_attempt;
 use super::explainer::Explainer;
 use super::job_info::JobInfo;
 use crate::history::database::History;
 use crate::history::fleet::FleetHistory;
 use crate::model::{Event, EventKind, Exit, Holder, Reason, RunId, Skip, Trigger};
-use crate::units::format_age;
+use crate::units::{format_age, format_millis};
 
 /// Explains one run.
 pub fn explain_run(history: &History, fleet: &FleetHistory, info: &JobInfo, run: RunId) -> Result<Answer> {

@@ -13,10 +13,7 @@ use crate::history::row::Class;
 use crate::history::time_span::{Shift, TimeSpan};
 use crate::model::{EventKind, Name, Problem, RunId};
 use crate::schedule::{Schedule, Timetable};
-use crate::units::count;
-
-/// The step between an inclusive bound and an exclusive one.
-const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
+use crate::units::{NANOSECOND, count};
 
 /// Explains a span of time, or with none the job's latest slot or run.
 pub fn explain(history: &History, fleet: &FleetHistory, info: &JobInfo, span: Option<TimeSpan>) -> Result<Answer> {

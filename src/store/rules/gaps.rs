@@ -1,14 +1,13 @@
 //! Finds the slots that no host has spoken for, and settles them as missed.
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use super::locking::MAX_CLOCK_SKEW;
 use super::request::{Request, settle_delay};
 use crate::model::{Event, EventKind, Job, OnStoreDown, RunId, Trigger};
 use crate::schedule::Slots;
 use crate::store::records::{Gap, GapCause, Records};
-
-const NANOSECOND: SignedDuration = SignedDuration::from_nanos(1);
+use crate::units::NANOSECOND;
 
 impl Records {
     /// Accounts for a job's slots up to `until`: those that no host has spoken for become a gap. `after` is where this
