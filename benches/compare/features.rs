@@ -4,9 +4,12 @@ use crate::commands::{await_daemon, once, timed, write_log};
 use crate::schedulers::{Scheduler, solocron};
 use crate::{Folder, now, sleep_until, target, within};
 
+/// The ms that so many take.
+type Measure = fn(usize) -> f64;
+
 pub fn all() {
     println!("Features, ms in all: the usual size, and ten times that");
-    let cases: [(&str, usize, fn(usize) -> f64); 4] = [
+    let cases: [(&str, usize, Measure); 4] = [
         ("jobs due at once in a pool of 2", 100, pool),
         ("slots for `run --missed`", 24, missed),
         ("runs by hand, each in a cgroup", 20, |runs| by_hand(runs, "")),

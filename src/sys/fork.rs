@@ -61,8 +61,8 @@ pub fn close_others(mut keep: Vec<RawFd>) -> io::Result<()> {
     keep.sort_unstable();
     let firsts = [3].into_iter().chain(keep.iter().map(|fd| fd + 1));
     let lasts = keep.iter().map(|fd| fd - 1).chain([RawFd::MAX]);
-    // SAFETY: whatever owns these descriptors is in a frame of the parent's, to which the child never returns.
     let close_range = |(first, last): (RawFd, RawFd)| {
+        // SAFETY: whatever owns these descriptors is in a frame of the parent's, to which the child never returns.
         first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
     };
     // Kernels before 5.9, and older seccomp profiles, do not have that call.
