@@ -20,7 +20,7 @@ pub fn find_in(context: &Context, loaded: &Loaded, names: &[Name]) -> JobStores 
         table.defaults = Arc::new(table::base_settings());
     }
     let mut stores = match names {
-        [] => JobStores::of_jobs(table.jobs.iter().map(|job| &**job)),
+        [] => JobStores::of_table(&table),
         names => JobStores::of_names(&table, names),
     };
     let cause = if context.lacks_daemons_store() {

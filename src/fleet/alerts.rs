@@ -11,7 +11,7 @@ use crate::model::{Event, Job, Name, Table};
 use crate::notify::{Dependents, IncidentTracker, JobAlerts, Notification};
 use crate::store::{Records, Sweep, UnsentAlert};
 
-/// What waits for a host that has the job is dropped after this long without one.
+/// What waits for a host that has the job is dropped after this long, if no other host has anyone to notify.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 /// Of more alerts that cannot be delivered, only their sender's outbox has the older ones.
 const MAX_UNSENT: usize = 10;
@@ -91,6 +91,13 @@ pub fn has_alert_work(records: &Records, sweep: &Sweep, sender: u64) -> bool {
             times.min().is_some_and(|time| now >= time + ABANDONED_AFTER)
         }
     }
+}
+
+/// Whether a daemon that does not have the job should see to its alerts, since those that have it did not for `delay`.
+pub fn needs_stand_in(records: &Records, sender: u64, delay: Duration) -> bool {
+    let (now, runs) = (records.now, &records.runs);
+    runs.unjudged.iter().any(|event| now >= event.time + delay)
+        || runs.unsent.iter().any(|alert| alert.sender == sender || now >= alert.expires + delay)
 }
 
 /// The alerts in a job's record that are this daemon's.

@@ -10,7 +10,7 @@ pub mod pause;
 pub mod stop;
 mod view;
 
-pub use alerts::{FleetAlert, alerts_of, has_alert_work, tracker_of};
+pub use alerts::{FleetAlert, alerts_of, has_alert_work, needs_stand_in, tracker_of};
 pub use names::{former_name, unique_identities};
 pub use operation::{Answer, Member, Operation, OperationResult, Work, carry_out};
 pub use view::View;

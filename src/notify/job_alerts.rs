@@ -69,6 +69,9 @@ impl JobAlerts<'_> {
             Verdict::Trouble(..) | Verdict::Neither => None,
         };
         let Some((state, incident)) = due else { return Vec::new() };
+        if job.has_store() && table.job(&job.name).is_none() {
+            detail += "; the job has left the table";
+        }
         let mut alert = incident.alert(state, event.time, &event.host, detail);
         if state != AlertState::Recovered && event.slot.is_some() {
             alert.holds_up = dependents.all_after(&job.name);

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
+use jiff::Timestamp;
 
 use super::backend::Connection;
 use super::client::{Connected, Store, retry_timeout};
@@ -96,7 +97,17 @@ impl Session {
 
     /// The fleet's jobs that have something left to settle or send, whether or not this host has them.
     pub fn unsettled_jobs(&mut self) -> Result<Vec<Name>> {
-        let names = self.run(async |_, connection, _| connection.kept_until(WHILE_UNSETTLED).await)?;
+        self.jobs_kept_until(WHILE_UNSETTLED)
+    }
+
+    /// The fleet's jobs whose runs have changed since about that day, whether or not this host has them.
+    pub fn jobs_used_since(&mut self, time: Timestamp) -> Result<Vec<Name>> {
+        self.jobs_kept_until(RunsRecord::default().keep_until(time))
+    }
+
+    /// The jobs whose record of runs is kept at least until this second.
+    fn jobs_kept_until(&mut self, second: i64) -> Result<Vec<Name>> {
+        let names = self.run(async |_, connection, _| connection.kept_until(second, WHILE_UNSETTLED).await)?;
         let prefix = self.store.record_name(RunsRecord::KIND, "");
         Ok(names.iter().filter_map(|name| name.strip_prefix(&prefix)?.parse().ok()).collect())
     }

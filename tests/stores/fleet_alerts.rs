@@ -12,6 +12,7 @@ on_each_store!(a_slot_that_every_host_skips_is_one_alert: postgres Postgres);
 on_each_store!(an_alert_outlasts_the_host_that_was_sending_it: postgres Postgres);
 on_each_store!(a_slow_run_is_one_alert_that_its_success_ends: postgres Postgres);
 on_each_store!(a_failure_at_the_head_of_a_chain_is_one_alert: postgres Postgres);
+on_each_store!(an_interrupted_job_that_a_deploy_removes_is_alerted_and_listed: postgres Postgres);
 
 /// It fails while the file `deaf` exists.
 const NOTIFY: &str =
@@ -142,4 +143,21 @@ fn a_failure_at_the_head_of_a_chain_is_one_alert(kind: Kind) {
     });
     assert_eq!(alerts_in_the_end(&server, &shared, "upload", 1), ["new failure"]);
     assert_eq!(alerts(&shared)[0]["holds_up"], serde_json::json!(["compress", "upload"]));
+}
+
+fn an_interrupted_job_that_a_deploy_removes_is_alerted_and_listed(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    // A new store makes its first run wait, for longer than this `queue_timeout`.
+    Host::new("web-0", server.url(), &shared, "").run(&["lock", "first", "--lease", "6s", "--", "true"]).expect(0);
+    let keys =
+        "schedule = '{once}'\nretries = 2\nqueue_timeout = '1s'\nshutdown_wait = '0s'\ncommand = 'exec {dir}/work'";
+    let (old, mut daemon) = host_with_slot(&server, &shared, &format!("{NOTIFY}[jobs.job]\n{keys}"));
+    shared.entered(1);
+    let table = format!("{LEASE}[jobs.other]\ncommand = 'true'\n{NOTIFY}");
+    let new = ["web-2", "web-3"].map(|name| Host::new(name, old.url.clone(), &shared, &table));
+    let _daemons = new.each_ref().map(Host::daemon);
+    assert_eq!(daemon.stop(), 0);
+    assert_eq!(alerts_in_the_end(&server, &shared, "job", 1), ["new shutdown"]);
+    assert_has(alerts(&shared)[0]["text"].as_str().unwrap(), "the job has left the table");
+    assert_has(&new[0].run(&["history", "--failed", "--skipped"]).expect(0).stdout, "at shutdown");
 }

@@ -1,13 +1,16 @@
 //! The jobs that have one store, and what the store must be told when they enter the table.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use crate::fleet::{Operation, Work, unique_identities};
-use crate::model::{Event, FormerName, Holder, Job, Name, RunSpec, StoreSettings, Table};
+use crate::model::{
+    Command, Event, FormerName, Holder, Job, Name, Origin, RunSpec, Settings, StoreSettings, Table, Timing,
+};
 use crate::store::{GapCause, Request};
 use crate::sys::clock::uptime;
 use crate::sys::hostname;
@@ -77,6 +80,21 @@ impl StoreJobs {
     /// The job with this name, or that has been renamed from it.
     pub fn known_as(&self, name: &Name) -> Option<&Arc<Job>> {
         self.get(name).or_else(|| self.get(self.new_names.get(name)?))
+    }
+
+    /// A job with no schedule, on whose behalf the alerts about one that has left the table are sent. It has the targets
+    /// that this host last knew for that name, or else those of `[defaults]`, or of the first job that has any. A crontab
+    /// may be a user's, who must not hear of other jobs.
+    pub fn stand_in(&self, name: &Name) -> Option<Arc<Job>> {
+        let own = find(&self.previous, name).map(|job| &job.settings);
+        let others = self.all.iter().filter(|job| !job.origin.crontab).map(|job| &job.settings);
+        let model =
+            own.into_iter().chain([&self.table.defaults]).chain(others).find(|it| !it.alerts.notify.is_empty())?;
+        let store = StoreSettings { lease: self.shortest_lease(), ..self.all.first()?.store.clone() };
+        let timing = Timing { timezone: model.timing.timezone.clone(), ..Timing::default() };
+        let settings = Arc::new(Settings { store, timing, ..Settings::clone(model) });
+        let origin = Origin { file: Path::new("").into(), line: 0, crontab: false };
+        Some(Arc::new(Job::new(name.clone(), Command::Shell("".into()), origin, settings)))
     }
 
     pub fn former_name(&self, job: &Name) -> Option<FormerName> {

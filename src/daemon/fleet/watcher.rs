@@ -12,7 +12,7 @@ use super::jobs::StoreJobs;
 use super::runs::StoreRuns;
 use crate::engine::{Input, OwedSlot};
 use crate::fleet::pause::MAX_VIEW_INTERVAL;
-use crate::fleet::{Member, Operation, View, Work, has_alert_work, tracker_of};
+use crate::fleet::{Member, Operation, View, Work, has_alert_work, needs_stand_in, tracker_of};
 use crate::model::{Name, RunId, RunSpec, StopMode, Trigger};
 use crate::store::{Records, RunState, Sweep, UnsettledRun};
 use crate::sys::clock::uptime;
@@ -61,7 +61,10 @@ impl Watcher {
         let (mut operations, mut offers) = (Vec::new(), Vec::new());
         for (name, records) in &view.unsettled {
             let job = jobs.known_as(name);
-            let sweep = Sweep { name, job: job.map(|job| &**job), host: hostname(), up_for: member.up_for };
+            let lease = jobs.shortest_lease();
+            let is_abandoned = || member.up_for >= lease / 3 && needs_stand_in(records, member.id, lease);
+            let job_or_stand_in = job.cloned().or_else(|| is_abandoned().then(|| jobs.stand_in(name))?);
+            let sweep = Sweep { name, job: job_or_stand_in.as_deref(), host: hostname(), up_for: member.up_for };
             let mut needs_sweep = records.needs_sweep(&sweep) || has_alert_work(records, &sweep, member.id);
             for entry in &records.runs.unsettled {
                 match &entry.state {
@@ -78,7 +81,7 @@ impl Watcher {
             }
             if needs_sweep {
                 let work = Work::Sweep { delivered: Vec::new(), former: jobs.former_name(name) };
-                operations.push(Operation { name: name.clone(), job: job.cloned(), work });
+                operations.push(Operation { name: name.clone(), job: job_or_stand_in, work });
             }
         }
         operations.extend(checks_of_waiting_runs(handles, jobs, &offers));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::stores::{Group, JobStores};
 use crate::history::row::Class;
@@ -18,6 +18,8 @@ const MIN_BATCH: u64 = 4;
 const BATCH_GROWTH: u64 = 4;
 /// Bounds the memory of one query, and its load on a store.
 const MAX_RUNS_READ: u64 = 100_000;
+/// For how long after its last run a job that has left the table is listed without being named.
+const REMOVED_JOBS_LISTED_FOR: SignedDuration = SignedDuration::from_hours(90 * 24);
 
 /// How far back a query looks.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,7 +67,7 @@ impl FleetHistory {
     pub fn read_again(mut self, stores: &JobStores, wanted: Wanted) -> Self {
         let mut fleet = Self::default();
         for group in stores.groups.values() {
-            if let Err(error) = fleet.read_group(group, wanted, &mut self) {
+            if let Err(error) = fleet.read_group(stores, group, wanted, &mut self) {
                 let error = format!("{error:#}");
                 fleet.jobs.extend(group.jobs.iter().map(|(name, _)| (name.clone(), Err(error.clone()))));
                 fleet.errors.push(error);
@@ -75,11 +77,16 @@ impl FleetHistory {
         fleet
     }
 
-    fn read_group(&mut self, group: &Group, wanted: Wanted, earlier: &mut Self) -> Result<()> {
-        let mut session = group.open()?;
-        let keys: Vec<Keys> = group.jobs.iter().map(|(_, keys)| keys.clone()).collect();
+    fn read_group(&mut self, stores: &JobStores, group: &Group, wanted: Wanted, earlier: &mut Self) -> Result<()> {
+        let (mut session, mut to_read) = (group.open()?, group.jobs.clone());
+        if stores.with_removed_jobs {
+            let (known, since) = (stores.names(), wanted.since.max(Timestamp::now() - REMOVED_JOBS_LISTED_FOR));
+            let removed = session.jobs_used_since(since)?.into_iter().filter(|name| !known.contains(name));
+            to_read.extend(removed.map(|name| (name.clone(), Keys::of_slots(&name))));
+        }
+        let keys: Vec<Keys> = to_read.iter().map(|(_, keys)| keys.clone()).collect();
         let mut jobs = Vec::new();
-        for ((name, _), records) in group.jobs.iter().zip(session.read_each(&keys)?) {
+        for ((name, _), records) in to_read.iter().zip(session.read_each(&keys)?) {
             match records {
                 Ok(records) => {
                     let earlier = earlier.jobs.remove(name).and_then(Result::ok);

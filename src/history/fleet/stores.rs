@@ -1,6 +1,6 @@
 //! Which store to ask about each job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -12,6 +12,8 @@ use crate::store::{self, Keys, Session, Store};
 #[derive(Default)]
 pub struct JobStores {
     pub(super) groups: BTreeMap<String, Group>,
+    /// The stores' other jobs are wanted too, which have left the table.
+    pub(super) with_removed_jobs: bool,
 }
 
 pub(super) struct Group {
@@ -27,6 +29,11 @@ impl JobStores {
             stores.add(&job.settings, &job.name, Keys::of_job(job));
         }
         stores
+    }
+
+    /// All that the table's stores have.
+    pub fn of_table(table: &Table) -> Self {
+        Self { with_removed_jobs: true, ..Self::of_jobs(table.jobs.iter().map(|job| &**job)) }
     }
 
     /// A name that is not in the table is looked for in the store of its `[defaults]`.
@@ -49,6 +56,10 @@ impl JobStores {
 
     pub fn is_empty(&self) -> bool {
         self.groups.is_empty()
+    }
+
+    pub(super) fn names(&self) -> HashSet<&Name> {
+        self.groups.values().flat_map(|group| &group.jobs).map(|(name, _)| name).collect()
     }
 
     fn add(&mut self, settings: &Arc<Settings>, name: &Name, keys: Keys) {

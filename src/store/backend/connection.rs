@@ -94,9 +94,9 @@ impl Connection {
         on_backend!(&mut self.backend, compare_and_swap(groups, deadline))
     }
 
-    /// The names, of all fleets, whose values are to be kept until exactly this second.
-    pub(crate) async fn kept_until(&mut self, second: i64) -> Result<Vec<String>> {
-        on_backend!(&mut self.backend, kept_until(second))
+    /// The names, of all fleets, whose values are to be kept until a second in this range, which includes both ends.
+    pub(crate) async fn kept_until(&mut self, from: i64, to: i64) -> Result<Vec<String>> {
+        on_backend!(&mut self.backend, kept_until(from, to))
     }
 
     /// Takes a native lock, renews it, or takes it over from an earlier session of the same run. Returns None on

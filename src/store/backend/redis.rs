@@ -130,8 +130,8 @@ impl Redis {
         Ok(results.into_iter().collect::<RedisResult<_>>()?)
     }
 
-    pub async fn kept_until(&mut self, second: i64) -> Result<Vec<String>> {
-        Ok(cmd("ZRANGEBYSCORE").arg(KEEP_UNTIL).arg(second).arg(second).query_async(&mut self.0).await?)
+    pub async fn kept_until(&mut self, from: i64, to: i64) -> Result<Vec<String>> {
+        Ok(cmd("ZRANGEBYSCORE").arg(KEEP_UNTIL).arg(from).arg(to).query_async(&mut self.0).await?)
     }
 
     pub async fn hold_native(&mut self, lock: NativeLock<'_>) -> Result<Option<String>> {

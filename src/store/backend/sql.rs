@@ -125,8 +125,9 @@ impl<D: Dialect> Sql<D> {
         Ok(matched[2..2 + updates.len()].iter().map(|rows| *rows > 0).collect())
     }
 
-    pub async fn kept_until(&mut self, second: i64) -> Result<Vec<String>> {
-        let names = self.select_names(&format!("keep_until = {second}")).await.map_err(Self::with_grant_remedy)?;
+    pub async fn kept_until(&mut self, from: i64, to: i64) -> Result<Vec<String>> {
+        let condition = format!("keep_until BETWEEN {from} AND {to}");
+        let names = self.select_names(&condition).await.map_err(Self::with_grant_remedy)?;
         Ok(names.into_iter().flatten().filter_map(|name| String::from_utf8(name).ok()).collect())
     }
 
