@@ -141,6 +141,12 @@ impl Alerts {
         is_sent
     }
 
+    /// See [`Notifier::add_unrecorded_runs`].
+    pub fn add_unrecorded_runs(&self, jobs: &[Arc<Job>], label: &str, detail: String) {
+        self.notifier.borrow_mut().add_unrecorded_runs(jobs, label, detail);
+        self.outbox_changed.send_replace(());
+    }
+
     pub fn jobs_with_alerts(&self) -> HashSet<Name> {
         self.notifier.borrow().jobs_with_alerts()
     }

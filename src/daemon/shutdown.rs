@@ -30,6 +30,9 @@ use crate::units::count;
 const UNSTARTED_RUNNER_TIMEOUT: Duration = Duration::from_secs(5);
 /// Under `--detach-runs`, how long runners get to log their start. The next daemon would count their slots as missed.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(2);
+/// For how long after the signal a store is tried that lacks the end of a run. With the time for alerts, that fits the
+/// ten seconds of `docker stop`.
+const RECORD_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub struct Shutdown {
     pub scheduler: Rc<Scheduler>,
@@ -48,6 +51,7 @@ impl Shutdown {
     /// Handles signals until one ends the daemon, and then shuts it down.
     pub async fn run(&self, signals: AsyncFd<SignalFd>) -> Result<()> {
         let signal = self.next_stop_signal(&signals).await?;
+        let record_deadline = Instant::now() + RECORD_TIMEOUT;
         systemd::set_stopping();
         self.reporter.console.note_shutdown(signal);
         self.scheduler.input(Input::Shutdown);
@@ -81,6 +85,7 @@ impl Shutdown {
             () = async {
                 // The store gets the runs' ends, which may call for alerts, and then hears that those were sent.
                 let has_answered = self.fleet.flush().await;
+                self.fleet.record_ends(record_deadline.saturating_duration_since(Instant::now())).await;
                 self.alerts.finish().await;
                 if has_answered {
                     self.fleet.flush().await;

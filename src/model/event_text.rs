@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::event::{Event, EventKind, Exit, Reason, Skip, Trigger, Upstream};
+use super::event::{Event, EventKind, Exit, Outcome, Reason, Skip, Trigger, Upstream};
 use super::holder::Holder;
 use super::name::Name;
 use super::text::printable;
@@ -118,7 +118,10 @@ impl Event {
         } else if let Some(signal) = exit.signal {
             text += &format!(" signal={signal}");
         }
-        text += &format!(" after {} run={}", format_millis(exit.duration_ms), self.run);
+        if exit.outcome != Outcome::Lost || exit.duration_ms > 0 {
+            text += &format!(" after {}", format_millis(exit.duration_ms));
+        }
+        text += &format!(" run={}", self.run);
         if exit.detached > 0 {
             text += &format!(" detached={}", exit.detached);
         }

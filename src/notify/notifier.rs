@@ -202,6 +202,13 @@ impl Notifier {
         is_sent
     }
 
+    /// Queues an alert about the ends of runs that a store has not heard of. A policy that remembers nothing decides
+    /// it, since this is news even if the outage has had its alert.
+    pub fn add_unrecorded_runs(&mut self, jobs: &[Arc<Job>], label: &str, detail: String) {
+        let news = StoreNews { label, is_down: true, detail };
+        self.enqueue(Policy::default().on_store(&self.table, jobs.iter(), news, hostname(), Timestamp::now()));
+    }
+
     /// See [`Policy::take_fleet_timers`].
     pub fn take_fleet_timers(&mut self) -> Vec<Event> {
         self.policy.take_fleet_timers()

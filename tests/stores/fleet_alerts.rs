@@ -13,6 +13,7 @@ on_each_store!(an_alert_outlasts_the_host_that_was_sending_it: postgres Postgres
 on_each_store!(a_slow_run_is_one_alert_that_its_success_ends: postgres Postgres);
 on_each_store!(a_failure_at_the_head_of_a_chain_is_one_alert: postgres Postgres);
 on_each_store!(an_interrupted_job_that_a_deploy_removes_is_alerted_and_listed: postgres Postgres);
+on_each_store!(a_daemon_that_stops_in_an_outage_waits_for_its_store_and_then_names_what_is_unrecorded: postgres Postgres);
 
 /// It fails while the file `deaf` exists.
 const NOTIFY: &str =
@@ -45,6 +46,7 @@ fn a_run_that_is_lost_with_its_host_is_one_alert_with_the_command_to_repeat_it(k
     assert_eq!(alerts_in_the_end(&server, &shared, "job", 1), ["new lost"]);
     let alert = alerts(&shared).remove(0);
     assert_eq!((&alert["host"], shared.lines("entered").len()), (&"web-1".into(), 1));
+    assert_has(alert["detail"].as_str().unwrap(), "lost run=");
     shared.release();
     others[1].run(&alert["rerun"].as_str().unwrap().split(' ').skip(1).collect::<Vec<_>>()).expect(0);
     assert_eq!(alerts_in_the_end(&server, &shared, "job", 2), ["new lost", "recovered lost"]);
@@ -160,4 +162,33 @@ fn an_interrupted_job_that_a_deploy_removes_is_alerted_and_listed(kind: Kind) {
     assert_eq!(alerts_in_the_end(&server, &shared, "job", 1), ["new shutdown"]);
     assert_has(alerts(&shared)[0]["text"].as_str().unwrap(), "the job has left the table");
     assert_has(&new[0].run(&["history", "--failed", "--skipped"]).expect(0).stdout, "at shutdown");
+}
+
+fn a_daemon_that_stops_in_an_outage_waits_for_its_store_and_then_names_what_is_unrecorded(kind: Kind) {
+    let (mut server, shared) = (Server::start(kind), Sandbox::new());
+    let keys = "schedule = '{once}'\nlease = '1m'\nretries = 1\ncommand = 'exec {dir}/work'";
+    let relay = Relay::to(server.address);
+    let urls = [("web-1", "back", server.url()), ("web-2", "away", server.url_at(relay.address))];
+    let [(patient, mut first), (cut_off, mut second)] = urls.map(|(name, job, url)| {
+        let host = Host::new(name, url, &shared, "");
+        let daemon = host.daemon();
+        host.due_once(&shared.fill(&format!("{LEASE}{NOTIFY}[jobs.{job}]\nenv.JOB = '{job}'\n{keys}")));
+        (host, daemon)
+    });
+    shared.entered(2);
+    relay.cut();
+    server.crash();
+    shared.release();
+    let run = cut_off.first("exit", "away")["run"].as_str().unwrap().to_owned();
+    patient.first("exit", "back");
+    [&first, &second].iter().for_each(|daemon| daemon.signal(Signal::SIGTERM));
+    first.await_output("stopped by SIGTERM");
+    server.launch();
+    assert_eq!((first.wait(), second.wait()), (0, 0));
+    assert_eq!(unsettled(&server, "back"), Vec::<Value>::new());
+    let expected = format!("away (success, run={run})");
+    assert_has(&second.output(), &expected);
+    let told: Vec<_> = alerts(&shared).iter().map(|alert| alert["text"].to_string()).collect();
+    assert!(told.iter().any(|text| text.contains(&expected) && text.contains("run away again")), "{told:#?}");
+    assert!(told.iter().all(|text| !text.contains("back (")), "{told:#?}");
 }

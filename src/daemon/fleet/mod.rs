@@ -14,6 +14,7 @@ mod round;
 mod runs;
 mod task;
 mod task_handle;
+mod unrecorded;
 mod watcher;
 
 use std::cell::{Cell, RefCell};
@@ -124,7 +125,7 @@ impl Fleet {
     /// Only jobs with no store need this. The store itself refuses the others during a pause.
     pub async fn wait_for_first_views(&self) {
         if self.handles.scheduler.table().jobs.iter().any(|job| !job.has_store()) {
-            self.wait_for_tasks(FIRST_VIEW_TIMEOUT).await;
+            self.ask_tasks(ToTask::TellWhenIdle, FIRST_VIEW_TIMEOUT).await;
         }
     }
 
@@ -139,14 +140,23 @@ impl Fleet {
     pub async fn flush(&self) -> bool {
         self.pass_on_pending();
         self.send_to_all(|| ToTask::Stopping);
-        self.wait_for_tasks(FLUSH_TIMEOUT).await
+        self.ask_tasks(ToTask::TellWhenIdle, FLUSH_TIMEOUT).await
     }
 
-    async fn wait_for_tasks(&self, time_limit: Duration) -> bool {
+    /// Goes on trying the stores that lack the end of a run, and after `time_limit` reports those runs. Their results may
+    /// be nowhere else once this host has gone.
+    pub async fn record_ends(&self, time_limit: Duration) {
+        if !self.ask_tasks(ToTask::TellWhenRecorded, time_limit).await {
+            self.ask_tasks(ToTask::ReportUnrecorded, FLUSH_TIMEOUT).await;
+        }
+    }
+
+    /// Returns whether all have answered in time.
+    async fn ask_tasks(&self, question: fn(oneshot::Sender<()>) -> ToTask, time_limit: Duration) -> bool {
         let ask = |task: &TaskHandle| {
-            let (sender, is_idle) = oneshot::channel();
-            task.send(ToTask::TellWhenIdle(sender));
-            is_idle
+            let (sender, answer) = oneshot::channel();
+            task.send(question(sender));
+            answer
         };
         let answers: Vec<_> = self.tasks.borrow().values().map(ask).collect();
         let all = async {

@@ -30,6 +30,10 @@ impl Reports {
         self.by_job.contains_key(job)
     }
 
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.by_job.values().flat_map(|reports| &reports.operations)
+    }
+
     pub fn add(&mut self, operation: Operation) {
         let JobReports { operations, has_dropped } = self.by_job.entry(operation.name.clone()).or_default();
         // A run that waits for the store is given back after each try.

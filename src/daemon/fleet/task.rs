@@ -20,11 +20,12 @@ use super::reports::Reports;
 use super::round::{Plan, Round, RoundResult};
 use super::runs::{StoreRuns, skip_for};
 use super::task_handle::{TaskHandle, ToTask};
+use super::unrecorded::{self, UnrecordedEnd};
 use super::watcher::Watcher;
 use crate::daemon::fleet_message::ToFleet;
 use crate::engine::Input;
 use crate::fleet::{Answer, Member, Operation, OperationResult, View, Work, alerts_of};
-use crate::model::{Event, EventKind, Job, Name, OnStoreDown, Reason, Settings, Trigger, is_infrequent};
+use crate::model::{Event, EventKind, Job, Level, Name, OnStoreDown, Reason, Settings, Trigger, is_infrequent};
 use crate::notify::Dependents;
 use crate::store::{ACQUIRE_TIMEOUT, GapCause, Renewal, Session, Store, StoreProblem};
 use crate::sys::clock::uptime;
@@ -56,6 +57,9 @@ pub struct StoreTask {
     deliveries: Deliveries,
     outage: Outage,
     waiting_for_idle: Vec<oneshot::Sender<()>>,
+    waiting_for_record: Vec<oneshot::Sender<()>>,
+    /// Those that the round in progress is taking to the store.
+    ends_in_round: Vec<UnrecordedEnd>,
     backoff: Backoff,
     /// When the store's data began, as of the latest view.
     created: Option<Timestamp>,
@@ -87,6 +91,8 @@ impl StoreTask {
             watcher: Watcher::default(),
             deliveries: Deliveries::default(),
             waiting_for_idle: Vec::new(),
+            waiting_for_record: Vec::new(),
+            ends_in_round: Vec::new(),
             backoff: Backoff::default(),
             created: None,
         };
@@ -102,6 +108,9 @@ impl StoreTask {
                 self.receive(message);
             }
             self.confirm_deliveries();
+            if !self.waiting_for_record.is_empty() && self.unrecorded_ends().is_empty() {
+                self.waiting_for_record.clear();
+            }
             let due = self.next_due();
             if due.is_none_or(|due| due > uptime()) {
                 // After one failure, a new connection is tried first.
@@ -128,6 +137,7 @@ impl StoreTask {
                 sleep(GATHER_TIME).await;
                 continue;
             }
+            self.ends_in_round = plan.operations.iter().filter_map(UnrecordedEnd::of).collect();
             let (began, own_session) = (uptime(), session.take());
             let mut round = std::pin::pin!(run_blocking(move || plan.carry_out(own_session)));
             let round = loop {
@@ -136,6 +146,7 @@ impl StoreTask {
                     Some(message) = inbox.recv() => self.receive(message),
                 }
             };
+            self.ends_in_round.clear();
             session = self.conclude(round, &claim_numbers, began);
         }
     }
@@ -164,6 +175,22 @@ impl StoreTask {
                 self.backoff.retry_at = None;
                 self.waiting_for_idle.push(sender);
             }
+            ToTask::TellWhenRecorded(_) if self.unrecorded_ends().is_empty() => {}
+            ToTask::TellWhenRecorded(sender) => self.waiting_for_record.push(sender),
+            ToTask::ReportUnrecorded(_sender) => self.report_unrecorded(),
+        }
+    }
+
+    fn unrecorded_ends(&self) -> Vec<UnrecordedEnd> {
+        self.ends_in_round.iter().cloned().chain(self.reports.operations().filter_map(UnrecordedEnd::of)).collect()
+    }
+
+    fn report_unrecorded(&self) {
+        let ends = self.unrecorded_ends();
+        if !ends.is_empty() {
+            let (label, detail) = (&self.outage.label, unrecorded::describe(ends));
+            self.handles.reporter.notice(Level::Warning, None, format!("{label} cannot be used: {detail}"));
+            self.handles.alerts.add_unrecorded_runs(&self.jobs.all, label, detail);
         }
     }
 

@@ -15,6 +15,10 @@ pub enum ToTask {
     Stopping,
     /// Answered once the store has all that is pending, or has failed.
     TellWhenIdle(oneshot::Sender<()>),
+    /// Answered once the store has the end of each run, however long that takes.
+    TellWhenRecorded(oneshot::Sender<()>),
+    /// Answered once any ends that it does not have are logged, and their alert is queued.
+    ReportUnrecorded(oneshot::Sender<()>),
 }
 
 #[derive(Clone)]

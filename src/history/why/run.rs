@@ -282,6 +282,9 @@ impl Explainer<'_> {
             self.advise("Set `background` to \"kill\" or \"detach\" if such a process is not part of the work.");
         }
         match holders_last_event.as_ref().map(|last| (last, &last.kind)) {
+            Some((last, _)) if last.kind.is_lost() => {
+                text += &format!(" That run was found to be lost at {}.", self.format_time(last.time));
+            }
             Some((last, EventKind::Exit(exit))) if last.kind.is_final() => {
                 text += &format!(
                     " That run ended at {}, after {}.",

@@ -113,7 +113,7 @@ impl Request {
     }
 
     /// The delay before the attempt after this one, and for how long that is owed. None if there is to be none.
-    pub(super) fn retry_after(&self, attempt: u32) -> Option<(Duration, Duration)> {
+    pub fn retry_after(&self, attempt: u32) -> Option<(Duration, Duration)> {
         let supervision = Supervision { retries: self.retries, retry_delay: self.retry_delay, ..Default::default() };
         self.due_slot().and(supervision.delay_before_retry(attempt)).map(|delay| (delay, self.queue_timeout))
     }

@@ -87,24 +87,14 @@ impl Records {
     }
 
     fn settle_lost(&mut self, position: usize, running: RunningState, sweep: &Sweep) -> Option<Event> {
-        let RunningState { holder, expires, lease, retry, must_stop, .. } = running;
+        let RunningState { lease, retry, must_stop, .. } = running;
         let entry = &self.runs.unsettled[position];
         let (run, attempt, retry) = (entry.run, entry.attempt, retry.filter(|_| !must_stop));
-        let host = holder.host.unwrap_or_default();
         let has_failed =
             |event: &Event| matches!(&event.kind, EventKind::Exit(exit) if event.run == run && exit.attempt == attempt);
         // Its host was waiting to retry it.
         let failed = entry.last_exit().filter(|event| has_failed(event) && retry.is_some()).cloned();
-        let last_seen = holder.since.map(|since| (expires - lease).duration_since(since));
-        let lost = Exit {
-            outcome: Outcome::Lost,
-            attempt,
-            duration_ms: last_seen.map_or(0, |time| time.as_millis().max(0) as u64),
-            retry_in_ms: retry.map(|(delay, _)| delay.as_millis() as u64),
-            error: Some(format!("{host} stopped renewing its lease; the host has gone, or cannot reach the store")),
-            ..Exit::default()
-        };
-        let lost = self.event_of(entry, sweep.name, &host, EventKind::Exit(lost));
+        let lost = self.lost_exit(entry, &running, sweep.name);
         let is_news = failed.is_none();
         let last = failed.unwrap_or(lost);
         self.note_end(RecentEnd { run, attempt, is_lost: true });
@@ -115,6 +105,19 @@ impl Records {
             self.conclude(position, &last, exit, if is_news { timeout } else { timeout + lease * 2 });
         }
         is_news.then_some(last)
+    }
+
+    /// The exit of an attempt whose lease has run out. It has no duration, since nobody knows when or how it ended.
+    pub(in crate::store) fn lost_exit(&self, entry: &UnsettledRun, running: &RunningState, job: &Name) -> Event {
+        let host = running.holder.host.as_deref().unwrap_or_default();
+        let lost = Exit {
+            outcome: Outcome::Lost,
+            attempt: entry.attempt,
+            retry_in_ms: running.retry.filter(|_| !running.must_stop).map(|(delay, _)| delay.as_millis() as u64),
+            error: Some(format!("{host} stopped renewing its lease; the host has gone, or cannot reach the store")),
+            ..Exit::default()
+        };
+        self.event_of(entry, job, host, EventKind::Exit(lost))
     }
 
     fn settle_unstarted(&mut self, position: usize, sweep: &Sweep) -> Option<Event> {
