@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use super::context::{Context, LACKS_DAEMONS_STORE};
+use super::{job_name, print};
 use crate::history::JobStores;
 use crate::model::{Name, Table};
 use crate::table::{self, Loaded};
@@ -34,6 +35,18 @@ pub fn find_in(context: &Context, loaded: &Loaded, names: &[Name]) -> JobStores 
         stores.add_unknown(names.iter().cloned(), cause.to_owned());
     }
     stores
+}
+
+/// What the table calls a job that a deploy has renamed, as its store knows. Any other name is returned as it is.
+pub fn present_name(context: &Context, name: Name) -> Name {
+    let is_in_table = |name: &Name| job_name::matches(context, name.as_str()).first().is_some_and(|it| it.job == *name);
+    if context.viewer.is_some() || is_in_table(&name) {
+        return name;
+    }
+    let stores = context.with_whole_table(|table| JobStores::of_jobs(table.jobs.iter().map(|job| &**job)));
+    let Some(present) = stores.job_once_called(&name) else { return name };
+    print::to_stderr(format_args!("{name} has been renamed, and is now {present}"));
+    present
 }
 
 /// Whether a table that cannot be parsed may have a store of its own.

@@ -12,7 +12,7 @@ use super::context::{Context, TableArgs};
 use super::screen::{Screen, fold};
 use super::{history, job_name, job_stores, print, roots_daemon};
 use crate::history::why::{self, Answer, JobInfo};
-use crate::history::{FleetHistory, TimeSpan, Wanted, visibility};
+use crate::history::{FleetHistory, TimeSpan, visibility};
 use crate::model::{Name, Table};
 use crate::state::StateDir;
 
@@ -35,11 +35,12 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     if roots_daemon::is_for_roots_history_of(&context, Some(&args.job))? {
         return roots_daemon::forward(&context);
     }
-    let name = job_name::resolve_in_history(&context, &args.job)?;
+    let name = job_stores::present_name(&context, job_name::resolve_in_history(&context, &args.job)?);
     let table = context.load();
     let health = context.health();
     let status = |name: &Name| context.status(Some(name)).ok()?.jobs.pop();
     let stores = job_stores::find_in(&context, &table, &with_upstreams(&table.table, &name));
+    let fleet = FleetHistory::read_for_slots(&stores, &table.table, &name);
     let job = JobInfo::gather(name, &context.state, &context.sources, table, health, status);
     let job = JobInfo { is_for_other_user: context.viewer.is_some(), ..job };
     let mut span = None;
@@ -49,7 +50,6 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
             Err(error) => return Ok(history::usage_error(&error)),
         }
     }
-    let fleet = FleetHistory::read(&stores, Wanted::ALL);
     if job.is_absent_from_valid_table() {
         history::check_known(&context, &fleet, &job.name)?;
     }

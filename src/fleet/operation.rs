@@ -187,7 +187,10 @@ impl Operation {
                 records.command.enter(&self.name, job.and_then(Job::exclusive_lock), records.now);
                 return Answer::FormerName(records.command.former_name(|name| table.job(name).is_some(), records.now));
             }
-            (Work::Account { after, cause, .. }, Some(job)) => {
+            (Work::Account { after, cause, former }, Some(job)) => {
+                if let Some(former) = former {
+                    records.runs.link(&job.name, &mut records.former.runs, &former.job);
+                }
                 answer = Answer::Accounted(records.dealt_with_until(job));
                 records.runs.keep = Some(table.retention.keep_history);
                 records.account(job, *after, records.now.min(Timestamp::now()), *cause);

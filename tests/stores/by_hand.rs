@@ -8,6 +8,7 @@ on_each_store!(
     a_pause_names_its_author_on_every_host,
     of_two_hosts_that_wait_to_repeat_a_slot_one_runs_it,
 );
+on_each_store!(a_slot_from_before_a_rename_is_known_and_run_by_either_name: postgres Postgres);
 
 fn slot(day: &str) -> [&str; 4] {
     ["run", "job", "--slot", day]
@@ -74,4 +75,35 @@ fn of_two_hosts_that_wait_to_repeat_a_slot_one_runs_it(kind: Kind) {
     let mut codes = callers.each_mut().map(Background::wait);
     codes.sort();
     assert_eq!((codes, shared.attempts().len()), ([0, 75], 2));
+}
+
+fn a_slot_from_before_a_rename_is_known_and_run_by_either_name(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let keys = format!("schedule = '{RARELY}'\nlease = '6s'\ncommand = '{WITNESS}; test -e {{dir}}/fixed'");
+    let [old, new] = [("web-1", "before"), ("web-2", "after")].map(|(host, job)| {
+        let host = Host::new(host, server.url(), &shared, &format!("[jobs.{job}]\n{keys}"));
+        let _daemon = host.daemon();
+        eventually("the fleet to know the job", || server.record(&format!("shop/runs/{job}")).is_some());
+        host
+    });
+    let run = |host: &Host, job, day| host.run(&["run", job, "--slot", day]);
+    // Its host knows of no other name.
+    let in_table = "[jobs.after]\ncommand = 'true'";
+    old.table(&format!("{}\n{in_table}", old.read("table.toml")));
+    for day in ["2016-02-29", "2020-02-29"] {
+        run(&old, "before", day).expect(1);
+    }
+    shared.write("fixed", "");
+    run(&old, "before", "2024-02-29").expect(0);
+
+    let missed = new.run(&["run", "after", "--missed", "--since", "2000-01-01", "--dry-run"]).expect(0);
+    assert_eq!(missed.stdout.lines().filter(|line| line.ends_with("failure on web-1")).count(), 2);
+    assert_has(&run(&new, "after", "2024-02-29").expect(75).stderr, "has succeeded on web-1");
+    let why = |job, day| new.run(&["why", job, "--json", "--at", day]).expect(0).json().remove(0);
+    assert_eq!(why("after", "2016-02-29")["cause"], "failed");
+    run(&new, "after", "2016-02-29").expect(0);
+    assert_has(&run(&new, "before", "2020-02-29").expect(0).stderr, "is now after");
+    let answer = why("before", "2020-02-29");
+    assert_eq!([&answer["job"], &answer["cause"]], ["after", "ran"]);
+    assert_eq!(shared.attempts().iter().map(|attempt| attempt.number).collect::<Vec<_>>(), [1, 1, 1, 2, 2]);
 }

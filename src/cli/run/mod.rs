@@ -16,7 +16,7 @@ use jiff::Timestamp;
 
 use super::context::{Context, TableArgs};
 use super::exit_status::BUSY;
-use super::{history, job_name, print};
+use super::{history, job_name, job_stores, print};
 use crate::model::text::printable;
 use crate::model::{ManualRun, Name, Refusal, SlotChoice};
 use crate::state::StateDir;
@@ -67,6 +67,8 @@ pub fn run(state: StateDir, args: Args) -> Result<ExitCode> {
     let context = Context::new(state, &args.table)?;
     let slot = (!args.slot.is_empty()).then(|| SlotChoice { time: args.slot.join(" "), again: args.again });
     let job = args.child_job.map_or_else(|| job_name::resolve(&context, &args.job), Ok)?;
+    // An alert names the job as it was called when its slot was due.
+    let job = if slot.is_some() || args.missed { job_stores::present_name(&context, job) } else { job };
     let request = ManualRun { job, wait: args.wait, slot, detach: args.detach };
     let result = match args.child_for_slot {
         Some(slot) => missed::run_slot(&context, request, slot),

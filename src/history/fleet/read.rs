@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::stores::{Group, JobStores};
 use crate::history::row::Class;
-use crate::model::{Event, Name, RunId};
+use crate::model::{Event, Name, RunId, Table};
 use crate::state::output::Piece;
 use crate::store::{Keys, Records, RunState, Session, Store};
 
@@ -44,6 +44,8 @@ pub struct FleetHistory {
     jobs: BTreeMap<Name, Result<StoredJob, String>>,
     /// Each reason why it is incomplete, once.
     pub errors: Vec<String>,
+    /// See [`Self::read_for_slots`].
+    pub other_names: Vec<Name>,
 }
 
 pub struct StoredJob {
@@ -63,7 +65,30 @@ impl FleetHistory {
         Self::default().read_again(stores, wanted)
     }
 
-    /// The same, without fetching the settled runs that it already has, since those never change.
+    /// Reads all runs, and with them those that `job` has had under other names. A name that the table has is another job.
+    pub fn read_for_slots(stores: &JobStores, table: &Table, job: &Name) -> Self {
+        let fleet = Self::read(stores, Wanted::ALL);
+        let linked = fleet.job(job).into_iter().flat_map(|job| &job.records.runs.other_names);
+        let other_names: Vec<Name> = linked.filter(|name| table.job(name).is_none()).cloned().collect();
+        if other_names.is_empty() {
+            return fleet;
+        }
+        let mut stores = stores.clone();
+        stores.add_beside(job, &other_names);
+        Self { other_names, ..fleet.read_again(&stores, Wanted::ALL) }
+    }
+
+    /// The other names of the job that was read for, and last its own.
+    pub fn names_of<'a>(&'a self, job: &'a Name) -> impl Iterator<Item = &'a Name> {
+        self.other_names.iter().chain([job])
+    }
+
+    /// What the store has under each of [`Self::names_of`].
+    pub fn under_each_name<'a>(&'a self, job: &'a Name) -> impl Iterator<Item = (&'a Name, &'a StoredJob)> {
+        self.names_of(job).filter_map(|name| Some((name, self.job(name)?)))
+    }
+
+    /// As [`Self::read`], without fetching the settled runs that it already has, since those never change.
     pub fn read_again(mut self, stores: &JobStores, wanted: Wanted) -> Self {
         let mut fleet = Self::default();
         for group in stores.groups.values() {

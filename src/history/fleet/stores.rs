@@ -9,13 +9,14 @@ use crate::model::{Job, Name, Settings, Table};
 use crate::store::{self, Keys, Session, Store};
 
 /// Some jobs that have a store, grouped by it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct JobStores {
     pub(super) groups: BTreeMap<String, Group>,
     /// The stores' other jobs are wanted too, which have left the table.
     pub(super) with_removed_jobs: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Group {
     /// The settings that name the store, or why they cannot be known.
     settings: Result<Arc<Settings>, String>,
@@ -56,6 +57,23 @@ impl JobStores {
 
     pub fn is_empty(&self) -> bool {
         self.groups.is_empty()
+    }
+
+    /// The job that has had this name, as far as the stores that answer know. Blocks.
+    pub fn job_once_called(&self, name: &Name) -> Option<Name> {
+        self.groups.values().find_map(|group| {
+            let keys: Vec<Keys> = group.jobs.iter().map(|(job, _)| Keys::of_runs(job)).collect();
+            let all = group.open().ok()?.read_each(&keys).ok()?;
+            let position = all.iter().position(|it| it.as_ref().is_ok_and(|it| it.runs.other_names.contains(name)))?;
+            Some(group.jobs[position].0.clone())
+        })
+    }
+
+    /// Adds names that are in the same store as `job`.
+    pub(super) fn add_beside(&mut self, job: &Name, names: &[Name]) {
+        for group in self.groups.values_mut().filter(|group| group.jobs.iter().any(|(name, _)| name == job)) {
+            group.jobs.extend(names.iter().map(|name| (name.clone(), Keys::of_slots(name))));
+        }
     }
 
     pub(super) fn names(&self) -> HashSet<&Name> {

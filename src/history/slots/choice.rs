@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::evidence::Evidence;
 use super::schedule::JobSchedule;
 use super::verdict::{Place, SlotState, Verdict, judge};
-use crate::history::fleet::{FleetHistory, JobStores, Wanted};
+use crate::history::fleet::{FleetHistory, JobStores};
 use crate::history::time_span::{Shift, TimeSpan};
 use crate::model::{Job, MissedSlot, MissedSlots, Refusal, RunSpec, SlotChoice, Table};
 use crate::state::StateDir;
@@ -33,14 +33,14 @@ impl SlotAttempt {
 
 /// The slot that was typed, if it may be run.
 pub fn choose(state: &StateDir, table: &Table, job: &Job, choice: &SlotChoice) -> Result<SlotAttempt> {
-    let fleet = FleetHistory::read(&JobStores::of_jobs([job]), Wanted::ALL);
+    let fleet = FleetHistory::read_for_slots(&JobStores::of_jobs([job]), table, &job.name);
     let slot = find_slot(state, &fleet, &JobSchedule::of(job, table), job, &choice.time)?;
     // With `--again` it makes no difference how the slot went, and the run applies `on_store_down` itself.
     if !choice.again {
         check_answered(&fleet, job)?;
     }
     let evidence = Evidence::gather(state, table, job, slot..=slot, &fleet)?;
-    let Verdict { state, attempts } = judge(&evidence, &job.name, slot, hostname());
+    let Verdict { state, attempts } = judge(&evidence, slot, hostname());
     let fact = match state {
         SlotState::Running(place) => format!("is running {}", describe(&place)),
         _ if choice.again => return Ok(SlotAttempt { slot, attempt: attempts.saturating_add(1).max(2) }),
@@ -64,7 +64,7 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
     let since = parse_time(job, since, now)?.from;
     ensure!(since <= now, Refusal::BadTime(format!("{} is in the future", zone.rfc3339(since))));
     ensure!(schedule.first_from(since).is_some(), has_no_slots(job));
-    let fleet = FleetHistory::read(&JobStores::of_jobs([job]), Wanted::ALL);
+    let fleet = FleetHistory::read_for_slots(&JobStores::of_jobs([job]), table, &job.name);
     check_answered(&fleet, job)?;
     let Some(from) = known_since(state, table, job, &fleet, now)?.map(|known| known.max(since)) else {
         let note = format!("no daemon has had {} yet, so none of its slots was due", job.name);
@@ -84,7 +84,7 @@ pub fn missed(state: &StateDir, table: &Table, job: &Job, since: &str) -> Result
 
     let (mut found, mut unknown, mut expired) = (MissedSlots::default(), 0_u64, 0_u64);
     for slot in slots {
-        match judge(&evidence, &job.name, slot, hostname()).state {
+        match judge(&evidence, slot, hostname()).state {
             SlotState::Succeeded(_) | SlotState::Running(_) | SlotState::LeftToCron => {}
             SlotState::OutcomeUnknown(_) => unknown += 1,
             SlotState::Expired => expired += 1,
@@ -111,7 +111,10 @@ fn known_since(
     now: Timestamp,
 ) -> Result<Option<Timestamp>> {
     let logged = Evidence::gather(state, table, job, now..=now, fleet)?.accounted_for.map(|span| *span.start());
-    Ok(logged.into_iter().chain(fleet.job(&job.name).and_then(|job| job.records.known_since())).min())
+    Ok(logged
+        .into_iter()
+        .chain(fleet.under_each_name(&job.name).filter_map(|(_, job)| job.records.known_since()))
+        .min())
 }
 
 /// Whether a slot of the present schedule that has no event of its own counts. If a daemon has dealt with its time and
@@ -121,9 +124,8 @@ fn may_have_been_due(evidence: &Evidence, job: &Job, slot: Timestamp) -> bool {
         || evidence.logged.missed_at(slot).is_some()
         || evidence.has_expired(slot)
         || !job.timing.after.is_empty()
-        || evidence.in_store.is_some_and(|job| {
-            job.records.claimant(slot).is_some() || job.records.is_undecided(slot) || job.has_expired(slot)
-        })
+        || evidence.in_store.iter().any(|(_, job)| job.records.claimant(slot).is_some() || job.has_expired(slot))
+        || evidence.in_store.last().is_some_and(|(_, job)| job.records.is_undecided(slot))
 }
 
 /// The one past slot in the time that was typed. A slot of an earlier schedule counts if history has it.
@@ -143,8 +145,10 @@ fn find_slot(
     let mut slots = BTreeSet::new();
     for span in spans {
         slots.extend(schedule.between(span.from, span.until - NANOSECOND).take(2));
-        let logged = fleet.query(state, |history| history.due_slot_from(name, span.from))?;
-        slots.extend(logged.filter(|slot| *slot < span.until));
+        for name in fleet.names_of(name) {
+            let logged = fleet.query(state, |history| history.due_slot_from(name, span.from))?;
+            slots.extend(logged.filter(|slot| *slot < span.until));
+        }
     }
     let show = |slot: Timestamp| job.timing.timezone.rfc3339(slot);
     let message = match Vec::from_iter(slots)[..] {
@@ -185,7 +189,7 @@ fn has_no_slots(job: &Job) -> Refusal {
 }
 
 fn check_answered(fleet: &FleetHistory, job: &Job) -> Result<(), Refusal> {
-    match fleet.error_of(&job.name) {
+    match fleet.names_of(&job.name).find_map(|name| fleet.error_of(name)) {
         Some(error) => Err(Refusal::Store(format!("cannot tell which slots other hosts have run: {error}"))),
         None => Ok(()),
     }

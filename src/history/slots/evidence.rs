@@ -10,15 +10,15 @@ use crate::engine::Now;
 use crate::history::database::History;
 use crate::history::fleet::{FleetHistory, StoredJob};
 use crate::history::retention;
-use crate::model::{Event, EventKind, Job, Outcome, Reason, RunId, Table, Trigger};
+use crate::model::{Event, EventKind, Job, Name, Outcome, Reason, RunId, Table, Trigger};
 use crate::state::{StateDir, checkpoint};
 use crate::sys::clock::uptime;
 use crate::sys::proc::{ProcessId, container_boot_id};
 
 pub struct Evidence<'a> {
     pub logged: Logged,
-    /// None for a job with no store.
-    pub in_store: Option<&'a StoredJob>,
+    /// Under each name that the job has had, with its present one last. Empty for a job with no store.
+    pub in_store: Vec<(&'a Name, &'a StoredJob)>,
     /// Up to here, history has only each job's last runs.
     pub horizon: Option<Timestamp>,
     /// Up to here, a slot that history has nothing on may have started.
@@ -80,7 +80,7 @@ impl<'a> Evidence<'a> {
     pub fn gather(
         state: &StateDir,
         table: &Table,
-        job: &Job,
+        job: &'a Job,
         slots: RangeInclusive<Timestamp>,
         fleet: &'a FleetHistory,
     ) -> Result<Self> {
@@ -91,10 +91,10 @@ impl<'a> Evidence<'a> {
             (Some((first, last)), None) | (None, Some((first, last))) => Some(first..=last),
             (None, None) => None,
         };
-        let in_store = fleet.job(&job.name);
-        let left_to_cron_until = ledger.left_to_cron_until(table, job).map(|until| {
-            in_store.and_then(|job| job.records.known_since()).map_or(until, |in_fleet| in_fleet.min(until))
-        });
+        let in_store: Vec<_> = fleet.under_each_name(&job.name).collect();
+        let left_to_cron_until = ledger
+            .left_to_cron_until(table, job)
+            .map(|until| in_store.iter().filter_map(|(_, job)| job.records.known_since()).fold(until, Timestamp::min));
         let now = Now { wall: Timestamp::now(), uptime: uptime() };
         let uncertain_until = ledger.uncertain_until(container_boot_id(), now);
         Ok(Self {
@@ -123,7 +123,7 @@ impl Logged {
     ) -> Result<Self> {
         let mut known_dead = HashSet::new();
         loop {
-            let mut logged = fleet.query(state, |history| Self::read(history, job, slots))?;
+            let mut logged = fleet.query(state, |history| Self::read(history, fleet.names_of(&job.name), slots))?;
             let mut has_new_death = false;
             for (run, (slot, runner)) in &logged.open {
                 if runner.is_alive() {
@@ -138,14 +138,21 @@ impl Logged {
         }
     }
 
-    fn read(history: &History, job: &Job, slots: &RangeInclusive<Timestamp>) -> Result<Self> {
-        let first = history.due_slot_from(&job.name, Timestamp::MIN)?;
-        let mut logged = Self { due: first.zip(history.last_due_slot(&job.name)?), ..Self::default() };
-        // A stretch of missed slots is indexed under its last one, which may be after those that are wanted.
-        let until = history.due_slot_from(&job.name, *slots.end())?.unwrap_or(*slots.end());
-        history.for_events_of_slots(&job.name, *slots.start(), until, |event| {
-            logged.add(&event, history.is_foreign(event.run))
-        })?;
+    fn read<'a>(
+        history: &History,
+        names: impl Iterator<Item = &'a Name>,
+        slots: &RangeInclusive<Timestamp>,
+    ) -> Result<Self> {
+        let (mut logged, mut due) = (Self::default(), Vec::new());
+        for name in names {
+            due.extend(history.due_slot_from(name, Timestamp::MIN)?.into_iter().chain(history.last_due_slot(name)?));
+            // A stretch of missed slots is indexed under its last one, which may be after those that are wanted.
+            let until = history.due_slot_from(name, *slots.end())?.unwrap_or(*slots.end());
+            history.for_events_of_slots(name, *slots.start(), until, |event| {
+                logged.add(&event, history.is_foreign(event.run))
+            })?;
+        }
+        logged.due = due.iter().copied().min().zip(due.iter().copied().max());
         logged.slots.retain(|slot, _| slots.contains(slot));
         logged.open.retain(|_, (slot, _)| slots.contains(slot));
         Ok(logged)

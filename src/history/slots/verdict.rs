@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::evidence::{Evidence, SlotLog};
-use crate::model::{Name, Outcome, RunId};
+use crate::model::{Outcome, RunId};
 
 pub struct Verdict {
     pub state: SlotState,
@@ -30,15 +30,15 @@ pub struct Place {
     pub host: String,
 }
 
-pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) -> Verdict {
+pub fn judge(evidence: &Evidence, slot: Timestamp, this_host: &str) -> Verdict {
     let no_events = SlotLog::default();
     let log = evidence.logged.slots.get(&slot).unwrap_or(&no_events);
     let missed = evidence.logged.missed_at(slot);
     let is_uncertain = log.is_uncertain
         || missed.is_some_and(|stretch| stretch.is_uncertain)
         || missed.is_none() && !log.has_ended && slot <= evidence.uncertain_until;
-    let store = evidence.in_store.map(|job| &job.records);
-    let claim = store.and_then(|store| store.claimant(slot));
+    let in_store = &evidence.in_store;
+    let claim = in_store.iter().rev().find_map(|(_, job)| job.records.claimant(slot));
 
     let may_have_started = is_uncertain || log.was_claimed || claim.is_some();
     let verdict = |state| Verdict { state, attempts: log.attempts.max(may_have_started.into()) };
@@ -47,7 +47,7 @@ pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) 
         return verdict(SlotState::Running(Place { run, host: this_host.to_owned() }));
     }
     // A lease outlasts a runner that was killed. For this host's own runs, the runner is the better witness.
-    let mut leased = store.into_iter().flat_map(|store| store.leased_runs(job));
+    let mut leased = in_store.iter().flat_map(|(name, job)| job.records.leased_runs(name));
     if let Some(leased) = leased.find(|it| it.slot == Some(slot) && !log.own_runs.contains(&it.run)) {
         return verdict(SlotState::Running(Place { run: leased.run, host: leased.holder.host.unwrap_or_default() }));
     }
@@ -58,7 +58,7 @@ pub fn judge(evidence: &Evidence, job: &Name, slot: Timestamp, this_host: &str) 
     let claimant = claim.flatten();
     let is_explained = claimant.map_or(log.attempts > 0, |host| log.hosts.contains(host))
         || claimant == Some(this_host) && is_uncertain;
-    if store.is_some() && (claim.is_some() || log.was_claimed) && !is_explained {
+    if !in_store.is_empty() && (claim.is_some() || log.was_claimed) && !is_explained {
         return verdict(SlotState::OutcomeUnknown(claimant.map(str::to_owned)));
     }
     if evidence.has_expired(slot) && !log.has_first_attempt {

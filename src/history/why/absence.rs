@@ -71,6 +71,9 @@ impl Explainer<'_> {
         let JobInfo { name, now, timing, horizon, daemon, .. } = self.info;
         let (enabled, jitter) =
             timing.as_ref().map_or((true, Default::default()), |timing| (timing.enabled, timing.jitter));
+        if !self.runs_under_other_names(slot)?.is_empty() {
+            return self.explain_slot(slot, &[]);
+        }
         if self.explain_start_elsewhere(slot, &[]) {
             return Ok(());
         }

@@ -1,11 +1,12 @@
 //! Explains what only a job's store can tell: other hosts' runs, and slots that no host has a run for.
 
+use anyhow::Result;
 use jiff::Timestamp;
 
 use super::answer::Cause;
 use super::explainer::Explainer;
 use crate::history::fleet::StoredJob;
-use crate::model::{Event, EventKind, RunId};
+use crate::model::{Event, EventKind, Name, RunId};
 use crate::store::LeasedRun;
 use crate::units::{count, format_age};
 
@@ -26,11 +27,25 @@ impl<'a> Explainer<'a> {
 
     /// Whether some host may still start the slot, or report on it.
     pub(super) fn is_unsettled(&self, slot: Timestamp) -> bool {
-        self.stored().is_some_and(|job| job.records.runs.of_slot(slot).is_some())
+        self.fleet.under_each_name(&self.info.name).any(|(_, job)| job.records.runs.of_slot(slot).is_some())
     }
 
     fn leased_runs(&self) -> Vec<LeasedRun> {
-        self.stored().map(|job| job.records.leased_runs(&self.info.name)).unwrap_or_default()
+        self.fleet.under_each_name(&self.info.name).flat_map(|(name, job)| job.records.leased_runs(name)).collect()
+    }
+
+    /// The runs that a slot has had under the job's other names.
+    pub(super) fn runs_under_other_names(&self, slot: Timestamp) -> Result<Vec<RunId>> {
+        let runs = self.fleet.other_names.iter().map(|name| self.history.runs_of_slot(name, slot));
+        Ok(runs.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub(super) fn mention_other_names(&mut self) {
+        let is_mentioned = |name: &&Name| self.answer.events.iter().any(|event| event.job == **name);
+        let names: Vec<&str> = self.fleet.other_names.iter().filter(is_mentioned).map(Name::as_str).collect();
+        if !names.is_empty() {
+            self.add_paragraph(format!("{} is the job that was called {}.", self.info.name, names.join(" and ")));
+        }
     }
 
     fn has_lease(&self, run: RunId) -> bool {
@@ -60,7 +75,7 @@ impl<'a> Explainer<'a> {
 
     /// How a run stands that was owed at its last event, if the fleet owes it no more.
     pub(super) fn describe_handed_on(&mut self, last: &Event) -> Option<(Cause, String)> {
-        let job = self.stored()?;
+        self.stored()?;
         let is_of_slot = |slot: Option<Timestamp>| slot.is_some() && slot == last.slot && last.trigger.has_slots();
         let is_next = |event: &&Event| match &event.kind {
             _ if event.run == last.run || !is_of_slot(event.slot) => false,
@@ -69,7 +84,8 @@ impl<'a> Explainer<'a> {
             EventKind::Skip(_) | EventKind::Missed { .. } => true,
             EventKind::Queue { .. } => false,
         };
-        let text = match job.events().find(is_next) {
+        let mut events = self.fleet.under_each_name(&self.info.name).flat_map(|(_, job)| job.events());
+        let text = match events.find(is_next) {
             Some(next) => format!("Run {} on {} took the slot over.", next.run, next.host),
             None if !self.history.is_foreign(last.run) => return None,
             None if self.has_lease(last.run) => return Some((Cause::Running, "It is starting now.".into())),

@@ -30,7 +30,7 @@ impl Explainer<'_> {
     /// Explains a slot by all of its runs. Its cause and advice are those of the run that says most about how it stands.
     pub(super) fn explain_slot(&mut self, slot: Timestamp, runs: &[RunId]) -> Result<()> {
         let mut answers = Vec::new();
-        for run in runs {
+        for run in self.runs_under_other_names(slot)?.iter().chain(runs) {
             let mut explainer = Explainer { answer: Answer::default(), ..*self };
             explainer.explain_run(*run, Some(slot))?;
             answers.push(explainer.answer);

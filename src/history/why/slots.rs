@@ -22,6 +22,7 @@ pub fn explain(history: &History, fleet: &FleetHistory, info: &JobInfo, span: Op
         Some(span) => explainer.explain_typed_span(span)?,
         None => explainer.explain_latest()?,
     }
+    explainer.mention_other_names();
     explainer.admit_unavailable_store();
     explainer.explain_current_state();
     Ok(explainer.answer)

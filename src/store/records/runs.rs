@@ -3,6 +3,7 @@
 //! Each slot up to `through` is listed here, lies in one of the `gaps`, or has become a [`SettledRun`]. The events keep
 //! the times of their own hosts. Every other time is on the store's clock.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::{Record, days_after};
 use super::job::KEEP_JOB_SECONDS;
-use crate::model::{Event, EventKind, Holder, RunId, Trigger};
+use crate::model::{Event, EventKind, Holder, Name, RunId, Trigger};
 
 /// The `keep_until` of each record that has something left to settle or send, by which hosts find those records.
 pub const WHILE_UNSETTLED: i64 = 999_999_999_999;
@@ -24,6 +25,9 @@ const MAX_EVENTS: usize = 24;
 pub struct RunsRecord {
     /// When a daemon first had the job.
     pub since: Option<Timestamp>,
+    /// The names that deploys have given the same job before or since.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub other_names: BTreeSet<Name>,
     pub through: Option<Timestamp>,
     /// The [`crate::model::Job::schedule_hash`] that `through` belongs to.
     pub schedule: u32,
@@ -173,6 +177,12 @@ impl Record for SettledRun {
 impl RunsRecord {
     pub fn is_settled(&self) -> bool {
         self.unsettled.is_empty() && self.gaps.is_empty() && self.unjudged.is_empty() && self.unsent.is_empty()
+    }
+
+    /// Notes in both records that two names are one job, for longer than the record of its command lasts.
+    pub fn link(&mut self, name: &Name, former: &mut Self, former_name: &Name) {
+        self.other_names.extend(former.other_names.iter().chain([former_name]).filter(|it| *it != name).cloned());
+        former.other_names.insert(name.clone());
     }
 
     /// The position of the entry that this run is running under.
