@@ -107,7 +107,7 @@ fn a_new_host_explains_a_slot_and_admits_when_the_store_is_down(kind: Kind) {
     shared.write("fixed", "");
     a.run(&["run", "job", "--slot", "2020-02-29"]).expect(0);
     assert!(!assert_why(&b, "2020-02-29", "ran", "It succeeded").contains("solocron run"));
-    assert_why(&b, "2016-02-29", "expired", "older than the store's history");
+    assert_has(&assert_why(&b, "2016-02-29", "table_changed", "before the fleet had"), "solocron run job --slot");
     assert_eq!(history(&b, &["--failed"]), a.all("exit", "job")[..1]);
     assert_eq!(history(&b, &["job"]), history(&a, &["job"]));
     assert_eq!(b.status("job")["last_exit"]["host"], "web-1");
@@ -272,6 +272,9 @@ fn a_long_history_is_listed_from_its_end_and_a_late_report_overrules_a_loss(kind
     assert_why(&new, slot(951), "failed", "on old");
     assert_why(&new, slot(1049), "ran", "It succeeded");
     assert_why(&new, slot(900), "expired", "older than the store's history");
+    assert_has(&new.run(&["run", "job", "--slot", &slot(900).to_string()]).expect(75).stderr, "older than history");
+    let before_the_job = slot(0) - SignedDuration::from_hours(1);
+    new.run(&["run", "job", "--slot", &before_the_job.to_string()]).expect(0);
 }
 
 /// The body of a page of the host's daemon.

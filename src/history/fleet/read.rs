@@ -251,6 +251,7 @@ impl StoredJob {
     /// Whether the store may have dropped the runs of a slot. All of the job's runs must have been read.
     pub fn has_expired(&self, slot: Timestamp) -> bool {
         match self.settled.first_key_value() {
+            _ if self.records.known_since().is_some_and(|since| slot < since) => false,
             Some((0, _)) => false,
             Some((_, oldest)) => oldest.first().is_some_and(|event| slot < event.time),
             None => self.records.runs.settled > 0 && !self.records.is_undecided(slot),

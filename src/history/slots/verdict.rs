@@ -61,7 +61,8 @@ pub fn judge(evidence: &Evidence, slot: Timestamp, this_host: &str) -> Verdict {
     if !in_store.is_empty() && (claim.is_some() || log.was_claimed) && !is_explained {
         return verdict(SlotState::OutcomeUnknown(claimant.map(str::to_owned)));
     }
-    if evidence.has_expired(slot) && !log.has_first_attempt {
+    let has_left_store = !log.has_ended && missed.is_none() && in_store.iter().any(|(_, job)| job.has_expired(slot));
+    if (evidence.has_expired(slot) || has_left_store) && !log.has_first_attempt {
         return verdict(SlotState::Expired);
     }
     let is_logged = log.attempts > 0 || log.has_ended || log.was_queued || missed.is_some();

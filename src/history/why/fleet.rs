@@ -176,7 +176,7 @@ impl<'a> Explainer<'a> {
     /// Explains a past slot that has neither an event nor a claim.
     pub(super) fn describe_absence_in_fleet(&mut self, slot: Timestamp) -> (Cause, String) {
         let (name, at) = (&self.info.name, self.format_time(slot));
-        let Some(job @ StoredJob { records, .. }) = self.stored() else {
+        let Some(StoredJob { records, .. }) = self.stored() else {
             return (
                 Cause::StoreUnavailable,
                 format!("{name} was due at {at}, and this host has nothing on that slot."),
@@ -200,18 +200,22 @@ impl<'a> Explainer<'a> {
                     "{name} has a slot at {at}, but the store has no slot of it: no daemon has had it, or the store has been emptied."
                 ),
             ),
-            Some(since) if slot < since => (
-                Cause::Expired,
-                format!(
-                    "{name} has a slot at {at}, which is older than the store's history of it. That begins at {}.",
-                    self.format_time(since)
-                ),
-            ),
+            _ if self.fleet.under_each_name(name).any(|(_, job)| job.has_expired(slot)) => {
+                (Cause::Expired, self.describe_expired(slot))
+            }
+            Some(since) if slot < since => {
+                self.advise_to_check();
+                self.advise_to_run(slot);
+                let since = self.format_time(since);
+                let text = format!(
+                    "{name} has a slot at {at} in today's table, which is before the fleet had that job. The store has known it since {since}."
+                );
+                (Cause::TableChanged, text)
+            }
             Some(_) if records.is_undecided(slot) => {
                 self.advise_to_run(slot);
                 (Cause::DaemonDown, format!("{name} was due at {at}, and no host has claimed that slot so far."))
             }
-            Some(_) if job.has_expired(slot) => (Cause::Expired, self.describe_expired(slot)),
             Some(_) => (
                 Cause::TableChanged,
                 format!(
