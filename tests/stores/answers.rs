@@ -17,6 +17,7 @@ on_each_store!(slots_that_no_host_ran_are_missed_skipped_or_paused: postgres Pos
 on_each_store!(a_host_of_the_first_release_is_known_by_its_claims_and_its_lease: postgres Postgres);
 on_each_store!(a_long_history_is_listed_from_its_end_and_a_late_report_overrules_a_loss: postgres Postgres);
 on_each_store!(the_metrics_and_the_page_of_a_new_host_are_the_fleets: postgres Postgres);
+on_each_store!(a_slot_that_is_skipped_while_the_store_recovers_is_put_down_to_the_store: redis Redis);
 
 fn why(host: &Host, at: impl ToString) -> (String, String) {
     let answer = host.run(&["why", "job", "--json", "--at", &at.to_string()]).expect(0).json().remove(0);
@@ -319,4 +320,16 @@ fn the_metrics_and_the_page_of_a_new_host_are_the_fleets(kind: Kind) {
     eventually("the outage to show", || metric("store_up") == Some(0.0));
     assert_eq!((times(), metric("last_run_failed")), (before, Some(1.0)));
     assert_has(&json("/api/timeline")["errors"].to_string(), "other hosts' runs are not shown");
+}
+
+/// A Redis that has just started grants no lock for a lease.
+fn a_slot_that_is_skipped_while_the_store_recovers_is_put_down_to_the_store(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let [a, new] = Host::pair(&server, &shared, "[jobs.job]\nschedule = '* * * * * *'\nlease = '5m'\ncommand = 'true'");
+    let _daemon = a.daemon();
+    a.first("queue", "job");
+    let slot = time(&a.next_skip("job", "busy")["slot"]);
+    let text = until("the skip in the store", || Some(why(&new, slot).1).filter(|it| it.contains("It was skipped")));
+    assert_has(&text, "an earlier run was still waiting for the store");
+    assert!(!text.contains("`timeout`") && !text.contains("was held by"), "{text}");
 }

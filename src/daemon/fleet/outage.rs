@@ -1,6 +1,6 @@
 //! Whether a store answers, for readiness and the console. An outage is one alert, however many jobs it holds up.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,10 +27,29 @@ pub struct Outage {
     has_answered: bool,
     /// An alert has been due, and its recovery has not been sent.
     is_alerted: bool,
-    /// The jobs whose slots were skipped for it, how many slots, and the earliest.
-    skipped: Option<(BTreeSet<Name>, u64, Timestamp)>,
+    skipped: Option<SkippedSlots>,
     /// The uptime of the latest such skip.
     skipped_at: Duration,
+}
+
+/// The slots that an outage has cost.
+struct SkippedSlots {
+    by_job: BTreeMap<Name, u64>,
+    first: Timestamp,
+}
+
+impl SkippedSlots {
+    fn new(first: Timestamp) -> Self {
+        Self { by_job: BTreeMap::new(), first }
+    }
+
+    /// Returns whether that job has now lost a series.
+    fn add(&mut self, job: &Name, slot: Timestamp) -> bool {
+        self.first = self.first.min(slot);
+        let slots = self.by_job.entry(job.clone()).or_default();
+        *slots += 1;
+        *slots >= u64::from(Blocked::SERIES)
+    }
 }
 
 impl Outage {
@@ -103,10 +122,9 @@ impl Outage {
     /// gets one if the skip `needs_attention`.
     pub fn note_skip(&mut self, handles: &Handles, jobs: &[Arc<Job>], skip: &Event, needs_attention: bool) {
         let slot = skip.slot.unwrap_or(skip.time);
-        let (names, slots, first) = self.skipped.get_or_insert((BTreeSet::new(), 0, slot));
-        names.insert(skip.job.clone());
-        (*slots, *first, self.skipped_at) = (*slots + 1, slot.min(*first), uptime());
-        if needs_attention || *slots >= u64::from(Blocked::SERIES) * names.len() as u64 {
+        let is_series = self.skipped.get_or_insert_with(|| SkippedSlots::new(slot)).add(&skip.job, slot);
+        self.skipped_at = uptime();
+        if needs_attention || is_series {
             let skipped = || format!("{} was skipped: {}", skip.job, skip.detail(handles.reporter.console.zone()));
             let detail = self.error.clone().unwrap_or_else(skipped);
             self.is_alerted = true;
@@ -115,15 +133,27 @@ impl Outage {
     }
 
     fn describe_skips(&self) -> String {
-        let Some((jobs, slots, first)) = &self.skipped else { return String::new() };
-        let named: Vec<&str> = jobs.iter().take(MAX_JOBS_NAMED).map(Name::as_str).collect();
+        let Some(SkippedSlots { by_job: jobs, first }) = &self.skipped else { return String::new() };
+        let named: Vec<&str> = jobs.keys().take(MAX_JOBS_NAMED).map(Name::as_str).collect();
         let more =
             if jobs.len() > named.len() { format!(" and {} more", jobs.len() - named.len()) } else { String::new() };
         let job = if let [only] = named[..] { only } else { "JOB" };
         format!(
             "meanwhile this host skipped {} of {}{more}; `solocron run {job} --missed --since {first:.0}` runs those that no host ran",
-            count(*slots, "slot"),
+            count(jobs.values().sum::<u64>(), "slot"),
             named.join(", ")
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_third_skip_of_one_job_is_a_series_however_few_the_others_have() {
+        let mut skipped = SkippedSlots::new(Timestamp::UNIX_EPOCH);
+        let is_series = ["a", "b", "a", "c", "a"].map(|job| skipped.add(&job.parse().unwrap(), Timestamp::UNIX_EPOCH));
+        assert_eq!(is_series, [false, false, false, false, true]);
     }
 }

@@ -214,7 +214,12 @@ impl Explainer<'_> {
             || skip.holder.is_some()
                 && skip.error.is_none()
                 && self.history.run(event.run)?.iter().all(is_wait_for_lock);
+        let is_for_store = skip.store_down && skip.reason != Reason::LockError;
         let (cause, why) = match (skip.reason, other_host) {
+            _ if is_for_store => (
+                Cause::LockError,
+                "an earlier run was still waiting for the store, which was down or had just restarted".into(),
+            ),
             (Reason::Claimed, Some(host)) => {
                 (Cause::Claimed, format!("{host} had already claimed that slot, so the job ran there and not here"))
             }
@@ -258,6 +263,9 @@ impl Explainer<'_> {
         let subject = if failed.is_some() { "Its retry" } else { "It" };
         let mut text = format!("{subject} was skipped{}, because {why}.", self.place_of(event));
         match cause {
+            _ if is_for_store => {
+                self.advise("Check the store. After a restart or a failover of Redis, jobs wait for one `lease`.")
+            }
             Cause::Busy if !is_held => self.advise("Raise `queue_timeout` to have a run wait longer."),
             Cause::Busy => text += &self.describe_busy_holder(&holder, event)?,
             Cause::Claimed => {
