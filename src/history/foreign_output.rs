@@ -58,8 +58,11 @@ impl ForeignOutput<'_> {
         if exits.peek().is_some() && exits.all(is_silent) {
             return Ok(false);
         }
+        if stored.events().any(|event| event.run == *run && event.kind.is_lost()) {
+            bail!("run {run} was lost with {host}, so any output is only there; the store gets it when a run ends");
+        }
         bail!(
-            "the output of run {run} is on {host}, and not in the store; `store_output = \"64KiB\"` keeps that much there when a run ends"
+            "the output of run {run} is on {host}, and not in the store; `store_output = \"64KiB\"` keeps that much there of a run that ends with no retry owed"
         )
     }
 

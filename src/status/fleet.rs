@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use crate::fleet::tracker_of;
 use crate::model::{
-    Blocked, Event, EventKind, Job, JobState, JobStatus, Name, Pause, Problem, Running, Status, Table, Waiting,
-    WaitingRun,
+    Blocked, Event, EventKind, Job, JobState, JobStatus, Name, Pause, Problem, Running, Status, Table, Trigger,
+    Waiting, WaitingRun,
 };
 use crate::store::{self, Keys, LeasedRun, Records, Session};
 
@@ -95,7 +95,7 @@ impl JobInFleet {
             last_success: records.runs.last_success.map(|(_, ended)| ended).max(time_if(Event::is_success)),
             last_failure: records.runs.last_failure.max(time_if(Event::is_failure)),
             pause: records.pause(&job.name),
-            last_exit: records.last_exit(),
+            last_exit: records.last_exit().into_iter().chain(records.lapsed_exit(&job.name)).max_by_key(|it| it.time),
             running: records.leased_runs(&job.name).into_iter().filter_map(running).collect(),
             owed: records.owed_runs(),
             blocked: blocked.map(|blocked| *blocked),
@@ -106,6 +106,7 @@ impl JobInFleet {
     fn add_to(&self, job: &mut JobStatus, now: Timestamp) {
         job.pause = job.pause.take().or_else(|| self.pause.clone().filter(|pause| pause.is_active_at(now)));
         if let Some(exit) = &self.last_exit
+            && !(exit.kind.is_lost() && job.running.iter().any(|own| own.run == exit.run))
             && job.last_exit.as_ref().is_none_or(|own| own.run != exit.run && own.time < exit.time)
         {
             job.last_exit = Some(exit.clone());
@@ -122,6 +123,15 @@ impl JobInFleet {
             }
         }
         job.running.sort_by_key(|run| run.since);
+        // A worker that is running somewhere lacks nothing. This host only stands by.
+        if job.is_worker() && !job.running.is_empty() {
+            let is_standby = |it: &mut Waiting| it.run.trigger == Trigger::Always && it.run.wait.is_lock();
+            for standby in job.waiting.extract_if(.., is_standby) {
+                job.queued -= 1;
+                job.waiting_for.entry(standby.run.wait.name().to_owned()).and_modify(|runs| *runs -= 1);
+            }
+            job.waiting_for.retain(|_, runs| *runs > 0);
+        }
         for owed in &self.owed {
             if !is_known(job, owed.run)
                 && job.waiting.iter().all(|own| owed.slot.is_none() || own.run.slot != owed.slot)

@@ -72,6 +72,14 @@ impl Records {
         (!is_listed).then_some(LeasedRun { run: lease.run, trigger: lease.trigger, slot, holder: lease.holder })
     }
 
+    /// The exit that an attempt whose lease has run out will be given, unless its host reports first.
+    pub fn lapsed_exit(&self, job: &Name) -> Option<Event> {
+        self.runs.unsettled.iter().rev().find_map(|entry| {
+            let running = entry.running().filter(|it| it.expires <= self.now && delay_of(entry).is_none())?;
+            Some(Event { time: self.to_local_time(running.expires), ..self.lost_exit(entry, running, job) })
+        })
+    }
+
     /// The runs that are owed in the fleet, with their times on this host's clock.
     pub fn owed_runs(&self) -> Vec<WaitingRun> {
         let owed = |entry: &UnsettledRun| {

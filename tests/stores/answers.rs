@@ -161,12 +161,14 @@ fn a_run_that_is_lost_with_its_host_is_owed_and_then_retried_elsewhere(kind: Kin
     shared.release();
     await_end("the command", work);
     assert_has(&await_cause(&new, slot, "lost"), "web-1 has stopped renewing its lease");
-    assert_eq!(new.status("job")["running"], json!([]));
+    let status = new.status("job");
+    assert_eq!((&status["running"], &status["last_exit"]["outcome"]), (&json!([]), &json!("lost")));
 
     // A host that does not have the job settles the attempt, and cannot make the next.
     b.table("[jobs.other]\ncommand = 'true'");
     let _daemon = b.daemon();
     assert_has(&await_cause(&new, slot, "queued"), "It is still owed: retry 1");
+    assert_has(&new.run(&["logs", "job"]).expect(1).stderr, "was lost with web-1");
     let status = new.status("job");
     assert_eq!([&status["state"], &status["waiting"][0]["wait"]["for"]], ["queued", "retry"]);
     b.table(&table);

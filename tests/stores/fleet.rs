@@ -314,6 +314,9 @@ fn a_worker_moves_when_its_host_is_lost(kind: Kind) {
     let daemon = a.daemon();
     shared.entered(1);
     let _standby = b.daemon();
+    let has_tried = |status: &Value| status["state"] == "running" && status["waiting_for"]["launch"].is_null();
+    let status = until("the standby to try the lock", || Some(b.status("job")).filter(has_tried));
+    assert_eq!(status["queued"], 0, "{status}");
     a.vanish(&daemon);
     shared.entered(2);
     let lost = b.first("exit", "job");
