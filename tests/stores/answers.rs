@@ -107,7 +107,7 @@ fn a_new_host_explains_a_slot_and_admits_when_the_store_is_down(kind: Kind) {
     assert_has(&assert_why(&b, "2020-02-29", "failed", "It started on web-1"), "solocron run job --slot");
     shared.write("fixed", "");
     a.run(&["run", "job", "--slot", "2020-02-29"]).expect(0);
-    assert!(!assert_why(&b, "2020-02-29", "ran", "It succeeded").contains("solocron run"));
+    assert!(!assert_why(&b, "2020-02-29", "ran", "Attempt 2 succeeded").contains("solocron run"));
     assert_has(&assert_why(&b, "2016-02-29", "table_changed", "before the fleet had"), "solocron run job --slot");
     assert_eq!(history(&b, &["--failed"]), a.all("exit", "job")[..1]);
     assert_eq!(history(&b, &["job"]), history(&a, &["job"]));
