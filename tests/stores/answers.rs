@@ -18,6 +18,7 @@ on_each_store!(a_host_of_the_first_release_is_known_by_its_claims_and_its_lease:
 on_each_store!(a_long_history_is_listed_from_its_end_and_a_late_report_overrules_a_loss: postgres Postgres);
 on_each_store!(the_metrics_and_the_page_of_a_new_host_are_the_fleets: postgres Postgres);
 on_each_store!(a_slot_that_is_skipped_while_the_store_recovers_is_put_down_to_the_store: redis Redis);
+on_each_store!(a_slot_waits_for_a_store_that_recovers_no_longer_than_its_queue_timeout: redis Redis);
 
 fn why(host: &Host, at: impl ToString) -> (String, String) {
     let answer = host.run(&["why", "job", "--json", "--at", &at.to_string()]).expect(0).json().remove(0);
@@ -334,4 +335,14 @@ fn a_slot_that_is_skipped_while_the_store_recovers_is_put_down_to_the_store(kind
     let text = until("the skip in the store", || Some(why(&new, slot).1).filter(|it| it.contains("It was skipped")));
     assert_has(&text, "an earlier run was still waiting for the store");
     assert!(!text.contains("`timeout`") && !text.contains("was held by"), "{text}");
+}
+
+fn a_slot_waits_for_a_store_that_recovers_no_longer_than_its_queue_timeout(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let table = "[jobs.job]\nschedule = '* * * * * *'\nlease = '5m'\nqueue_timeout = '1s'\ncommand = 'true'";
+    let host = Host::new("web-1", server.url(), &shared, table);
+    let _daemon = host.daemon();
+    let run = host.first("queue", "job")["run"].clone();
+    let skip = until("it to give up", || host.all("skip", "job").into_iter().find(|skip| skip["run"] == run));
+    assert_eq!((&skip["reason"], &skip["store_down"]), (&"lock_error".into(), &true.into()), "{skip}");
 }

@@ -264,6 +264,10 @@ impl StoreRuns {
         let (job, spec) = (claim.launch.job.clone(), claim.launch.spec.clone());
         let request = claim.request.take().expect("a claim that is answered has been sent");
         claim.last_answer = now;
+        let has_waited_too_long = || {
+            let until = scheduler.engine().registry().spec(spec.run).and_then(|spec| spec.wait_until);
+            spec.is_owed() && until.is_some_and(|until| now >= until)
+        };
         let skip = match decision {
             // Too little of the lease is left to start a run on. The next round extends it.
             Decision::Granted { .. } if now - sent_at >= job.store.lease / 3 => return claim.request = Some(request),
@@ -285,6 +289,10 @@ impl StoreRuns {
                         return scheduler.input(Input::Delayed(spec.run, Wait::Lock, holder));
                     }
                 }
+            }
+            // Otherwise it could start after the fleet has settled its slot as skipped.
+            Decision::JustRestarted(left) if has_waited_too_long() => {
+                EventKind::store_down(store::just_restarted(store.label(), left))
             }
             Decision::JustRestarted(left) => {
                 claim.next_try = now + left.min(BUSY_INTERVAL.1);
