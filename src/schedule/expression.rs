@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::calendar::Calendar;
+use super::calendar::{Calendar, bits};
 
 /// The ways in which crons read the same fields differently.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,6 +53,12 @@ impl Schedule {
     /// The expression in lower case, with single blanks.
     pub fn as_str(&self) -> &str {
         &self.0.text
+    }
+
+    /// The days that its day field has by number. In busybox's syntax that can include 0.
+    pub fn days_of_month(&self) -> Vec<u32> {
+        let Rule::Calendar(calendar) = self.rule() else { return Vec::new() };
+        bits(calendar.days.of_month.into()).collect()
     }
 
     pub fn is_always(&self) -> bool {

@@ -66,8 +66,12 @@ fn schedules_of_other_dialects_keep_their_slots() {
     let (days, weekdays) =
         (["*", "?", "*/1", "*/2", "*/10,3", "1-31", "13", "5-20/5"], ["*", "*/1", "*/2", "0-6", "1-7", "fri", "1-5"]);
     for dialect in [Dialect::Supercronic, Dialect::Busybox] {
+        let with_zero =
+            if dialect == Dialect::Busybox { &["0", "0,9", "0-3/5", "28-4/3", "0-9,10-31"][..] } else { &[] };
         let mut text = String::new();
-        for (index, (day, weekday)) in days.iter().flat_map(|day| weekdays.map(|weekday| (day, weekday))).enumerate() {
+        for (index, (day, weekday)) in
+            days.iter().chain(with_zero).flat_map(|day| weekdays.map(|weekday| (day, weekday))).enumerate()
+        {
             let (front, back) =
                 [("", ""), ("", "2031"), ("30", "*")][if dialect == Dialect::Busybox { 0 } else { random.usize(..3) }];
             text += &format!("{front} 5 4 {day} * {weekday} {back} job {index}\n");

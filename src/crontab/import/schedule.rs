@@ -19,13 +19,33 @@ pub fn table_expression(schedule: &Schedule, dialect: Dialect) -> String {
     let is_busybox = dialect == Dialect::Busybox;
     let day = fields.len() - if fields.len() == 7 { 4 } else { 3 };
     let weekday = day + 2;
-    let of_month = replace_wildcards(fields[day], if is_busybox { "0-31" } else { "1-31" }, is_busybox);
+    let of_month =
+        if is_busybox { busybox_days(schedule, fields[day]) } else { replace_wildcards(fields[day], "1-31", false) };
     let of_week = replace_wildcards(fields[weekday], "0-6", false);
-    let is_every_day = is_busybox && ["*/1", "0-31", "0-31/1"].contains(&fields[day]);
     let is_every_weekday = is_busybox && count_weekdays(&of_week) == 7;
-    fields[day] = if is_every_day { "*" } else { &of_month };
+    match &*of_month {
+        // It has only the day 0, which never comes. Nor does this date.
+        "" if is_every_weekday => (fields[day], fields[day + 1]) = ("31", "2"),
+        "" => fields[day] = "*",
+        days => fields[day] = days,
+    }
     fields[weekday] = if is_every_weekday { "*" } else { &of_week };
     fields.join(" ")
+}
+
+/// A day field without busybox's day 0. Where dropping that from the text would give other days, they are listed.
+fn busybox_days(schedule: &Schedule, field: &str) -> String {
+    let mut days = schedule.days_of_month();
+    if days.len() == 32 {
+        return "*".into();
+    }
+    days.retain(|day| *day != 0);
+    let rewritten = replace_wildcards(field, "0-31", true);
+    if format!("0 0 {rewritten} * *").parse::<Schedule>().is_ok_and(|it| it.days_of_month() == days) {
+        return rewritten;
+    }
+    let not_by_number = field.split(',').filter(|item| item.contains(['l', 'w'])).map(str::to_owned);
+    days.iter().map(u32::to_string).chain(not_by_number).collect::<Vec<_>>().join(",")
 }
 
 /// Writes `full_range` for each `*` that is not the whole field. With `skip_zero`, a range from 0 starts at its second value.
