@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -12,7 +11,6 @@ use super::link::Link;
 use super::pipes::Pipes;
 use super::reports::{Append, Reports};
 use super::signals::Signals;
-use super::start::Host;
 use crate::control::{self, Attach, Report};
 use crate::model::{Event, EventKind, Holder, Job, Level, Notice, RunSpec, Stream, Trigger};
 use crate::state::{Starting, StateDir, log};
@@ -21,24 +19,6 @@ use crate::sys::clock::{Timer, uptime};
 use crate::sys::proc::ProcessId;
 use crate::sys::worker::{Pending, STALL_CHECK_INTERVAL, Worker};
 use crate::sys::{fd, hostname};
-
-/// What a runner sets up once, and keeps from one run to the next.
-pub struct Resources {
-    pub signals: Signals,
-    pub host: Host,
-    pub me: ProcessId,
-    pub timer: Timer,
-    pub worker: Worker,
-}
-
-impl Resources {
-    pub fn new(signals: Signals, host: Host) -> Result<Self> {
-        let me = ProcessId::me()?;
-        let timer = Timer::on_uptime().context("cannot create the run's timer")?;
-        fd::make_room_for_high_copies();
-        Ok(Self { signals, host, me, timer, worker: Worker::start().context("cannot create a thread")? })
-    }
-}
 
 pub struct RunContext {
     pub state: StateDir,

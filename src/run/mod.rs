@@ -24,6 +24,7 @@ mod pam_session;
 mod pipes;
 mod program;
 mod reports;
+mod resources;
 mod retries;
 mod runner;
 mod serve;

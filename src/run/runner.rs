@@ -10,13 +10,14 @@ use jiff::Timestamp;
 
 use super::acquire::{NotStarted, acquire, give_back, not_started};
 use super::cgroups::Cgroups;
-use super::context::{Resources, RunContext};
+use super::context::RunContext;
 use super::environment::Environment;
 use super::launch::account_for;
 use super::link::{Caller, Link};
 use super::locks::Locks;
 use super::pipes::Pipes;
 use super::reports::Reports;
+use super::resources::Resources;
 use super::retries::make_attempts;
 use super::signals::Signals;
 use super::start::{CommandSetup, Host};

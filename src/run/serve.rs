@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 
-use super::context::Resources;
+use super::resources::Resources;
 use super::runner::Runner;
 use super::signals::Signals;
 use super::start::Host;

@@ -227,7 +227,7 @@ fn a_failed_attempt_that_was_retried_gives_its_own_exit_status() {
     browser.screenshot(&sandbox, "attempt");
     let address = browser.value("location.href");
     browser.click("#attempts > :last-child");
-    browser.wait_for_text("#story", "It succeeded");
+    browser.wait_for_text("#story", "Attempt 6 succeeded");
     browser.load(address.as_str().unwrap());
     browser.wait_for_text("#result", "attempt 2 failed with exit status 12");
     assert_no_complaints(&browser);
