@@ -7,6 +7,7 @@ use crate::*;
 
 on_each_store!(a_run_that_is_lost_with_its_host_is_one_alert_with_the_command_to_repeat_it);
 on_each_store!(an_outage_is_one_alert_from_each_host_and_fails_readiness: postgres Postgres);
+on_each_store!(slots_that_pile_up_behind_a_slow_answer_are_put_down_to_the_store: postgres Postgres);
 on_each_store!(slots_that_no_host_ran_are_one_alert: mariadb MariaDb);
 on_each_store!(a_slot_that_every_host_skips_is_one_alert: postgres Postgres);
 on_each_store!(an_alert_outlasts_the_host_that_was_sending_it: postgres Postgres);
@@ -79,6 +80,26 @@ fn an_outage_is_one_alert_from_each_host_and_fails_readiness(kind: Kind) {
     assert!(all.len() == 4 && all.iter().all(|alert| alert["trouble"] == "store_down"), "{all:#?}");
     assert_has(all[3]["detail"].as_str().unwrap(), "--missed --since");
     assert!(hosts.iter().all(is_ready));
+}
+
+/// They are skipped only once the answer has come, and the run that waited for it has started.
+fn slots_that_pile_up_behind_a_slow_answer_are_put_down_to_the_store(kind: Kind) {
+    let (server, shared) = (Server::start(kind), Sandbox::new());
+    let table =
+        format!("[defaults]\nlease = '2m'\n{NOTIFY}[jobs.job]\nschedule = '* * * * * *'\ncommand = 'sleep 0.2'");
+    let host = Host::new("web-1", server.url(), &shared, &table);
+    // This returns once the new store has stopped holding locks back.
+    host.run(&["lock", "setup", "true"]).expect(0);
+    let _daemon = host.daemon();
+    host.nth(2, "exit", "job");
+    server.signal(Signal::SIGSTOP);
+    let (froze_at, slots) = (Timestamp::now(), std::time::Duration::from_millis(4500));
+    eventually("four slots to pass", || Timestamp::now() > froze_at + slots);
+    server.signal(Signal::SIGCONT);
+    let alert = until("an alert", || {
+        alerts(&shared).into_iter().find(|alert| alert["state"] == "new" && time(&alert["time"]) > froze_at)
+    });
+    assert_eq!(alert["trouble"], "store_down", "{alert:#}");
 }
 
 fn slots_that_no_host_ran_are_one_alert(kind: Kind) {

@@ -44,6 +44,7 @@ struct PendingClaim {
     /// Uptimes.
     next_try: Duration,
     last_answer: Duration,
+    has_had_slow_answer: bool,
     /// What the engine has been told that it waits for.
     shown: Option<Wait>,
 }
@@ -56,6 +57,8 @@ struct Held {
     is_renewed: bool,
     /// The uptime since which it has had something new for the store.
     has_news_since: Option<Duration>,
+    /// When it was granted, if the store kept it waiting for that.
+    held_up_until: Option<Timestamp>,
 }
 
 impl Held {
@@ -81,21 +84,36 @@ impl StoreRuns {
         self.claims.values().any(|claim| matches!(claim.shown, Some(Wait::Store { .. })))
     }
 
+    /// Whether the store is to blame that this run was in the way of a slot.
+    pub fn was_held_up_at(&self, run: RunId, slot: Option<Timestamp>, is_down: bool) -> bool {
+        let granted = self.held.get(&run).and_then(|held| held.held_up_until);
+        self.is_held_up_by_store(run, is_down) || slot.zip(granted).is_some_and(|(slot, granted)| slot <= granted)
+    }
+
     /// Whether this run has had no answer from the store, or none but that it has just restarted.
-    pub fn is_held_up_by_store(&self, run: RunId, is_down: bool) -> bool {
+    fn is_held_up_by_store(&self, run: RunId, is_down: bool) -> bool {
         let claim = self.claim_numbers.get(&run).map(|number| &self.claims[number]);
         claim.is_some_and(|claim| match claim.shown {
             Some(Wait::Store { .. }) => true,
             Some(_) => false,
-            None => is_down || uptime() - claim.last_answer > SLOW_ANSWER,
+            None => is_down || claim.has_had_slow_answer || uptime() - claim.last_answer > SLOW_ANSWER,
         })
     }
 
     pub fn add(&mut self, launch: Launch) {
         let (now, number) = (uptime(), launch.number);
         self.claim_numbers.insert(launch.spec.run, number);
-        self.claims
-            .insert(number, PendingClaim { launch, request: None, next_try: now, last_answer: now, shown: None });
+        self.claims.insert(
+            number,
+            PendingClaim {
+                launch,
+                request: None,
+                next_try: now,
+                last_answer: now,
+                has_had_slow_answer: false,
+                shown: None,
+            },
+        );
     }
 
     /// `attached` is the job and grant of a run that an earlier daemon started.
@@ -224,7 +242,8 @@ impl StoreRuns {
         for (run, (job, grant, runner)) in self.attached.drain() {
             if grant.epoch.map(|epoch| epoch.created) == created {
                 let (runner, has_news_since) = (Some(runner), Some(uptime()));
-                self.held.insert(run, Held { job, grant, runner, is_renewed: true, has_news_since });
+                self.held
+                    .insert(run, Held { job, grant, runner, is_renewed: true, has_news_since, held_up_until: None });
             }
         }
     }
@@ -263,6 +282,7 @@ impl StoreRuns {
         };
         let (job, spec) = (claim.launch.job.clone(), claim.launch.spec.clone());
         let request = claim.request.take().expect("a claim that is answered has been sent");
+        claim.has_had_slow_answer |= now - claim.last_answer > SLOW_ANSWER;
         claim.last_answer = now;
         let has_waited_too_long = || {
             let until = scheduler.engine().registry().spec(spec.run).and_then(|spec| spec.wait_until);
@@ -349,13 +369,14 @@ impl StoreRuns {
     }
 
     fn launch(&mut self, handles: &Handles, run: RunId, from_store: FromStore, grant: Grant) {
+        let held_up_until = self.is_held_up_by_store(run, false).then(Timestamp::now);
         let Some(PendingClaim { mut launch, .. }) = self.remove_claim(run) else { return };
         if let Some(spec) = handles.scheduler.engine().registry().spec(run) {
             // Its wait may have been logged meanwhile.
             launch.spec = spec.clone();
         }
         let (job, is_renewed) = (launch.job.clone(), matches!(from_store, FromStore::Granted(_)));
-        self.held.insert(run, Held { job, grant, runner: None, is_renewed, has_news_since: None });
+        self.held.insert(run, Held { job, grant, runner: None, is_renewed, has_news_since: None, held_up_until });
         handles.scheduler.launch(launch, Some(from_store));
     }
 }

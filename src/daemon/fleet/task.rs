@@ -229,7 +229,8 @@ impl StoreTask {
             EventKind::Queue { until, .. } => until.is_some() && event.trigger.has_slots(),
             EventKind::Skip(skip) => {
                 let holder = skip.holder.as_ref().and_then(|holder| holder.run);
-                skip.store_down |= holder.is_some_and(|run| self.runs.is_held_up_by_store(run, self.outage.is_down()));
+                skip.store_down |=
+                    holder.is_some_and(|run| self.runs.was_held_up_at(run, event.slot, self.outage.is_down()));
                 skip.reason != Reason::Claimed && (event.trigger != Trigger::Manual || skip.store_down || skip.stopped)
             }
             // Before any other, the run's own runner goes on.
