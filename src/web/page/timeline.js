@@ -20,6 +20,7 @@ function noteOf(job) {
   const now = ms(data.now), last = job.last_exit, [run] = job.running, words = [];
   if (job.blocked) words.push(lossOf(job.blocked));
   if (run) words.push(`running ${toAge(now - ms(run.since))}${onHost(run.host ?? data.host, job)}`);
+  if (job.started_by_cron) words.push(`running ${toAge(now - ms(job.started_by_cron.since))}, started by cron`);
   if (job.is_slow) words.push("longer than its warn_after");
   if (last && (!run || (job.in_trouble && last.outcome !== "success"))) {
     const status = last.outcome !== "failure" ? "" : "code" in last ? ` (exit ${last.code})` : ` (signal ${last.signal})`;
@@ -71,7 +72,7 @@ function drawRow(row, job, width) {
   say(part("description"), job.description ?? "");
   part("description").title = job.description ?? "";
   say(part("note"), noteOf(job));
-  part("note").className = "note " + (job.in_trouble ? "bad" : job.running.length ? "busy" : "");
+  part("note").className = "note " + (job.in_trouble ? "bad" : job.state === "running" ? "busy" : "");
   drawMissed(part("labels"), marks, width);
   drawTrack(part("marks"), marks, job.job, (button, mark) => {
     const left = clamped(across(mark.from)), length = clamped(across(mark.to)) - left;

@@ -169,3 +169,21 @@ fn a_jobs_name_opens_its_details_its_runs_and_their_durations() {
     browser.wait("one('#job').hidden && texts('.name').join() === 'export,other'");
     assert_no_complaints(&browser);
 }
+
+/// The crontabs' tests have a real cron. Here its copy is added to the daemon's answer.
+#[test]
+fn a_job_shows_as_running_while_a_copy_from_before_the_takeover_is() {
+    let Some(sandbox) = site(&manual_jobs(["backup"], "true")) else { return };
+    let _daemon = sandbox.daemon();
+    let mut browser = open(&sandbox, "");
+    browser.wait_for_text("[data-key=backup] .note", "not run yet");
+    browser.value(
+        "{ const ask = fetch; window.fetch = async (...request) => {
+            const answer = await (await ask(...request)).json();
+            for (const job of answer.jobs ?? []) Object.assign(job, { state: 'running', started_by_cron: { pid: 7, since: answer.now } });
+            return Response.json(answer);
+        } }; true",
+    );
+    sandbox.run(&["run", "backup"]).expect(0);
+    browser.wait_for_text("[data-key=backup] .note.busy", "started by cron");
+}
