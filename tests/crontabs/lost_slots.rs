@@ -89,6 +89,21 @@ fn a_nightly_line_that_a_shutdown_cuts_short_is_mailed_and_an_error_in_status() 
 }
 
 #[test]
+fn a_nightly_line_whose_runner_is_killed_is_mailed_with_the_command_that_runs_it_again() {
+    let Some(machine) = Machine::with_cron("2031-05-05T02:59:30Z") else { return };
+    machine.write("/etc/cron.d/jobs", "# solocron: name = 'nightly'\n0 3 * * * root sleep 600\n");
+    let _daemon = machine.daemon();
+    machine.set_clock("2031-05-05T03:00:05Z".parse().unwrap());
+    machine.sh("solocron reload").expect(0);
+    let start = machine.sandbox.first("start", "nightly");
+    machine.sh(&format!("kill -KILL {} {}", start["runner"]["pid"], start["pid"])).expect(0);
+    assert_eq!(machine.sandbox.first("exit", "nightly")["outcome"], "lost");
+    let mail = until("the mail", || machine.mails().pop()).replace("=\n", "");
+    assert_has(&mail, "To: root\nSubject: [solocron] nightly ");
+    assert_has(&mail, "solocron run nightly --slot 2031-05-05T03:00:00Z");
+}
+
+#[test]
 fn a_crontab_that_is_broken_before_the_daemon_starts_is_mailed() {
     let Some(machine) = Machine::debian() else { return };
     machine.write("/etc/cron.d/app", "MAILTO=ops@example.com\n0 3 * * * root true\nbad line\n");
