@@ -32,7 +32,7 @@ pub fn lock() {
 }
 
 /// Jobs that each have a command and, up to 40,320 of them, a schedule of their own.
-fn jobs(count: usize) -> Vec<Job> {
+pub fn jobs(count: usize) -> Vec<Job> {
     (0..count).map(|index| Job { when: When::Far(index), command: format!("true --customer {index}") }).collect()
 }
 

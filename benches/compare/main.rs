@@ -4,6 +4,7 @@
 
 mod commands;
 mod cpu;
+mod crontabs;
 mod features;
 mod footprint;
 mod punctuality;
@@ -15,7 +16,7 @@ use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-const SECTIONS: [(&str, fn()); 12] = [
+const SECTIONS: [(&str, fn()); 13] = [
     ("lateness", || punctuality::lateness(false)),
     ("shell", || punctuality::lateness(true)),
     ("burst", punctuality::burst),
@@ -28,6 +29,7 @@ const SECTIONS: [(&str, fn()); 12] = [
     ("table", commands::table),
     ("commands", commands::others),
     ("features", features::all),
+    ("crontabs", crontabs::all),
 ];
 
 static MISSED: AtomicBool = AtomicBool::new(false);

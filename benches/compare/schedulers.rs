@@ -70,6 +70,18 @@ pub fn crontab(jobs: &[Job], seconds: bool) -> String {
     jobs.iter().map(|job| format!("{} {}\n", schedule(job.when, seconds), job.command)).collect()
 }
 
+/// Runs its further arguments with their own /etc, spool and /run, away from the machine's crontabs.
+pub fn with_own_crontabs(folder: &Folder, roots_crontab: &str) -> Command {
+    folder.write("root", roots_crontab);
+    let script = r#"mkdir upper work && mount -t overlay overlay -o lowerdir=/etc,upperdir=upper,workdir=work /etc &&
+        mount -t tmpfs none /run && mount -t tmpfs none /var/spool &&
+        rm -rf /etc/crontab /etc/cron.d /etc/solocron && mkdir /etc/cron.d && cp "$PEERS/cron/etc/pam.d/cron" /etc/pam.d/ &&
+        install -D -m 600 root /var/spool/cron/crontabs/root && exec "$@""#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script, "sh"]);
+    command
+}
+
 impl Scheduler {
     /// Those that can be run here.
     pub fn present() -> impl Iterator<Item = Self> {
@@ -106,7 +118,7 @@ impl Scheduler {
 
     pub fn start(self, folder: Folder, jobs: &[Job]) -> Running {
         let program = self.program().unwrap();
-        let mut command = Command::new(if self.has_seconds() { &program } else { Path::new("unshare") });
+        let mut command = Command::new(&program);
         match self {
             Floor => {
                 let line = |job: &Job| {
@@ -139,17 +151,8 @@ impl Scheduler {
                 )
             }
             Cron | Busybox => {
-                // Their own /etc, spool and /run keep them away from the machine's crontabs.
-                folder.write("root", &crontab(jobs, false));
-                let script = r#"mkdir upper work && mount -t overlay overlay -o lowerdir=/etc,upperdir=upper,workdir=work /etc &&
-                    mount -t tmpfs none /run && mount -t tmpfs none /var/spool &&
-                    rm -rf /etc/crontab /etc/cron.d && mkdir /etc/cron.d && cp "$PEERS/cron/etc/pam.d/cron" /etc/pam.d/ &&
-                    install -D -m 600 root /var/spool/cron/crontabs/root && exec "$@""#;
-                command.args(["--mount", "sh", "-c", script, "sh"]).arg(program).args(if self == Cron {
-                    &["-f"][..]
-                } else {
-                    &["crond", "-f"]
-                })
+                command = with_own_crontabs(&folder, &crontab(jobs, false));
+                command.arg(program).args(if self == Cron { &["-f"][..] } else { &["crond", "-f"] })
             }
         };
         self.start_command(command, folder)
@@ -162,7 +165,7 @@ impl Scheduler {
         Solocron.start_command(command, folder)
     }
 
-    fn start_command(self, mut command: Command, folder: Folder) -> Running {
+    pub fn start_command(self, mut command: Command, folder: Folder) -> Running {
         let console = File::create(folder.join("console")).unwrap();
         let child = command
             .current_dir(&folder.0)
