@@ -39,9 +39,11 @@ fn measure(lines: usize) -> Vec<f64> {
     // A user may not be able to reach the build folder.
     std::fs::copy(solocron(&folder).get_program(), folder.join("solocron")).unwrap();
     folder.write("nobody", "HOME=/\n# solocron: name = 'job'\n@yearly echo done\n");
-    let start = "install -m 600 -o nobody nobody /var/spool/cron/crontabs/ && exec ./solocron daemon --system";
+    // Only a daemon with the default state folder answers other users.
+    let start = "mkdir lib && mount --bind lib /var/lib && ln -s lib/solocron state &&
+        install -m 600 -o nobody nobody /var/spool/cron/crontabs/ && exec ./solocron daemon --system";
     let mut daemon = with_own_crontabs(&folder, &crontab(&jobs(lines - 1), false));
-    daemon.args(["sh", "-c", start]).env("SOLOCRON_STATE_DIR", folder.join("state"));
+    daemon.args(["sh", "-c", start]).env_remove("SOLOCRON_STATE_DIR");
     let running = Scheduler::Solocron.start_command(daemon, folder);
     await_daemon(&running.folder);
     let time = |(user, command): (&str, &str)| {
@@ -56,14 +58,10 @@ fn measure(lines: usize) -> Vec<f64> {
     times
 }
 
-/// A program in the daemon's mount namespace, where only root knows the state folder.
+/// A program in the daemon's mount namespace.
 fn inside(running: &Running, user: &str, program: &str) -> Command {
     let mut command = Command::new("nsenter");
     command.args(["--mount", "--wd", "--target", &running.child.id().to_string()]);
-    command.args(["setpriv", "--reuid", user, "--reset-env", "env"]);
-    if user == "root" {
-        command.arg(format!("SOLOCRON_STATE_DIR={}", running.folder.join("state").display()));
-    }
-    command.arg(program);
+    command.args(["setpriv", "--reuid", user, "--reset-env", program]);
     command
 }
