@@ -1,7 +1,7 @@
 //! The processor time that one run of a trivial job costs the whole machine.
 
-use crate::schedulers::{Job, Scheduler, When};
-use crate::{Folder, now, sleep_until, target};
+use crate::schedulers::{Job, Running, Scheduler, When};
+use crate::{Folder, now, sleep_until, target, within};
 
 const SECONDS: f64 = 24.0;
 
@@ -27,21 +27,27 @@ fn busy_in_period() -> f64 {
 /// In the first case a run gets the runner of an earlier one. In the second each needs a new runner.
 pub fn per_run() {
     let at_rest = busy_in_period();
-    measure(50, 1, at_rest);
-    measure(8, 3, at_rest);
+    measure(1, 50, 1, at_rest);
+    // One scheduler's runs would be too few to tell from the machine's noise.
+    measure(12, 4, 3, at_rest);
 }
 
-fn measure(jobs: usize, interval: u64, at_rest: f64) {
-    println!("Processor time of the whole machine for each run, ms, with {jobs} jobs due every {interval} s");
+fn measure(copies: u64, jobs: usize, interval: u64, at_rest: f64) {
+    println!(
+        "Processor time of the whole machine for each run, ms, with {copies} x {jobs} jobs due every {interval} s"
+    );
     let mut costs = Vec::new();
     for scheduler in Scheduler::present().filter(|scheduler| scheduler.has_seconds()) {
-        let folder = Folder::new();
-        let job = |_| Job { when: When::Seconds { remainder: 0, of: interval }, command: folder.stamp() };
-        let jobs: Vec<Job> = (0..jobs).map(job).collect();
-        let running = scheduler.start(folder, &jobs);
+        let start_copy = |copy: u64| {
+            let (folder, when) = (Folder::new(), When::Seconds { remainder: copy % interval, of: interval });
+            let jobs: Vec<Job> = (0..jobs).map(|_| Job { when, command: folder.stamp() }).collect();
+            scheduler.start(folder, &jobs)
+        };
+        let running: Vec<Running> = (0..copies).map(start_copy).collect();
+        assert!(within(60.0, || running.iter().all(|copy| !copy.folder.stamps().is_empty())));
         let busy = busy_in_period() - at_rest;
         let start = now() - SECONDS;
-        let runs = running.folder.stamps().iter().filter(|stamp| **stamp > start).count();
+        let runs = running.iter().flat_map(|copy| copy.folder.stamps()).filter(|stamp| *stamp > start).count();
         let cost = busy * 1000.0 / runs as f64;
         println!("  {:12}{cost:10.2}{runs:8} runs", format!("{scheduler:?}"));
         costs.push((scheduler, cost));
