@@ -310,9 +310,12 @@ fn ticks_per_second() -> u64 {
 }
 
 fn stat(pid: i32) -> io::Result<Option<Stat>> {
+    // QEMU's user mode makes up a process's own file, with a start time that no other process would find.
+    let is_own = pid == std::process::id() as i32;
+    let path = if is_own { format!("/proc/{pid}/task/{pid}/stat") } else { format!("/proc/{pid}/stat") };
     // One read takes it all, where `fs::read` would make six.
     let mut text = [0; 1024];
-    let length = if_visible(fs::File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut text)))?;
+    let length = if_visible(fs::File::open(path).and_then(|mut file| file.read(&mut text)))?;
     Ok(length.and_then(|length| Stat::from_read(&text[..length]).ok()))
 }
 

@@ -7,6 +7,7 @@ mod by_hand;
 mod chaos;
 mod clock;
 mod commands;
+mod emulation;
 mod environment;
 mod fleet;
 mod floods;
