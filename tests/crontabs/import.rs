@@ -149,6 +149,15 @@ fn a_line_that_cannot_be_imported_is_kept_as_a_comment() {
 }
 
 #[test]
+fn a_variable_with_a_blank_in_its_name_becomes_a_comment_and_the_table_loads() {
+    let sandbox = Sandbox::new();
+    let import = r#"printf '"A B"=1\nC=2\n@daily true\n' | solocron import | tee imported.toml"#;
+    let ran = Ran::of(&mut sandbox.shell(&format!("{import} && solocron check -c imported.toml"))).expect(0);
+    assert_has(&ran.stdout, "# Not imported: the variable `A B`.");
+    assert_has(&ran.stdout, "env.C = \"2\"");
+}
+
+#[test]
 fn the_hosts_jobs_keep_their_user_folder_and_variables() {
     let Some(machine) = Machine::debian() else { return };
     let show = "echo $(id -un) $PWD $HOME $LOGNAME $PATH $SITE $(umask)";

@@ -15,6 +15,7 @@ use crate::crontab::syntax;
 use crate::model::text::printable;
 use crate::model::{Command, Dialect, Job, Name, Notify, Settings, Timing};
 use crate::schedule::Zone;
+use crate::table::is_variable_name;
 
 /// The table, with the crontabs' comments where they stood. It has only `[jobs.*]`, so it can also be included.
 /// Lines that could not be imported are kept as comments. `zone` is the one that a job has unless it names another.
@@ -122,7 +123,11 @@ fn write_job(out: &mut String, mut job: Job, dialect: Dialect, defaults: &Settin
         let _ = writeln!(out, "{name} = {value}");
     }
     for (name, value) in &job.process.env {
-        let _ = writeln!(out, "env.{} = {}", quote_key(name), secret(value));
+        if is_variable_name(name) {
+            let _ = writeln!(out, "env.{} = {}", quote_key(name), secret(value));
+        } else {
+            comment(out, &format!("Not imported: the variable `{name}`. In a table its name cannot have a blank."));
+        }
     }
     blank_line(out);
 }
